@@ -1,0 +1,48 @@
+"""A crash-safe replay buffer for reinforcement learning, stored as zarr and read through mmap."""
+
+import sys
+
+if sys.platform == "win32":
+    raise ImportError("mmreplay needs POSIX maps and file locks. On Windows, run it under WSL 2, on a Linux folder.")
+if sys.byteorder != "little":
+    raise ImportError("mmreplay maps little-endian files as they are, so it needs a little-endian processor.")
+
+from . import errors
+from .batch import Batch
+from .buffer import ReplayBuffer
+from .mix import Mix
+from .prefetch import Prefetcher
+from .prioritized import Prioritized
+from .sampling.draw import Draw, Selector, View
+from .sampling.epochs import Epochs
+from .sampling.hindsight import Hindsight
+from .sampling.nstep import NStep
+from .sampling.selectors import Episodes, Newest
+from .sampling.steps import Steps
+from .sampling.window import Window
+from .schema import Field
+from .writer import VectorWriter, Writer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Draw",
+    "Episodes",
+    "Epochs",
+    "Field",
+    "Hindsight",
+    "Mix",
+    "NStep",
+    "Newest",
+    "Prefetcher",
+    "Prioritized",
+    "ReplayBuffer",
+    "Selector",
+    "Steps",
+    "VectorWriter",
+    "View",
+    "Window",
+    "Writer",
+    "errors",
+]

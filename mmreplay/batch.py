@@ -1,0 +1,63 @@
+"""What sampling returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import SchemaError
+from .schema import Array, flatten, nest
+
+
+class Batch(dict[str, Any]):
+    """A dict of arrays that the caller owns, nested as the steps were.
+
+    The attributes describe the rows. All but `ids` are None unless a selector or a view sets them.
+    """
+
+    ids: Array
+    """The id at which each row was read."""
+    weights: Array | None = None
+    """`Prioritized`: the importance weights."""
+    discount: Array | None = None
+    """`NStep`: what to multiply the value of the next observation by."""
+    step_ids: Array | None = None
+    """`Window`: the id of each step, or -1 in the padding."""
+    valid: Array | None = None
+    """`Window`: false in the padding."""
+    first: Array | None = None
+    """`Window`: true at the first step of an episode."""
+    relabelled: Array | None = None
+    """`Hindsight`: true where the goal was replaced."""
+    source: Array | None = None
+    """`Mix`: the index of the buffer that each row came from."""
+
+    @staticmethod
+    def concatenate(batches: "Sequence[Batch]") -> "Batch":
+        """One batch of the rows of several, which must have the same fields and attributes."""
+        joined = Batch(nest(_join([flatten(batch) for batch in batches])))
+        vars(joined).update(_join([batch.extras() for batch in batches]))
+        return joined
+
+    def extras(self) -> dict[str, Any]:
+        """The attributes that are set, by name."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def to_dict(self, prefix: str = "") -> dict[str, Any]:
+        """A plain dict, such as `jax.jit` takes, of the fields and of the attributes under `prefix` + their names."""
+        extras = {prefix + name: value for name, value in self.extras().items()}
+        if clashes := sorted(extras.keys() & self.keys()):
+            raise ValueError(f"{clashes} would be both fields and attributes; pass a prefix, such as to_dict('batch_')")
+        return {**self, **extras}
+
+
+def _join(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    forms = [{name: f"{rows.dtype}{list(rows.shape[1:])}" for name, rows in part.items()} for part in parts]
+    for form in forms[1:]:
+        if differing := sorted({name for name, _ in form.items() ^ forms[0].items()}):
+            name = differing[0]
+            raise SchemaError(
+                f"field {name!r} is {forms[0].get(name, 'missing')} in one batch and {form.get(name, 'missing')} in "
+                "another, expected the same; fields= picks those that they share"
+            )
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,0 +1,336 @@
+"""The replay buffer."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from .batch import Batch
+from .errors import DamageError, SchemaError
+from .prefetch import Prefetcher, batches
+from .sampling import episodes, gather
+from .sampling.draw import Selector, View
+from .sampling.steps import Steps
+from .schema import Array, Field, declare, flatten, whole_number
+from .seeds import Seeds
+from .store.layout import default_split
+from .store.meta import MAX_SPLIT, Meta
+from .store.store import MODES, Store
+from .values import as_ids, conform
+from .writer import VectorWriter, Writer, merged
+
+if TYPE_CHECKING:
+    import zarr
+
+T = TypeVar("T")
+Names = str | Iterable[str] | None
+
+
+class ReplayBuffer:
+    """A log of steps in the folder `path`, which any number of processes on one host may write and read at once.
+
+    `capacity` is how many of the newest steps are kept; by default all are. `split` is the number of steps in a chunk.
+    `schema` maps field names to `Field`s; the first step fixes the rest. `ends` names the flags that end an episode,
+    by default `terminated`, `truncated` and `done`. Of these four, one that is omitted is adopted from the store, and
+    one that differs from the store's raises.
+
+    `mode` is "a" to create or resume, "x" to create, "r+" to resume, or "r" to read and change nothing.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        capacity: int | None = None,
+        split: int | None = None,
+        *,
+        schema: Mapping[str, Any] | None = None,
+        ends: Names = None,
+        mode: Literal["a", "r", "r+", "x"] = "a",
+        seed: int | None = None,
+    ) -> None:
+        if mode not in MODES:
+            raise ValueError(f"got mode={mode!r}, expected one of {MODES}")
+        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
+            raise ValueError(f"got seed={seed!r}, expected None or an integer of 0 or more")
+        if split is not None and (split := whole_number(split, "split")) > MAX_SPLIT:
+            raise ValueError(f"got split={split}, expected at most {MAX_SPLIT}")
+        if ends is not None:
+            ends = tuple(flatten(dict.fromkeys([ends] if isinstance(ends, str) else ends), paths=True))
+        capacity = None if capacity is None else whole_number(capacity, "capacity")
+        self._store = store = Store(_absolute(path), mode, Meta(capacity, split, ends, declare(schema or {})))
+        self._finalizer = weakref.finalize(self, store.close)
+        self._local = threading.local()
+        # What the store has been through goes into the stream, so that a resumed run does not repeat its draws.
+        history = (store.session.stop, store.session.number) if store.session else (store.reader.stop, 0)
+        self._seeds = Seeds(seed, history)
+
+    # Writing
+
+    def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> int:
+        """Store one step in this thread's stream of episodes, and return its id."""
+        try:
+            writer: Writer = self._local.writer
+        except AttributeError:
+            writer = self._own_writer()
+        return writer._add(fields if step is None else merged(step, fields))
+
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:
+        """Store consecutive steps, whose leading axis is time, in this thread's stream. Returns their ids."""
+        return self._own_writer().extend(steps, **fields)
+
+    def end_episode(self) -> None:
+        """End the episode of this thread's stream."""
+        self._own_writer().end_episode()
+
+    def _own_writer(self) -> Writer:
+        writer: Writer = getattr(self._local, "writer", None) or Writer(self._store, 1, None)
+        self._local.writer = writer
+        return writer
+
+    def writer(self) -> Writer:
+        """A new stream of episodes."""
+        self._store.writing()
+        return Writer(self._store, 1, self)
+
+    def vector_writer(self, num_envs: int) -> VectorWriter:
+        """A new stream of episodes for each of `num_envs` environments."""
+        self._store.writing()
+        return VectorWriter(self._store, whole_number(num_envs, "num_envs"), self)
+
+    def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
+        """Change mutable fields. Ids that have expired are dropped; of one given twice, the last value stays."""
+        session, schema, where, rows = self._store.writing(), self.schema, as_ids(ids), {}
+        for name, value in flatten(merged(values, fields), paths=True).items():
+            if name not in schema or not schema[name].mutable:
+                mutable = [key for key, field in schema.items() if field.mutable]
+                raise SchemaError(f"field {name!r} cannot be updated: expected one declared mutable=True, of {mutable}")
+            if not self.stop:
+                break
+            rows[name] = conform(name, schema[name], value, where.shape).reshape(-1, *schema[name].shape or ())
+        session.update(where.ravel(), rows)
+
+    # Reading
+
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        replace: bool = True,
+        fields: Names = None,
+        selector: Selector | None = None,
+        view: View | None = None,
+        out: Batch | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """Draw `batch_size` ids, evenly unless a `selector` picks them, and read them as `get` does.
+
+        `replace=False` repeats no id within the batch. `rng` stands in for the buffer's own random stream.
+        """
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = whole_number(batch_size, "batch_size")
+        names = gather.frozen(fields)
+        return self._read(lambda steps: gather.sample(steps, batch_size, replace, names, selector, view, out), rng)
+
+    def get(
+        self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None, out: Batch | None = None
+    ) -> Batch:
+        """The steps at an id, a range or an array of ids, all of which must be live.
+
+        `fields` names the fields or groups to read. A `view` reads more than one step around each id. `out` is an
+        earlier batch of the same form, to fill again and return.
+        """
+        where, names = ids if isinstance(ids, range) else as_ids(ids), gather.frozen(fields)
+        return self._read(lambda steps: gather.get(steps, where, names, view, out))
+
+    def batches(
+        self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
+    ) -> Prefetcher[Batch]:
+        """`count` batches, or no end of them, which a thread samples ahead. `options` are those of `sample`."""
+        return batches(self.sample, batch_size, count, prefetch, options)
+
+    def episodes(self, *, reward: str | None = None) -> dict[str, Array]:
+        """A row for each episode with a live step, in order of their starts, as a dict of columns.
+
+        - "first_id" names the episode, and "last_id" is its newest step.
+        - "length" and "return" count its live steps. The return is NaN if no field is or is named as the `reward`.
+        - "end" is "terminated", "truncated", "cut short" or "open".
+        - "expired" is true if its first steps are gone.
+        """
+        return self._read(lambda steps: episodes.table(steps, reward))
+
+    def episode(self, step: int, *, fields: Names = None) -> Batch:
+        """All live steps, in order, of the episode that has the id `step`: its "first_id", or any that is live."""
+        step, names = whole_number(step, "step", 0), gather.frozen(fields)
+        return self._read(lambda steps: gather.get(steps, episodes.ids_of(steps, step), names, None, None))
+
+    def links(self, ids: npt.ArrayLike | range) -> dict[str, Array]:
+        """For live ids: "episode" (its first id), "position" in it, and "prev", the writer's previous id or -1."""
+        where = ids if isinstance(ids, range) else as_ids(ids)
+        return self._read(lambda steps: steps.links(where))
+
+    def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
+        """Block until `min_steps` are live, and return how many are. Raises `TimeoutError` after `timeout` seconds."""
+        if whole_number(min_steps, "min_steps", 0) > (self.capacity or min_steps):
+            raise ValueError(f"got min_steps={min_steps}, which a capacity of {self.capacity} can never hold")
+        began = time.monotonic()
+        while (live := len(self)) < min_steps:
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise TimeoutError(f"after {timeout} s, {self.path} has {live} of the {min_steps} steps waited for")
+            time.sleep(0.005)
+        return live
+
+    def _read(self, action: Callable[[Steps], T], rng: np.random.Generator | None = None) -> T:
+        store = self._store
+        reader = store.reader
+        if not store.tended:
+            store.keep()
+
+        def act() -> T:
+            if (steps := reader.companion) is None:
+                steps = reader.companion = Steps(reader)
+            steps.rng = rng or self._seeds.rng
+            return action(steps)
+
+        return reader.read(act)
+
+    # What is there
+
+    def _state(self) -> tuple[Meta, int, int]:
+        with (reader := self._store.reader).lock:
+            reader.refresh()
+            return reader.meta, reader.start, reader.stop
+
+    def __len__(self) -> int:
+        _, start, stop = self._state()
+        return stop - start
+
+    @property
+    def ids(self) -> range:
+        """The live ids. Unlike `start` and `stop` read in turn, both ends are of one moment."""
+        return range(*self._state()[1:])
+
+    @property
+    def start(self) -> int:
+        """The oldest live id."""
+        return self._state()[1]
+
+    @property
+    def stop(self) -> int:
+        """The id after the newest."""
+        return self._state()[2]
+
+    @property
+    def capacity(self) -> int | None:
+        return self._state()[0].capacity
+
+    @property
+    def split(self) -> int:
+        """Steps in a chunk. A default may still be lowered by the first step."""
+        meta = self._state()[0]
+        return meta.split or default_split(meta.capacity)
+
+    @property
+    def schema(self) -> dict[str, Field]:
+        """The fields, by names such as "obs/image". Before the first step, only those declared."""
+        return dict(self._state()[0].fields)
+
+    @property
+    def ends(self) -> tuple[str, ...] | None:
+        """The fields that end an episode; None while that is left to the first step."""
+        return self._state()[0].ends
+
+    @property
+    def path(self) -> Path:
+        return Path(self._store.root)
+
+    @property
+    def closed(self) -> bool:
+        return self._store.closed
+
+    def verify(self, progress: Callable[[int], object] | None = None) -> int:
+        """Check all live steps against their checksums, and return how many there were.
+
+        Raises a `DamageError` whose `damage` lists the ids at fault. `progress` is called with each further count.
+        """
+        count, damage = self._store.reader.verify(progress)
+        if damage:
+            more = f"; and {len(damage) - 10} more" if len(damage) > 10 else ""
+            raise DamageError(f"{self.path} is damaged: {'; '.join(map(str, damage[:10]))}{more}", damage)
+        return count
+
+    def to_zarr(self) -> "zarr.Group":
+        """The committed steps as a read-only zarr group, after a `flush`. Its attributes have `start` and `stop`."""
+        import zarr
+
+        self.flush()
+        return zarr.open_group(self.path, mode="r")
+
+    # The store as a whole
+
+    def flush(self) -> None:
+        """Make all steps and updates so far survive a power cut, and show them to zarr. Read-only, it does nothing."""
+        self._store.require_open()
+        if self._store.writable:
+            self._store.writing().commit(mutable=True)
+
+    def snapshot(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Make `path` an independent store of the live steps, or bring an earlier snapshot there up to date.
+
+        Any other store at `path` is replaced only with `overwrite`. If this fails, `path` stays as it was.
+        """
+        self._store.snapshot(_absolute(path), overwrite=overwrite)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Become a copy of the store at `path`: its steps and ids, capacity, split and schema. For the only writer."""
+        self._store.restore(_absolute(path))
+
+    def clear(self) -> None:
+        """Expire every step. Ids go on from `stop`, and the schema stays. For the only writer."""
+        self._store.clear()
+
+    def close(self) -> None:
+        """Flush, and let go of the store. It also happens when the buffer is dropped, and at exit."""
+        self._store.close()
+        self._finalizer.detach()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ReplayBuffer {str(self.path)!r}, {'closed' if self.closed else f'{len(self)} steps'}>"
+
+    def _reduce(self, sender: int | None = None) -> tuple[Any, ...]:
+        return _reopen, (type(self), self._store.root, self._store.writable, *self._seeds.child(), sender)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce(os.getpid())
+
+
+def _reopen(
+    cls: type[ReplayBuffer], path: str, writable: bool, entropy: Any, key: tuple[int, ...], sender: int | None
+) -> ReplayBuffer:
+    buffer = cls.__new__(cls)
+    ReplayBuffer.__init__(buffer, path, mode="r+" if writable else "r")
+    buffer._seeds = Seeds(entropy, key if sender in (None, os.getpid()) else (*key, 0, os.getpid()))
+    return buffer
+
+
+# What multiprocessing pickles has one receiver, whose stream can then be the same on every run. Any other pickle may
+# be loaded by many processes, so each mixes in its process id.
+ForkingPickler.register(ReplayBuffer, ReplayBuffer._reduce)
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    if not (text := os.fspath(path)) or "://" in text:
+        raise ValueError(f"got the path {text!r}, expected a folder on this machine")
+    return os.path.realpath(os.path.expanduser(text))

@@ -1,0 +1,105 @@
+"""Prioritized replay."""
+
+import math
+
+import numpy as np
+import numpy.typing as npt
+
+from .buffer import ReplayBuffer
+from .errors import NotEnoughStepsError
+from .sampling.draw import Draw
+from .sampling.steps import Steps
+from .sampling.tree import Tree
+from .sampling.window import Window
+from .schema import Array
+from .store.layout import PRIORITY
+from .values import as_array, as_ids
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Prioritized:
+    """A selector that draws each step in proportion to its mass, `(priority + eps) ** alpha`.
+
+    Priorities are kept in the store, where a new step gets the largest so far. So they survive a restart, and an
+    `update` by any process counts from the next `sample` on. `batch.weights` are `mass ** -beta`, scaled so that the
+    batch's largest is 1. `beta` may be set at any time.
+    """
+
+    _exact = True
+
+    def __init__(self, buffer: ReplayBuffer, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+        self.buffer, self.beta = buffer, beta
+        self._alpha, self._eps = _within("alpha", alpha, 6), _within("eps", eps, 1e30)
+
+    @property
+    def alpha(self) -> float:
+        return self._alpha
+
+    @property
+    def eps(self) -> float:
+        return self._eps
+
+    @property
+    def beta(self) -> float:
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta = _within("beta", value, math.inf)
+
+    def update(self, ids: npt.ArrayLike | range, priorities: npt.ArrayLike) -> None:
+        """Set a priority for each id, or one for all. Ids that have expired are dropped."""
+        where, values = as_ids(ids), as_array("priorities", priorities)
+        if values.shape != where.shape:
+            if values.shape not in ((), (*where.shape, 1)):
+                raise ValueError(f"got priorities of shape {values.shape}, expected that of the ids, {where.shape}")
+            values = np.broadcast_to(values.reshape(values.shape[:-1]), where.shape)
+        if values.dtype.kind not in "biuf":
+            raise ValueError(f"got priorities of dtype {values.dtype}, expected real numbers")
+        if values.size and not 0 <= float(values.min()) <= float(values.max()) <= _LARGEST:
+            at = np.flatnonzero(~((values >= 0) & (values.astype(float) <= _LARGEST)))[0]
+            raise ValueError(
+                f"got the priority {values.flat[at]} for id {where.flat[at]}, expected 0 to {_LARGEST:.1e}"
+            )
+        self.buffer._store.writing().update(where.ravel(), {PRIORITY: values.astype(np.float32).ravel()})
+
+    def priorities(self, ids: npt.ArrayLike | range) -> Array:
+        """The stored priorities of live ids."""
+        where = as_ids(ids)
+        return self.buffer._read(lambda steps: steps._column(PRIORITY, steps._require_live(where)))
+
+    def total_mass(self, view: object = None) -> float:
+        """The summed mass of the live steps, less those found to start no whole window of `view`."""
+        return self.buffer._read(lambda steps: self._tree(steps, view).total() if len(steps) else 0.0)
+
+    def _tree(self, steps: Steps, view: object) -> Tree:
+        key = (self._alpha, self._eps, view if isinstance(view, Window) and not view.pad else None)
+        if (tree := steps._memo.get(key)) is None:
+            tree = steps._memo[key] = Tree(*key)
+        assert isinstance(tree, Tree)
+        tree.catch_up(steps)
+        return tree
+
+    def select(self, draw: Draw) -> Array:
+        steps = draw.steps
+        if steps._path != self.buffer._store.root:
+            raise ValueError(f"this selector belongs to the buffer at {self.buffer.path}, not the one at {steps._path}")
+        tree = self._tree(steps, draw.view)
+        if not tree.total() and not tree.window:
+            raise NotEnoughStepsError(f"all {len(steps)} live steps have the priority 0, and eps is {self._eps}")
+        ids = draw._collect(lambda count: tree.propose(steps, count, draw.rng), lambda unfit: tree.park(steps, unfit))
+        if ids is None:
+            candidates = draw._fitting(range(steps.start, steps.stop))
+            masses = tree.exact_masses(steps, candidates)
+            draw._require(np.count_nonzero(masses), "steps with a priority above 0")
+            ids = draw.rng.choice(candidates, draw.size, draw.replace, masses / masses.sum())
+        masses = np.maximum(tree.exact_masses(steps, ids), 1e-300)  # another process may just have set one to 0
+        draw.weights = ((masses.min() / masses) ** self._beta).astype(np.float32)
+        return ids
+
+
+def _within(name: str, value: float, most: float) -> float:
+    if not (0 <= value <= most and math.isfinite(value)):
+        raise ValueError(f"got {name}={value}, expected a finite number from 0 to {most}")
+    return float(value)

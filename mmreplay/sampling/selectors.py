@@ -1,0 +1,57 @@
+"""Selectors that draw evenly from some of the steps."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..schema import Array, whole_number
+from ..store.layout import EPISODE, LINKS
+from ..values import as_ids
+from .draw import Draw, has_sieve, sift, uniform
+
+
+@dataclass(frozen=True)
+class Newest:
+    """Draws from the newest `count` steps."""
+
+    count: int
+    _exact = True
+
+    def __post_init__(self) -> None:
+        whole_number(self.count, "count")
+
+    def select(self, draw: Draw) -> Array:
+        return draw.evenly(range(max(draw.steps.start, draw.steps.stop - self.count), draw.steps.stop))
+
+
+class Episodes:
+    """Draws from the steps of the episodes with these "first_id"s; with `exclude`, of all others, later ones too."""
+
+    _exact = True
+
+    def __init__(self, first_ids: Iterable[int], *, exclude: bool = False) -> None:
+        self._chosen = np.unique(as_ids(first_ids if isinstance(first_ids, np.ndarray) else list(first_ids)))
+        self._exclude = exclude
+        self._key = (self._chosen.tobytes(), exclude)
+
+    def select(self, draw: Draw) -> Array:
+        steps = draw.steps
+
+        def chosen(ids: Array, episodes: Array) -> Array:
+            nearest = self._chosen.take(self._chosen.searchsorted(episodes), mode="clip") if self._chosen.size else -1
+            kept: Array = ids[(nearest == episodes) != self._exclude]
+            return kept
+
+        def propose(count: int) -> Array:
+            ids = uniform(draw.rng, len(steps), 2 * count) + steps.start
+            return chosen(ids, steps._column(LINKS, ids)[:, EPISODE])
+
+        def find(block: range) -> Array:
+            return chosen(np.arange(block.start, block.stop), steps._column(LINKS, block)[:, EPISODE])
+
+        if not has_sieve(steps, self._key) and (ids := draw._collect(propose)) is not None:
+            return ids
+        candidates = sift(steps, self._key, find)
+        draw._require(len(candidates), "live steps in the chosen episodes, which are named by their first_id")
+        return draw.evenly(candidates)

@@ -1,0 +1,149 @@
+"""The live steps, as selectors and views see them."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import NotLiveError
+from ..schema import Array, select
+from ..store.layout import EPISODE, LINKS, NEXT, POSITION, PREV
+from ..store.locks import writers
+from ..store.reader import Reader
+from ..values import as_ids
+
+_FEW_HOPS = 4
+
+
+class Steps:
+    """Good for the one call that it is passed to, during which `start` and `stop` stand still."""
+
+    rng: np.random.Generator
+    """The random stream of the call."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader: Reader = weakref.proxy(reader)
+        self._path = reader.path
+        self._table: Any = reader.table
+        self.schema = reader.meta.fields
+        """The fields, by names such as "obs/image"."""
+        self.ends = reader.meta.ends or ()
+        """The fields that end an episode."""
+        self._selections: dict[tuple[str, ...] | None, tuple[tuple[str, ...], bool]] = {}
+        self._memo: dict[Any, Any] = {}  # what selectors work out, for as long as ids stand for the same steps
+
+    @property
+    def start(self) -> int:
+        return self._reader.start
+
+    @property
+    def stop(self) -> int:
+        return self._reader.stop
+
+    def __len__(self) -> int:
+        return self._reader.stop - self._reader.start
+
+    def read(self, ids: Array | range, fields: Iterable[str] | None = None) -> dict[str, Array]:
+        """The rows at live ids of any shape, by flat field name."""
+        return self._rows(self._select(None if fields is None else tuple(fields))[0], self._require_live(ids))
+
+    def links(self, ids: Array | range) -> dict[str, Array]:
+        """For live ids: "episode" (its first id), "position" in it, and "prev", the writer's previous id or -1."""
+        links = self._column(LINKS, self._require_live(ids)) if self._table else np.empty((*np.shape(ids), 3), int)
+        return {"episode": links[..., EPISODE], "position": links[..., POSITION], "prev": links[..., PREV]}
+
+    def follow(self, ids: Array, length: int, *, across_episodes: bool = False, backward: bool = False) -> Array:
+        """For each of a 1-D array of live ids, that id and its writer's next ones, `length` in all.
+
+        A row has -1 from where the episode (or, `across_episodes`, the stream) ends or is not live.
+        """
+        return self._follow(np.asarray(self._require_live(ids)), length, across_episodes, backward)
+
+    def _require_live(self, ids: Any) -> Any:
+        if isinstance(ids, range) and ids.step == 1:
+            extremes = (ids.start, ids.stop - 1) if ids else ()
+        else:
+            ids = as_ids(ids)
+            extremes = (int(ids.min()), int(ids.max())) if ids.size else ()
+        for one in extremes:
+            if not self.start <= one < self.stop:
+                why = "has expired" if 0 <= one < self.start else "has not been given out"
+                raise NotLiveError(f"id {one} {why}: the live ids of {self._path} are range({self.start}, {self.stop})")
+        return ids
+
+    def _select(self, fields: tuple[str, ...] | None) -> tuple[tuple[str, ...], bool]:
+        """The flat names that `fields` stands for, and whether any is nested."""
+        if (found := self._selections.get(fields)) is None:
+            names = tuple(self.schema) if fields is None else select(self.schema, fields)
+            found = self._selections[fields] = names, any("/" in name for name in names)
+        return found
+
+    def _rows(self, names: tuple[str, ...], ids: Any, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """`read`, for ids that are known to be live."""
+        if self._table is None:
+            return {}
+        rows: dict[str, Array]
+        if isinstance(ids, range):
+            rows = self._table.take_range(names, ids.start, ids.start + len(ids))
+        elif ids.ndim:
+            rows = self._table.take(names, ids, out)
+        else:
+            rows = {name: found[0, ...] for name, found in self._table.take(names, ids.reshape(1)).items()}
+        return rows
+
+    def _column(self, name: str, ids: Any) -> Array:
+        return self._rows((name,), ids)[name]
+
+    def _hints(self, ids: Array) -> Array:
+        """What NEXT says, which may be anything."""
+        hints = self._column(NEXT, ids)
+        if lost := self._reader.lost_links:
+            at = np.minimum(lost[0].searchsorted(ids), len(lost[0]) - 1)
+            hints = np.where(lost[0][at] == ids, lost[1][at], hints)
+        return hints
+
+    def _is_open(self, ids: Array) -> Array:
+        """Whether a living writer may yet go on from these steps."""
+        hints = self._hints(ids)
+        return np.isin(-hints, list(writers(self._path))) | ((hints >= self.stop) & (hints <= self._reader.cursor()))
+
+    def _follow(self, ids: Array, length: int, across: bool, backward: bool = False) -> Array:
+        """A lone writer or a vector of environments spaces its steps evenly, so guess that, and check in one read.
+
+        Only the rows where the guess fails and the stream goes on are followed link by link.
+        """
+        if length <= _FEW_HOPS or not len(ids):
+            return self._checked(self._hop(ids, length, backward), across, backward)
+        guess = ids[:, None] + (self._step(ids, backward) - ids)[:, None] * np.arange(length)
+        chains = self._checked(self._clip(guess), across, backward)
+        if (short := np.flatnonzero(chains[:, -1] < 0)).size:
+            lasts = chains[short, np.count_nonzero(chains[short] >= 0, axis=1) - 1]
+            if (astray := short[self._checked(self._hop(lasts, 2, backward), across, backward)[:, 1] >= 0]).size:
+                chains[astray] = self._checked(self._hop(ids[astray], length, backward), across, backward)
+        return chains
+
+    def _clip(self, ids: Array) -> Array:
+        np.maximum(ids, self._reader.start, out=ids)
+        return np.minimum(ids, self._reader.stop - 1, out=ids)
+
+    def _step(self, ids: Array, backward: bool) -> Array:
+        return self._clip(self._column(LINKS, ids)[:, PREV] if backward else self._hints(ids))
+
+    def _hop(self, ids: Array, length: int, backward: bool) -> Array:
+        chains = np.empty((len(ids), length), np.int64)
+        chains[:, 0] = ids
+        for at in range(1, length):
+            chains[:, at] = ids = self._step(ids, backward)
+        return chains
+
+    def _checked(self, chains: Array, across: bool, backward: bool) -> Array:
+        """Put -1 in each row from the first pair on that PREV, which has a checksum, does not bear out."""
+        later, earlier = (chains[:, :-1], chains[:, 1:]) if backward else (chains[:, 1:], chains[:, :-1])
+        links = self._column(LINKS, later)
+        broken = links[..., PREV] != earlier
+        if not across:
+            broken |= links[..., POSITION] == 0
+        if broken.any():
+            chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
+        return chains

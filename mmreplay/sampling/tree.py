@@ -1,0 +1,168 @@
+"""A 16-way sum tree whose leaves are the stored priorities, so that only its inner nodes take memory."""
+
+import numpy as np
+
+from ..schema import Array
+from ..store.layout import PRIORITY
+from .steps import Steps
+from .window import Window
+
+_FAN = 16
+_TOP = 4096  # a level this small is searched whole
+_BLOCK = 4096  # groups computed at a time
+_CHILDREN = np.arange(_FAN)
+_ONES = np.ones(_FAN)
+_RUNNING_SUM = np.triu(np.ones((_FAN, _FAN)))  # a product with it is several times quicker than cumsum
+_LARGEST = np.finfo(np.float32).max / 2
+
+
+class Tree:
+    """Ids come in groups of 16, and group `g` has the slot `g % slots` in the lowest level.
+
+    A parent is always summed anew from its children, so nothing drifts. With a `window`, a start that was drawn and did
+    not fit is parked: it has no mass until its stream has grown enough, which may be never.
+    """
+
+    def __init__(self, alpha: float, eps: float, window: Window | None) -> None:
+        self._alpha, self._eps, self.window = alpha, eps, window
+        self._levels: list[Array] = []
+        self._start = self._stop = self._updates = 0
+        self._running: Array | None = None
+        self._parked: Array = np.empty(0, np.uint16)  # a bit for each id
+        self._waiting: Array = np.empty((3, 0), np.int64)  # parked ids, the last steps of their streams, steps lacking
+
+    def total(self) -> float:
+        if self._running is None:
+            self._running = self._levels[-1].cumsum()
+        return float(self._running[-1])
+
+    def catch_up(self, steps: Steps) -> None:
+        """Take in the steps that have come and gone, and the priorities that any process has changed."""
+        start, stop, levels = steps.start, steps.stop, self._levels
+        updates, updated = steps._reader.live.updated_since(self._updates)
+        span = (stop - 1) // _FAN - start // _FAN + 1
+        try:
+            if not levels or span > len(levels[0]) or start >= self._stop:
+                capacity = steps._reader.meta.capacity
+                self._build(steps, 2 * span if capacity is None else min(2 * span, capacity // _FAN + 2))
+            elif updated is None:
+                self._build(steps, len(levels[0]))
+            else:
+                dirty = [updated // _FAN]
+                if stop > self._stop:
+                    dirty.append(np.arange(self._stop // _FAN, (stop - 1) // _FAN + 1))
+                if start > self._start:
+                    dirty.append(gone := np.arange(self._start // _FAN, start // _FAN + 1))
+                    if self.window:
+                        self._parked[gone[:-1] % len(self._parked)] = 0
+                if self._waiting.size and stop > self._stop:
+                    dirty.append(self._unpark(steps) // _FAN)
+                self._recompute(steps, np.concatenate(dirty))
+        except BaseException:
+            self._levels = []
+            raise
+        self._start, self._stop, self._updates = start, stop, updates
+
+    def _build(self, steps: Steps, groups: int) -> None:
+        depth = 0
+        while groups > _TOP:
+            groups, depth = -(-groups // _FAN), depth + 1
+        self._levels = [np.zeros(groups * _FAN**height) for height in range(depth, -1, -1)]
+        self._parked, self._waiting = (
+            np.zeros(len(self._levels[0]) if self.window else 0, np.uint16),
+            self._waiting[:, :0],
+        )
+        first, after = steps.start // _FAN, (steps.stop - 1) // _FAN + 1
+        for lo in range(first, after, _BLOCK):
+            self._recompute(steps, np.arange(lo, min(lo + _BLOCK, after)))
+
+    def _recompute(self, steps: Steps, groups: Array) -> None:
+        for lo in range(0, len(groups), _BLOCK):
+            below, *above = self._levels
+            nodes = groups[lo : lo + _BLOCK] % len(below)
+            below[nodes] = self._leaves(steps, nodes)[1] @ _ONES
+            for level in above:
+                nodes //= _FAN
+                level[nodes] = below.reshape(-1, _FAN).take(nodes, 0) @ _ONES
+                below = level
+            self._running = None
+
+    def _leaves(self, steps: Steps, slots: Array) -> tuple[Array, Array]:
+        """The first id of the group that each slot now stands for, and the masses of its 16."""
+        oldest = steps.start // _FAN
+        firsts = ((slots - oldest) % len(self._levels[0]) + oldest) * _FAN
+        ids = firsts[:, None] + _CHILDREN
+        edges = np.flatnonzero((firsts < steps.start) | (firsts > steps.stop - _FAN))
+        if edges.size:
+            outside = ids[edges]
+            ids[edges] = inside = steps._clip(outside.copy())
+        masses = self._quick_masses(steps._column(PRIORITY, ids))
+        if edges.size:
+            masses[edges] *= inside == outside
+        if self.window:
+            masses *= np.unpackbits((~self._parked[slots]).view(np.uint8), bitorder="little").reshape(-1, _FAN)
+        return firsts, masses
+
+    def _quick_masses(self, priorities: Array) -> Array:
+        """Good to a few parts in a million: numpy has vector code for float32 `exp` and `log`, but not for `power`."""
+        np.fmin(np.fmax(priorities, 0, out=priorities), _LARGEST, out=priorities)  # a power cut may garble any
+        if not (0 < self._alpha < 1 and self._eps > 1e-30):
+            return self._masses(priorities)
+        priorities += self._eps
+        np.log(priorities, out=priorities)
+        priorities *= self._alpha
+        return np.exp(priorities, out=priorities).astype(float)
+
+    def _masses(self, priorities: Array) -> Array:
+        masses: Array = (priorities.astype(float) + self._eps) ** self._alpha
+        return masses
+
+    def exact_masses(self, steps: Steps, ids: Array) -> Array:
+        return self._masses(np.fmin(np.fmax(steps._column(PRIORITY, ids), 0), _LARGEST))
+
+    def propose(self, steps: Steps, count: int, rng: np.random.Generator) -> Array:
+        """Up to `count` ids, each in proportion to its mass. Each level has its own random number."""
+        if not (total := self.total()):
+            return np.empty(0, np.int64)
+        assert self._running is not None
+        chances = rng.random((len(self._levels) + 1, count))
+        nodes = self._running.searchsorted(chances[0] * total, "right")
+        np.minimum(nodes, len(self._running) - 1, out=nodes)
+        for level, chance in zip(self._levels[-2::-1], chances[2:], strict=True):
+            nodes = nodes * _FAN + _choose(level.reshape(-1, _FAN).take(nodes, 0), chance)
+        firsts, masses = self._leaves(steps, nodes)
+        children = _choose(masses, chances[1])
+        # None has a mass of 0, unless another process set it just now.
+        ids: Array = (firsts + children)[masses.take(np.arange(0, count * _FAN, _FAN) + children) > 0]
+        return ids
+
+    def park(self, steps: Steps, ids: Array) -> None:
+        if self.window:
+            ids = np.unique(ids)
+            waiting = self._advance(steps, np.stack([ids, ids, np.full(len(ids), self.window.length - 1)]))[1]
+            self._waiting = np.concatenate([self._waiting, waiting], axis=1)
+            np.bitwise_or.at(self._parked, ids // _FAN % len(self._parked), (1 << ids % _FAN).astype(np.uint16))
+            self._recompute(steps, np.unique(ids // _FAN))
+
+    def _unpark(self, steps: Steps) -> Array:
+        ids, self._waiting = self._advance(steps, self._waiting[:, self._waiting[0] >= steps.start])
+        np.bitwise_and.at(self._parked, ids // _FAN % len(self._parked), ~(1 << ids % _FAN).astype(np.uint16))
+        return ids
+
+    def _advance(self, steps: Steps, waiting: Array) -> tuple[Array, Array]:
+        """Follow the streams. Returns the ids that now start a window, and the columns of those that still may."""
+        assert self.window is not None
+        across = self.window.across_episodes
+        heads, which = np.unique(waiting[1], return_inverse=True)
+        chains = steps._follow(heads, min(self.window.length, len(steps)), across)
+        lasts, hints = chains.max(axis=1), steps._hints(chains.max(axis=1))
+        lacking = waiting[2] - (np.count_nonzero(chains >= 0, axis=1) - 1)[which]
+        may_grow = (across | (hints < 0) | (hints >= steps.stop))[which]
+        return waiting[0, lacking <= 0], np.stack([waiting[0], lasts[which], lacking])[:, (lacking > 0) & may_grow]
+
+
+def _choose(masses: Array, chances: Array) -> Array:
+    """A child of each row, in proportion to its mass."""
+    running = masses @ _RUNNING_SUM
+    children: Array = (running > (chances * running[:, -1])[:, None]).argmax(axis=1)
+    return children

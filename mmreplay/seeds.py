@@ -1,0 +1,40 @@
+"""Random streams for a buffer and for its copies in other processes."""
+
+import os
+import weakref
+from typing import Any, ClassVar
+
+import numpy as np
+
+
+class Seeds:
+    """A generator, and a way to derive one for each child that does not depend on timing."""
+
+    _all: "ClassVar[weakref.WeakSet[Seeds]]" = weakref.WeakSet()
+
+    def __init__(self, entropy: Any, key: tuple[int, ...]) -> None:
+        self._start(entropy, key)
+        self._all.add(self)
+
+    def _start(self, entropy: Any, key: tuple[int, ...]) -> None:
+        self._sequence = np.random.SeedSequence(entropy, spawn_key=key)
+        self._children = 0
+        self.rng = np.random.default_rng(self._sequence)
+
+    def child(self) -> tuple[Any, tuple[int, ...]]:
+        """The arguments for a stream that no other call gives."""
+        self._children += 1
+        return self._sequence.entropy, (*self._sequence.spawn_key, self._children)
+
+
+def _in_child() -> None:
+    for seeds in list(Seeds._all):
+        seeds._start(*seeds.child())
+
+
+def _in_parent() -> None:
+    for seeds in list(Seeds._all):
+        seeds.child()
+
+
+os.register_at_fork(after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,0 +1,1 @@
+"""Bytes on disk: maps, encodings, locks, the commit and recovery."""

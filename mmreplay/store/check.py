@@ -1,0 +1,149 @@
+"""Checksums. One covers a piece: an append, or a bounded part of one within a chunk.
+
+It is the XXH3 of the piece's stored bytes, column after column, seeded with its first id. It stands in the piece's last
+row of the CHECK column; the other rows hold 0.
+"""
+
+import errno
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from ..errors import Damage, DamageError
+from ..schema import Array
+from .layout import CHECK, Column, Layout, runs
+from .pool import end_after, end_before
+from .raw import as_bytes, open_chunk, read_range
+from .shard import read_stored
+
+PIECE_ROWS = 1024
+PIECE_BYTES = 256 << 10
+_BLOCK_BYTES = 2 << 20
+
+Part = tuple[bytes | memoryview, Sequence[int]]
+"""The stored bytes of one column, and the offsets at which the pieces start and end."""
+
+
+def checksums(parts: Sequence[Part], firsts: Sequence[int]) -> list[int]:
+    views = [(memoryview(data), offsets) for data, offsets in parts]
+    sums = []
+    for at, first in enumerate(firsts):
+        state = xxh3_64(seed=first)
+        for data, offsets in views:
+            state.update(data[offsets[at] : offsets[at + 1]])
+        sums.append(state.intdigest() or 1)
+    return sums
+
+
+def extents(layout: Layout, stop: int) -> Iterator[tuple[Column, int, int]]:
+    """The files of the chunk that holds the id `stop - 1`: column, number, and how many rows lie before `stop`."""
+    chunk = (stop - 1) // layout.split
+    for column in layout.stepped.values():
+        yield column, chunk, stop - chunk * layout.split
+    for pool in layout.pools:
+        for number, lo, hi in runs(end_before(pool, chunk * layout.split), end_after(pool, stop - 1), layout.split):
+            yield pool.frames, number, hi - lo
+
+
+def scan(layout: Layout, lo: int, hi: int) -> Iterator[Damage]:
+    """What is wrong with the ids `[lo, hi)`, chunk by chunk. A piece must start at `lo`."""
+    for chunk, first, stop in runs(lo, hi, layout.split):
+        damage = []
+        for column in layout.stepped.values():
+            try:
+                open_chunk(column, chunk).close()
+            except DamageError as error:
+                damage.append(error.damage[0]._replace(ids=range(first, stop)))
+        if not damage:
+            damage = _scan_chunk(layout, first, stop)
+            damage += _referring_to(layout, damage, first, stop)
+        yield from sorted(damage, key=lambda found: found.ids.start)
+
+
+def _scan_chunk(layout: Layout, first: int, stop: int) -> list[Damage]:
+    stored = read_range(layout.stepped[CHECK], first, stop)
+    lasts = np.flatnonzero(stored)
+    bounds, sums = np.append(first, lasts + first + 1), stored[lasts]
+    blocks = np.flatnonzero(np.diff(bounds[:-1] // max(1, _BLOCK_BYTES // layout.step_bytes), prepend=-1)).tolist()
+    damage = []
+    for a, b in pairwise([*blocks, len(sums)]):
+        damage += _scan_block(layout, bounds[a : b + 1], sums[a:b])
+    if bounds[-1] < stop:
+        damage.append(Damage(range(int(bounds[-1]), stop), None, "no checksum covers them"))
+    return damage
+
+
+def _scan_block(layout: Layout, bounds: Array, sums: Array) -> list[Damage]:
+    edges: list[int] = bounds.tolist()
+    try:
+        found = _recompute(layout, bounds)
+    except OSError as error:
+        if not isinstance(error, DamageError) and error.errno != errno.EIO:
+            raise
+        if (half := len(sums) // 2) > 0:
+            return _scan_block(layout, bounds[: half + 1], sums[:half]) + _scan_block(
+                layout, bounds[half:], sums[half:]
+            )
+        cause = error.damage[0] if isinstance(error, DamageError) else Damage(range(0), None, str(error))
+        return [cause._replace(ids=range(*edges))]
+    wrong = np.flatnonzero(np.maximum(np.array(found, np.uint64), 1) != sums).tolist()
+    return [Damage(range(edges[at], edges[at + 1]), None, "the checksum does not match") for at in wrong]
+
+
+def _recompute(layout: Layout, bounds: Array) -> list[int]:
+    lo, hi = int(bounds[0]), int(bounds[-1])
+    if len(bounds) - 1 == hi - lo and not layout.pools and not any(column.sharded for column in layout.checked):
+        # A piece a step, as `add` makes them: lay the rows side by side, and hash each in one call.
+        rows = np.concatenate([read_range(c, lo, hi).reshape(hi - lo, -1).view(np.uint8) for c in layout.checked], 1)
+        return list(map(xxh3_64_intdigest, rows.view(f"V{rows.shape[1]}").ravel().tolist(), range(lo, hi)))
+    parts = [_part(column, bounds) for column in layout.checked]
+    for pool in layout.pools:
+        ends = np.append(end_before(pool, lo), read_range(pool.end, lo, hi)[bounds[1:] - lo - 1])
+        if (np.diff(ends) < 0).any() or ends[-1] > hi * pool.frames.width:
+            raise pool.end.damaged(lo // layout.split, "points outside its chunk")
+        parts.append(_part(pool.frames, ends))
+    return checksums(parts, bounds[:-1].tolist())
+
+
+def _part(column: Column, bounds: Array) -> Part:
+    lo, hi = int(bounds[0]), int(bounds[-1])
+    if not column.sharded:
+        return as_bytes(read_range(column, lo, hi)), ((bounds - lo) * column.row_bytes).tolist()
+    stored = [read_stored(column, *run) for run in runs(lo, hi, column.split)]
+    offsets = np.cumsum(np.concatenate([[0], *(np.diff(offsets) for _, offsets in stored)]))
+    return b"".join(data for data, _ in stored), offsets[bounds - lo].tolist()
+
+
+def _referring_to(layout: Layout, damage: list[Damage], first: int, stop: int) -> list[Damage]:
+    """The sound steps that share a frame with a damaged piece."""
+    if not (damage and layout.pools):
+        return []
+    named = np.zeros(stop - first, bool)
+    for found in damage:
+        named[found.ids.start - first : found.ids.stop - first] = True
+    more = []
+    for pool in layout.pools:
+        # Step `k` stored the frames from `ends[k - 1]` up to `ends[k]`.
+        # A damaged end is cut down to the next one, so that it hides no other step's frames.
+        ends = np.minimum.accumulate(np.maximum(read_range(pool.end, first, stop), 0)[::-1])[::-1]
+        for name in pool.members:
+            refs = read_range(layout.stepped[name], first, stop).reshape(stop - first, -1)
+            suspect = named.take(ends.searchsorted(refs, "right"), mode="clip").any(axis=1) & ~named
+            reason = "shares a frame with a damaged step"
+            more += [Damage(range(first + at, first + at + 1), name, reason) for at in np.flatnonzero(suspect).tolist()]
+    return more
+
+
+def merge(damage: Sequence[Damage]) -> list[Damage]:
+    """Join neighbouring runs that have one cause."""
+    merged: dict[tuple[str | None, str], list[range]] = {}
+    for ids, field, reason in sorted(damage, key=lambda found: found.ids.start):
+        spans = merged.setdefault((field, reason), [])
+        if spans and ids.start <= spans[-1].stop:
+            spans[-1] = range(spans[-1].start, max(ids.stop, spans[-1].stop))
+        else:
+            spans.append(ids)
+    found = [Damage(ids, *cause) for cause, spans in merged.items() for ids in spans]
+    return sorted(found, key=lambda one: one.ids.start)

@@ -1,0 +1,99 @@
+"""The chunk that is being filled, in every column."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from ..schema import Array
+from .check import PIECE_BYTES, PIECE_ROWS, Part, checksums
+from .encode import Cuts
+from .layout import CHECK, NEXT, Column, Layout, Pool, runs
+from .pool import Frame, end_before, place
+from .raw import RawSink, as_bytes, create_chunk
+from .shard import ShardSink
+
+
+class Head:
+    """Opens the chunk of `step`, or creates it if that is its first. Use it under the append lock."""
+
+    def __init__(self, layout: Layout, step: int, *, mapped: bool) -> None:
+        self._layout, self._mapped = layout, mapped
+        chunk, row = divmod(step, layout.split)
+        self.base = step - row
+        self._sinks = {name: self._sink(column, chunk, row) for name, column in layout.stepped.items()}
+        self._frame_sinks: dict[str, RawSink | ShardSink] = {}
+        self.targets: list[tuple[Any, int]] = [(sink.view or sink, sink.unit) for sink in self._sinks.values()]
+        """For each column, something to assign a row to, at `[row * unit : (row + 1) * unit]`, and that unit."""
+        self.next = self.targets[list(self._sinks).index(NEXT)][0]
+
+    def _sink(self, column: Column, chunk: int, row: int) -> RawSink | ShardSink:
+        if not row:
+            create_chunk(column, chunk)
+        return ShardSink(column, chunk) if column.sharded else RawSink(column, chunk, mapped=self._mapped)
+
+    def reserve(self, step: int) -> int:
+        """Make room for `step`. Returns the id at which the room ends."""
+        row = step - self.base
+        return self.base + min(sink.reserve(row, row + 1) for sink in self._sinks.values())
+
+    def write(self, first: int, count: int, rows: dict[str, Any], cuts: list[Cuts]) -> None:
+        """Write consecutive steps. `rows` lacks only the checksums, and what pools make of their fields."""
+        layout = self._layout
+        bounds = [*range(0, count, max(1, min(PIECE_ROWS, PIECE_BYTES // layout.step_bytes))), count]
+        frames = []
+        for at, pool in enumerate(layout.pools):
+            refs, ends, fresh = self.store_frames(pool, first, [cut[at] for cut in cuts])
+            table = np.frombuffer(refs, np.int64).reshape(count, -1)
+            rows.update({name: table[:, span].copy() for name, span in zip(pool.members, pool.spans, strict=True)})
+            rows[pool.end.name] = np.array(ends[1:])
+            frames.append(_part(fresh, [ends[edge] - ends[0] for edge in bounds]))
+        parts = [_part(rows[column.name], bounds) for column in layout.checked]
+        rows[CHECK] = np.zeros(count, np.uint64)
+        for stop, check in zip(bounds[1:], checksums(parts + frames, [first + at for at in bounds[:-1]]), strict=True):
+            rows[CHECK][stop - 1] = check
+        for name, sink in self._sinks.items():
+            if isinstance(sink, ShardSink):
+                sink.write(first - self.base, rows[name])
+            else:
+                sink.write(first - self.base, as_bytes(rows[name]))
+
+    def store_frames(
+        self, pool: Pool, first: int, steps: Sequence[list[Frame]]
+    ) -> tuple[bytes, list[int], list[bytes]]:
+        """Write those frames of the steps from `first` on that this chunk lacks.
+
+        Returns the steps' references, the pool's end before the first step and after each, and the frames as stored.
+        """
+        column, refs, ends = pool.frames, [], [self._pool_end(pool, first)]
+        fresh: list[bytes] = []
+        for frames in steps:
+            packed, end = place(frames, self.base * column.width, ends[-1], fresh)
+            refs.append(packed)
+            ends.append(end)
+        for chunk, lo, hi in runs(ends[0], ends[-1], column.split):
+            sink, row, some = self._frame_sinks.get(pool.name), lo % column.split, fresh[lo - ends[0] : hi - ends[0]]
+            if sink is None or sink.chunk != chunk:
+                sink = self._frame_sinks[pool.name] = self._sink(column, chunk, row)
+            if isinstance(sink, ShardSink):
+                sink.write(row, some)
+            else:
+                sink.write(row, b"".join(some))
+        return b"".join(refs), ends, fresh
+
+    def _pool_end(self, pool: Pool, step: int) -> int:
+        view, at = self._sinks[pool.end.name].view, (step - self.base - 1) * 8
+        if view is not None and at >= 0:
+            end = int.from_bytes(view[at : at + 8], "little")
+            if self.base * pool.frames.width < end <= step * pool.frames.width:
+                return end
+        return end_before(pool, step)
+
+
+def _part(rows: Array | list[bytes], bounds: list[int]) -> Part:
+    if isinstance(rows, list):
+        offsets = [0, *accumulate(map(len, rows))]
+        return b"".join(rows), [offsets[at] for at in bounds]
+    unit = rows.nbytes // len(rows)
+    return as_bytes(rows), [at * unit for at in bounds]

@@ -1,0 +1,96 @@
+"""The metadata file: the one record of the schema and of the commit."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest
+
+from ..errors import DamageError, FormatVersionError
+from ..schema import BOOKKEEPING, Field, check_name, declare, whole_number
+from . import files
+
+FORMAT = 1
+MAX_SPLIT = 1 << 31
+MAX_BYTES = 16 << 20
+CONTROL = f"{BOOKKEEPING}/control"
+
+
+def control(root: str, name: str = "") -> str:
+    """The path of a control file. They live in an array's folder, where zarr readers do not look."""
+    return f"{root}/{CONTROL}/{name}" if name else f"{root}/{CONTROL}"
+
+
+@dataclass(frozen=True)
+class Meta:
+    capacity: int | None = None
+    split: int | None = None
+    ends: tuple[str, ...] | None = None
+    fields: dict[str, Field] = field(default_factory=dict)
+    fixed: bool = False
+    """Until the first step, `fields`, `split` and `ends` hold only what was declared."""
+    start: int = 0
+    stop: int = 0
+    max_priority: float = 1.0
+    lineage: tuple[str, ...] = ()
+    """Random names of this store and of those it was restored from, which its snapshots share."""
+    snapshot: bool = False
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+    def start_at(self, stop: int) -> int:
+        """The oldest live id, when the newest is `stop - 1`."""
+        return self.start if self.capacity is None else max(self.start, stop - self.capacity)
+
+
+def exists(root: str) -> bool:
+    return os.path.lexists(control(root, "meta.json"))
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return xxh3_64_hexdigest(json.dumps(document, separators=(",", ":")).encode())
+
+
+def save(root: str, meta: Meta) -> None:
+    document = {"format": FORMAT, **vars(meta), "fields": {name: f.to_json() for name, f in meta.fields.items()}}
+    text = json.dumps({**document, "checksum": _checksum(document)}, indent=1)
+    files.replace(control(root, "meta.json"), text.encode(), control(root, "scratch"))
+    files.sync(control(root))
+
+
+def load(root: str) -> Meta:
+    path = control(root, "meta.json")
+    try:
+        with open(path, "rb") as file:
+            document = json.loads(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES)))
+        if (version := whole_number(document["format"], "format")) <= FORMAT:
+            if document.pop("checksum") != _checksum(document):
+                raise ValueError("its checksum does not match")
+            del document["format"]
+            return _parse(document)
+    except FileNotFoundError:
+        raise DamageError(f"the metadata file {path} is missing") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise DamageError(f"the metadata file {path} is damaged: {error!r:.200}") from None
+    raise FormatVersionError(f"{path} is in format {version}, and this release reads up to {FORMAT}: upgrade mmreplay")
+
+
+def _parse(document: dict[str, Any]) -> Meta:
+    """A store may come from anywhere, so its names and numbers are checked as a caller's are."""
+    document["fields"] = declare({name: Field(**spec) for name, spec in document["fields"].items()})
+    document["ends"] = None if document["ends"] is None else tuple(document["ends"])
+    document["lineage"] = tuple(map(check_name, document["lineage"]))
+    meta = Meta(**document)
+    whole_number(meta.stop, "stop", whole_number(meta.start, "start", 0))
+    if meta.capacity is not None:
+        whole_number(meta.capacity, "capacity")
+    if (meta.fixed or meta.split is not None) and whole_number(meta.split, "split") > MAX_SPLIT:
+        raise ValueError(f"split is {meta.split}")
+    complete = meta.fields and all(f.shape is not None and f.dtype is not None for f in meta.fields.values())
+    if not (
+        complete and meta.ends is not None and set(meta.ends) <= set(meta.fields) if meta.fixed else meta.stop == 0
+    ):
+        raise ValueError("the schema is not complete")
+    if not (isinstance(meta.attrs, dict) and 0 <= meta.max_priority < 3.5e38):
+        raise ValueError("attrs or max_priority is not valid")
+    return meta

@@ -1,0 +1,63 @@
+"""What is at a path, and whether it agrees with what the caller asked for."""
+
+import os
+import secrets
+from dataclasses import replace
+
+from ..errors import DamageError, NotAStoreError, SchemaError
+from ..schema import BOOKKEEPING, Field
+from . import files
+from . import meta as metafile
+from .live import Live
+from .meta import Meta, control
+from .snapshot import current
+
+
+def is_store(root: str) -> bool:
+    """False if one can be created there. Raises if something else is in the way."""
+    try:
+        entries = set(os.listdir(root)) - {"lost+found"}  # listed first: a creator writes the metadata file first
+    except FileNotFoundError:
+        return False
+    except NotADirectoryError:
+        raise NotAStoreError(f"{root} is a file, or lies under one; expected the folder of a store") from None
+    if metafile.exists(current(root)) or metafile.exists(root):
+        return True
+    if not entries - {BOOKKEEPING}:
+        return False
+    if BOOKKEEPING in entries:
+        raise DamageError(f"the metadata file {control(root, 'meta.json')} is missing")
+    raise NotAStoreError(f"{root} holds {sorted(entries)[:3]}, expected a mmreplay store or an empty folder")
+
+
+def create(root: str, wanted: Meta) -> None:
+    """Under the commit lock. The store exists from the moment that its metadata file does."""
+    Live(root, writable=True)
+    files.sync(control(root))
+    metafile.save(root, replace(wanted, lineage=(secrets.token_hex(8),)))
+
+
+def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
+    """Raise if the store contradicts `wanted`. Before the first step, what it leaves open is taken from `wanted`."""
+    for option in ("capacity", "split", "ends"):
+        asked, has = getattr(wanted, option), getattr(stored, option)
+        if asked is None or (has is None and option != "capacity"):
+            continue
+        if set(asked) != set(has) if option == "ends" else asked != has:
+            raise SchemaError(
+                f"got {option}={asked}, but the store at {root} has {option}={has}; omit it to adopt that"
+            )
+    fields = dict(stored.fields)
+    for name, field in wanted.fields.items():
+        if name not in fields and stored.fixed:
+            raise SchemaError(f"got a schema with the field {name!r}, but the store at {root} has only {list(fields)}")
+        has = fields.get(name, field)
+        asked, found = field.to_json(), has.to_json()
+        for key in ("shape", "dtype"):  # the only parts that one side may leave to the other
+            if key in asked or key in found:
+                found.setdefault(key, asked.setdefault(key, found.get(key)))
+        if asked != found:
+            raise SchemaError(f"got {field} for the field {name!r}, but the store at {root} has {has}")
+        fields[name] = Field(**found)
+    ends = wanted.ends if stored.ends is None else stored.ends
+    return replace(stored, split=stored.split or wanted.split, ends=ends, fields=fields)

@@ -1,0 +1,218 @@
+"""Raw chunks: `split` rows of plain C-order bytes, always at full size."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..schema import Array
+from . import files
+from .files import File
+from .layout import Column, runs
+from .maps import PAGE, Region, map_file
+
+_FOLIO = 2 << 20
+_SMALL_ROW = 4 << 10
+_BIG_WRITE = 32 << 10
+
+
+def open_chunk(column: Column, chunk: int, flags: int = os.O_RDONLY) -> File:
+    """Open a chunk, raw or not, that must be there and long enough to map."""
+    try:
+        file = File(column.file(chunk), flags)
+    except FileNotFoundError:
+        raise column.damaged(chunk, "is missing") from None
+    expected = column.split * (16 if column.sharded else column.row_bytes)
+    if (size := file.size()) < expected:
+        file.close()
+        raise column.damaged(chunk, f"is short: it has {size} bytes, expected {expected}")
+    return file
+
+
+def create_chunk(column: Column, chunk: int) -> None:
+    """A chunk with no rows in it, which appears whole. A shard's index is all ones, as zarr marks what is absent."""
+    scratch = f"{column.file(chunk)}.new"
+    try:
+        with File(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
+            if column.sharded:
+                file.write(b"\xff" * (column.split * 16), 0)
+            else:
+                os.ftruncate(file.fd, column.split * column.row_bytes)
+        os.replace(scratch, column.file(chunk))
+    except BaseException:
+        files.remove(scratch)
+        raise
+
+
+def as_bytes(rows: Array) -> memoryview:
+    return rows.reshape(-1).view(np.uint8).data
+
+
+def read_range(column: Column, lo: int, hi: int, out: Array | None = None) -> Array:
+    """Consecutive rows, by plain reads: the kernel reads ahead, and nothing stays mapped."""
+    rows = np.empty((hi - lo, *column.shape), column.dtype) if out is None else out
+    for chunk, first, stop in runs(lo, hi, column.split):
+        with open_chunk(column, chunk) as file:
+            file.read_into(as_bytes(rows[first - lo : stop - lo]), first % column.split * column.row_bytes)
+    return rows
+
+
+class Ring:
+    """Where chunks lie in a region: chunk `k` is in slot `k % slots`.
+
+    Slots are a whole number of pages apart for any row size, so one index array serves every column.
+    """
+
+    def __init__(self, split: int, slots: int) -> None:
+        self.split, self.slots = split, slots
+        self.stride = -(-split // PAGE) * PAGE
+        self.live = range(0)
+        self._split, self._gap, self._rows = (np.array(n) for n in (split, self.stride - split, self.stride * slots))
+
+    def index(self, ids: Array) -> Array:
+        index: Array = ids // self._split
+        index *= self._gap
+        index += ids
+        if self.live.stop > self.slots:
+            index %= self._rows
+        return index
+
+
+class RawRows:
+    """Rows at any live ids, through one array over all of a column's chunks. They are mapped when first asked for."""
+
+    def __init__(self, column: Column, ring: Ring, *, writable: bool = False, mapped: bool = True) -> None:
+        self.column, self.ring = column, ring
+        self._writable, self._mapped = writable, mapped
+        self._flags = os.O_RDWR if writable else os.O_RDONLY
+        self._slot_bytes = ring.stride * column.row_bytes
+        self._held = np.full(ring.slots, -1)
+        self._region: Region | None = None
+        self._array: Array = np.empty(0)
+        self._complete: range | None = None  # the live chunks, when last they were all mapped
+
+    def take(self, ids: Array, index: Array, out: Array | None = None) -> Array:
+        if self._complete is self.ring.live or self._map(ids):
+            return self._array.take(index, 0, out, "clip")
+        rows = np.empty((ids.size, *self.column.shape), self.column.dtype)
+        for file, at, offset in self._visit(ids.ravel()):
+            file.read_into(as_bytes(rows[at : at + 1]), offset)
+        rows = rows.reshape(ids.shape + self.column.shape)
+        if out is not None:
+            out[...] = rows
+        return rows if out is None else out
+
+    def locate(self, refs: dict[str, Array], wanted: Array) -> tuple[Array, dict[str, Array]]:
+        """An array that has the rows `wanted`, and where in it each array of `refs` points."""
+        if self._map(wanted):
+            return self._array, {name: self.ring.index(some) for name, some in refs.items()}
+        wanted = np.unique(wanted)
+        return self.take(wanted, wanted), {name: wanted.searchsorted(some) for name, some in refs.items()}
+
+    def put(self, ids: Array, rows: Array) -> None:
+        if self._complete is self.ring.live or self._map(ids):
+            self._array[self.ring.index(ids)] = rows
+        else:
+            for file, at, offset in self._visit(ids):
+                file.write(rows[at].tobytes(), offset)
+
+    def spans(self, ids: Array, index: Array) -> Array:
+        """The first address of each row and the one after its last, for `announce`."""
+        if not self._map(ids):
+            return np.empty((2, 0), np.int64)
+        assert self._region is not None
+        starts = self._region.address + index.ravel() * self.column.row_bytes
+        return np.stack([starts, starts + self.column.row_bytes])
+
+    def expire(self) -> None:
+        """Unmap the chunks that are no longer live, so that their space can be freed."""
+        try:
+            for slot in np.flatnonzero((self._held >= 0) & (self._held < self.ring.live.start)).tolist():
+                assert self._region is not None
+                self._held[slot] = -1
+                self._region.vacate(slot * self._slot_bytes, self._slot_bytes)
+        except OSError:
+            self._stop_mapping()
+
+    def _map(self, ids: Array) -> bool:
+        """Map the chunks of `ids`. False from the moment that maps or address space run out."""
+        if not self._mapped:
+            return False
+        column, ring = self.column, self.ring
+        chunks = ids // ring.split
+        absent = chunks[self._held.take(chunks % ring.slots) != chunks]
+        try:
+            if self._region is None:
+                region = Region(ring.slots * self._slot_bytes, writable=self._writable)
+                self._array = np.asarray(region).view(column.dtype).reshape(-1, *column.shape)
+                self._region = region
+            for chunk in set(absent.tolist()):
+                with open_chunk(column, chunk, self._flags) as file:
+                    if self._writable:
+                        file.allocate(0, ring.split * column.row_bytes)
+                    self._region.place(chunk % ring.slots * self._slot_bytes, self._slot_bytes, file.fd)
+                self._held[chunk % ring.slots] = chunk
+        except OSError as error:
+            if error.errno not in (errno.ENOMEM, errno.ENODEV):
+                raise
+            self._stop_mapping()
+            return False
+        if np.count_nonzero(self._held >= ring.live.start) == len(ring.live):
+            self._complete = ring.live
+        return True
+
+    def _stop_mapping(self) -> None:
+        self._mapped, self._complete = False, None
+        self._region, self._array = None, np.empty(0)
+        self._held[:] = -1
+
+    def _visit(self, ids: Array) -> Iterator[tuple[File, int, int]]:
+        """Without maps: each id's open chunk, its place in `ids`, and its offset in the file."""
+        order = np.argsort(ids, kind="stable")
+        chunks, rows = np.divmod(ids[order], self.column.split)
+        file, opened = None, -1
+        for at, chunk, row in zip(order.tolist(), chunks.tolist(), rows.tolist(), strict=True):
+            if file is None or chunk != opened:
+                file, opened = open_chunk(self.column, chunk, self._flags), chunk
+            yield file, at, row * self.column.row_bytes
+
+
+class RawSink:
+    """The chunk that is being filled. `view[a:b] = data` writes bytes of rows that have been reserved."""
+
+    def __init__(self, column: Column, chunk: int, *, mapped: bool) -> None:
+        self.column, self.chunk, self.unit = column, chunk, column.row_bytes
+        self._size = column.split * self.unit
+        self._reserved = 0
+        self._file: File | None = open_chunk(column, chunk, os.O_RDWR)
+        self.view: memoryview | None = None
+        """None stands for the sink itself, which writes with `pwrite`."""
+        if mapped and self.unit < _SMALL_ROW:
+            try:
+                self.view, self._file = map_file(self._file.fd, self._size, writable=True), None
+            except OSError as error:
+                if error.errno != errno.ENOMEM:
+                    raise
+
+    def reserve(self, lo: int, hi: int) -> int:
+        """Make sure that a write to the rows `[lo, hi)` is an error at worst. Returns the row where that ends."""
+        if self.view is None:
+            return self.column.split
+        if hi * self.unit > self._reserved:
+            # A fault needs room for its whole folio, and the kernel may have made one as large as a huge page.
+            start = max(self._reserved, lo * self.unit // _FOLIO * _FOLIO)
+            stop = min(self._size, -(-hi * self.unit // _FOLIO) * _FOLIO)
+            with open_chunk(self.column, self.chunk, os.O_RDWR) as file:
+                file.allocate(start, stop - start)
+            self._reserved = stop
+        return self._reserved // self.unit
+
+    def __setitem__(self, where: slice, data: bytes | memoryview) -> None:
+        (self._file or open_chunk(self.column, self.chunk, os.O_RDWR)).write(data, where.start)
+
+    def write(self, row: int, data: bytes | memoryview) -> None:
+        """Any number of whole rows. Many bytes go faster through `pwrite` than through page faults."""
+        start = row * self.unit
+        self.reserve(row, row + len(data) // self.unit)
+        (self if self.view is None or len(data) >= _BIG_WRITE else self.view)[start : start + len(data)] = data

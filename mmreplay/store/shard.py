@@ -1,0 +1,214 @@
+"""Compressed and text chunks: a zarr shard, with an index of (offset, length) first and then the rows in order."""
+
+import errno
+import functools
+import math
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..schema import Array
+from .files import File
+from .layout import Column, runs
+from .maps import Region, announce
+from .raw import Ring, as_bytes, open_chunk
+
+_ENTRY = struct.Struct("<QQ")
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+
+
+@functools.cache
+def codec(name: str) -> Any:
+    import numcodecs  # slow to import, and raw stores never need it
+
+    if name == "zstd":
+        return numcodecs.Zstd(level=3, checksum=True)
+    return numcodecs.Blosc("lz4", clevel=5, shuffle=numcodecs.Blosc.NOSHUFFLE)
+
+
+def _claimed_size(name: str, data: bytes | memoryview) -> int:
+    """What the header says that `data` decodes to. The decoders trust it, and do not say if they fell short."""
+    if name == "lz4":
+        size, _, stored = struct.unpack_from("<III", data, 4)
+        if stored != len(data):
+            raise ValueError("its header gives another length")
+        return int(size)
+    if data[:4] != _ZSTD_MAGIC:
+        raise ValueError("it is no zstd frame")
+    flags = data[4]
+    at, length = 5 if flags & 0x20 else 6, 1 << (flags >> 6)
+    return int.from_bytes(data[at : at + length], "little") + (256 if length == 2 else 0)
+
+
+def _decode_text(column: Column, data: bytes | memoryview) -> list[str]:
+    if column.codec:
+        if _claimed_size(column.codec, data) > 1 << 31:
+            raise ValueError("its header claims too much")
+        data = codec(column.codec).decode(data)
+    items, at = [], 4
+    for _ in range(math.prod(column.shape)):
+        (length,) = struct.unpack_from("<I", data, at)
+        at += 4 + length
+        items.append(str(data[at - length : at], "utf-8"))
+    if at != len(data):
+        raise ValueError("its strings do not fill it")
+    return items
+
+
+def decode(column: Column, ids: Sequence[int], stored: Sequence[bytes | memoryview]) -> Array:
+    rows = np.empty((len(ids), *column.shape), object if column.text else column.dtype)
+    if not ids:
+        return rows
+    try:
+        if column.text:
+            rows.reshape(-1)[:] = [item for data in stored for item in _decode_text(column, data)]
+            return rows
+        assert column.codec is not None
+        if any(_claimed_size(column.codec, data) != column.row_bytes for data in stored):
+            raise ValueError("its header gives another size")
+        if column.codec == "zstd":  # in one call: each gives up the GIL, and may wait 5 ms to get it back
+            codec("zstd").decode(b"".join(stored), as_bytes(rows))
+        else:
+            for at, data in enumerate(stored):
+                codec("lz4").decode(data, as_bytes(rows[at : at + 1]))
+        return rows
+    except (ValueError, RuntimeError, IndexError, struct.error) as error:
+        if len(ids) > 1:
+            for at in range(len(ids)):
+                decode(column, ids[at : at + 1], stored[at : at + 1])
+        rows_named = range(ids[0], ids[0] + 1)
+        raise column.damaged(ids[0] // column.split, f"has a row that does not decode: {error}", rows_named) from None
+
+
+def read_stored(column: Column, chunk: int, lo: int, hi: int) -> tuple[memoryview, Array]:
+    """The bytes of the rows with the ids `[lo, hi)`, all in one chunk, and the offsets that part them."""
+    index = np.empty((hi - lo, 2), np.int64)
+    with open_chunk(column, chunk) as file:
+        file.read_into(index, lo % column.split * 16)
+        offsets = np.append(index[:, 0], index[-1:].sum())
+        sound = index.min() > 0 and index.max() <= file.size() and (np.diff(offsets) == index[:, 1]).all()
+        if not (sound and column.split * 16 <= offsets[0] and offsets[-1] <= file.size()):
+            raise column.damaged(chunk, "is short, or its index is wrong", range(lo, hi))
+        data = np.empty(offsets[-1] - offsets[0], np.uint8)
+        file.read_into(data, int(offsets[0]))
+    return data.data, offsets - offsets[0]
+
+
+def read_range(column: Column, lo: int, hi: int) -> Array:
+    stored: list[memoryview] = []
+    for chunk, first, stop in runs(lo, hi, column.split):
+        data, offsets = read_stored(column, chunk, first, stop)
+        stored += [data[a:b] for a, b in zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)]
+    return decode(column, range(lo, hi), stored)
+
+
+class _Shard:
+    """One mapped shard. The map runs past the file's end, so that the file can grow into it."""
+
+    def __init__(self, file: File) -> None:
+        self.size = file.size()
+        self.region = Region(2 * self.size)
+        self.region.place(0, self.region.size, file.fd)
+        self.data = np.asarray(self.region).data
+
+
+class ShardRows:
+    """Decoded rows at any live ids."""
+
+    def __init__(self, column: Column, ring: Ring) -> None:
+        self.column, self.ring = column, ring
+        self._shards: dict[int, _Shard] = {}
+        self._mapped = True
+
+    def take(self, ids: Array, *, cold: bool = False) -> Array:
+        wanted: list[int] = ids.ravel().tolist()
+        stored = None
+        if self._mapped:
+            try:
+                stored = self._through_maps(wanted, cold)
+            except OSError as error:
+                if error.errno not in (errno.ENOMEM, errno.ENODEV):
+                    raise
+                self._mapped, self._shards = False, {}
+        if stored is None:
+            stored = [read_stored(self.column, i // self.column.split, i, i + 1)[0] for i in wanted]
+        return decode(self.column, wanted, stored).reshape(ids.shape + self.column.shape)
+
+    def expire(self) -> None:
+        self._shards = {chunk: shard for chunk, shard in self._shards.items() if chunk >= self.ring.live.start}
+
+    def _through_maps(self, ids: list[int], cold: bool) -> list[memoryview]:
+        split, shards = self.column.split, self._shards
+        places = [divmod(i, split) for i in ids]
+        for chunk in {chunk for chunk, _ in places} - shards.keys():
+            with open_chunk(self.column, chunk) as file:
+                shards[chunk] = _Shard(file)
+        if cold:
+            entries = np.array([shards[chunk].region.address + row * 16 for chunk, row in places], np.int64)
+            announce(entries, entries + 16)
+        stored, starts = [], []
+        for chunk, row in places:
+            shard = shards[chunk]
+            offset, length = _ENTRY.unpack_from(shard.data, row * 16)
+            if offset + length > shard.size or offset < split * 16:
+                shard = self._grown(chunk, row, offset, length)
+            stored.append(shard.data[offset : offset + length])
+            starts.append(shard.region.address + offset)
+        if cold:
+            announce(np.array(starts, np.int64), np.array([len(data) for data in stored], np.int64) + starts)
+        return stored
+
+    def _grown(self, chunk: int, row: int, offset: int, length: int) -> _Shard:
+        shard, split = self._shards[chunk], self.column.split
+        with open_chunk(self.column, chunk) as file:
+            if offset + length > (size := file.size()) or offset < split * 16:
+                i = chunk * split + row
+                raise self.column.damaged(chunk, "is short, or its index is wrong", range(i, i + 1))
+            if size > shard.region.size:
+                shard = self._shards[chunk] = _Shard(file)
+        shard.size = size
+        return shard
+
+
+class ShardSink:
+    """The shard that is being filled. `sink[row:row + 1] = data` appends one encoded row."""
+
+    unit = 1
+    view = None
+
+    def __init__(self, column: Column, chunk: int) -> None:
+        self.column, self.chunk = column, chunk
+        self._file = open_chunk(column, chunk, os.O_RDWR)
+
+    def reserve(self, lo: int, hi: int) -> int:
+        return self.column.split
+
+    def __setitem__(self, where: slice, data: bytes) -> None:
+        self.write(where.start, [data])
+
+    def write(self, row: int, rows: Sequence[bytes]) -> None:
+        start = offset = self._end_of(row)
+        index = []
+        for data in rows:
+            index.append(_ENTRY.pack(offset, len(data)))
+            offset += len(data)
+        self._file.write(b"".join(rows), start)
+        self._file.write(b"".join(index), row * 16)
+
+    def trim(self, rows: int) -> None:
+        """Drop all but the first `rows`."""
+        os.ftruncate(self._file.fd, self._end_of(rows))
+        self._file.write(b"\xff" * ((self.column.split - rows) * 16), rows * 16)
+        self._file.sync()
+
+    def _end_of(self, rows: int) -> int:
+        """From the index, and not the file's size, which a dead writer may have left larger."""
+        if not rows:
+            return self.column.split * 16
+        offset, length = _ENTRY.unpack(os.pread(self._file.fd, 16, (rows - 1) * 16))
+        if offset < self.column.split * 16 or offset + length > os.lseek(self._file.fd, 0, os.SEEK_END):
+            raise self.column.damaged(self.chunk, "is short, or its index is wrong")
+        return int(offset + length)

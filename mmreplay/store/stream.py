@@ -1,0 +1,44 @@
+"""One writer's run of episodes, as the links that each of its steps records."""
+
+import numpy as np
+
+from ..schema import Array
+from .layout import EPISODE, POSITION, PREV
+from .pool import Frame
+
+
+class Stream:
+    """Where the next step joins on. An episode is known by the id of its first step."""
+
+    __slots__ = ("episode", "frames", "last", "position")
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.last, self.episode, self.position = -1, 0, 0
+        self.frames: dict[str, dict[int, Frame]] = {}
+
+    def link(self, step: int, ended: bool) -> tuple[int, int, int]:
+        """Take one step, and return its row of LINKS."""
+        position = self.position
+        if not position:
+            self.episode = step
+        links = self.episode, position, self.last
+        self.position, self.last = 0 if ended else position + 1, step
+        return links
+
+    def link_run(self, first: int, ended: Array) -> Array:
+        """Take consecutive steps, and return their rows of LINKS."""
+        ids, links = np.arange(first, first + len(ended)), np.empty((len(ended), 3), np.int64)
+        edges = np.concatenate([[0], np.flatnonzero(ended[:-1]) + 1, [len(ended)]])
+        links[:, EPISODE] = episodes = np.repeat(edges[:-1] + first, edges[1:] - edges[:-1])
+        np.subtract(ids, episodes, out=links[:, POSITION])
+        np.subtract(ids, 1, out=links[:, PREV])
+        links[0, PREV] = self.last
+        if self.position:
+            links[: edges[1], EPISODE] = self.episode
+            links[: edges[1], POSITION] += self.position
+        self.last, self.episode = int(ids[-1]), int(links[-1, EPISODE])
+        self.position = 0 if ended[-1] else int(links[-1, POSITION]) + 1
+        return links

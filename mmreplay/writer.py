@@ -1,0 +1,154 @@
+"""Writers: each is a stream of episodes, or one for each environment of a vector."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from .errors import SchemaError
+from .schema import Array, Field, flatten
+from .store.append import Appender
+from .store.session import Session
+from .store.store import Store
+from .store.stream import Stream
+from .values import Packer, as_array, conform_steps, count_steps, infer
+
+
+def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[str, Any]:
+    """A step given as a dict, as keywords, or as both."""
+    if step is None or not fields:
+        return fields if step is None else step
+    if twice := fields.keys() & step:
+        raise SchemaError(f"got the fields {sorted(twice)} twice, in the dict and as keywords")
+    return {**step, **fields}
+
+
+class _Streams:
+    _appender: Appender
+
+    def __init__(self, store: Store, count: int, owner: object) -> None:
+        self._store, self._count = store, count
+        self._owner = owner  # a buffer closes when it is dropped, so a writer that was handed out holds on to it
+        self._session: Session | object = object()
+        self._streams: list[Stream] = []
+
+    def _bind(self, leaves: Mapping[str, Any], count: int | None) -> None:
+        """Start new streams: at the first step, and after a fork, a `clear` or a `restore`."""
+
+        def first_schema(declared: Mapping[str, Field]) -> dict[str, Field]:
+            schema = infer(leaves, declared, leading=count is not None)
+            if count is None:  # a step that is refused must not fix the schema
+                Packer(schema).pack_leaves(leaves)
+            else:
+                conform_steps(leaves, schema, count)
+            return schema
+
+        session = self._store.writing()
+        self._appender = appender = session.appender(first_schema)
+        self._packer, names = Packer(appender.layout.fields), list(appender.layout.fields)
+        self._ends = [
+            (names.index(name), {np.array(zero, appender.layout.fields[name].dtype).tobytes() for zero in (0.0, -0.0)})
+            for name in appender.meta.ends or ()
+        ]
+        self._streams, self._session = [Stream() for _ in range(self._count)], session
+
+    def _conform(self, leaves: Mapping[str, Any], count: int) -> tuple[dict[str, Any], Array]:
+        if self._session is not self._store.session:
+            self._bind(leaves, count)
+        block, ended = conform_steps(leaves, self._appender.layout.fields, count), np.zeros(count, bool)
+        for name in self._appender.meta.ends or ():
+            np.logical_or(ended, block[name].reshape(count), out=ended)
+        return block, ended
+
+    def _end(self, streams: Sequence[Stream]) -> None:
+        self._store.require_open()
+        if self._session is self._store.session:
+            for stream in streams:
+                self._appender.end_episode(stream)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._store.closed:
+            self._end(self._streams)
+
+
+class Writer(_Streams):
+    """One stream of episodes, from `ReplayBuffer.writer`. Leaving its `with` block ends the open episode."""
+
+    def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> int:
+        """Store one step, and return its id."""
+        return self._add(fields if step is None else merged(step, fields))
+
+    def _add(self, step: Mapping[str, Any]) -> int:
+        if self._session is not self._store.session:
+            self._store.writing()
+            self._bind(flatten(step), None)
+        rows, ended = self._packer.pack(step), False
+        for at, false in self._ends:
+            if rows[at] not in false:
+                ended = True
+        return self._appender.add(self._streams[0], rows, ended)
+
+    def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:
+        """Store consecutive steps, whose leading axis is time, and return their ids."""
+        session, leaves = self._store.writing(), flatten(merged(steps, fields))
+        if not (count := count_steps(leaves)):
+            return range(session.stop, session.stop)
+        block, ended = self._conform(leaves, count)
+        return self._appender.extend(self._streams, block, ended)
+
+    def end_episode(self) -> None:
+        """Make the next step the first of a new episode. One that no flag has ended counts as cut short."""
+        self._end(self._streams)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._owner.writer, ()  # type: ignore[attr-defined]
+
+
+class VectorWriter(_Streams):
+    """A stream of episodes for each environment, from `ReplayBuffer.vector_writer`."""
+
+    def add(
+        self, steps: Mapping[str, Any] | None = None, /, *, where: npt.ArrayLike | None = None, **fields: Any
+    ) -> Array:
+        """Store a step for each environment, or for those that the mask `where` picks.
+
+        The leading axis of each field runs over all environments. Returns an id for each, or -1 if it was left out.
+        """
+        self._store.writing()
+        leaves, picked = flatten(merged(steps, fields)), self._pick(where)
+        if (count := count_steps(leaves)) != self._count:
+            raise SchemaError(
+                f"field {next(iter(leaves))!r} got {count} rows, expected {self._count}: one an environment"
+            )
+        ids = np.full(count, -1)
+        if len(picked) < count:  # what was left out need not be valid
+            leaves = {name: _rows(name, value, picked) for name, value in leaves.items()}
+        if picked:
+            block, ended = self._conform(leaves, len(picked))
+            stored = self._appender.extend([self._streams[at] for at in picked], block, ended)
+            ids[picked] = np.arange(stored.start, stored.stop)
+        return ids
+
+    def end_episode(self, where: npt.ArrayLike | None = None) -> None:
+        """End the episode of every environment, or of those that the mask `where` picks."""
+        self._end([self._streams[at] for at in self._pick(where) if self._streams])
+
+    def _pick(self, where: npt.ArrayLike | None) -> list[int]:
+        if where is None:
+            return list(range(self._count))
+        mask = as_array("where", where)
+        if mask.dtype != bool or mask.shape != (self._count,):
+            raise ValueError(f"got where= of dtype {mask.dtype} and shape {mask.shape}, expected {self._count} bools")
+        picked: list[int] = np.flatnonzero(mask).tolist()
+        return picked
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._owner.vector_writer, (self._count,)  # type: ignore[attr-defined]
+
+
+def _rows(name: str, value: Any, picked: list[int]) -> Any:
+    return [value[at] for at in picked] if isinstance(value, list | tuple) else as_array(name, value)[picked]

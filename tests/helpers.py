@@ -1,0 +1,138 @@
+"""Steps that spell out their own number in every field, so that a wrong, torn or mixed row is obvious."""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mmreplay import Field, ReplayBuffer
+
+ROOT = Path(__file__).parent.parent
+
+
+def pooled(**options):
+    return dict.fromkeys(("obs", "next_obs"), Field(pool="frames", stack_axis=0, **options))
+
+
+SCHEMAS = {
+    "raw": {},
+    "compressed": {"obs": Field(codec="zstd"), "next_obs": Field(codec="lz4"), "info/note": Field(dtype=str)},
+    "pooled": pooled(),
+    "pooled-zstd": {**pooled(codec="zstd"), "info/note": Field(dtype=str, codec="zstd")},
+}
+
+
+def frames(numbers):
+    return (np.asarray(numbers, np.int64)[..., None] * 7 + np.arange(6)).astype(np.int32)
+
+
+def steps(numbers, encoding="raw", ended=None):
+    """A step for each number, or one step for one. Consecutive numbers share frames."""
+    n = np.asarray(numbers, np.int64)
+    info = {"half": (n % 1000 / 2).astype(np.float16)}
+    if "info/note" in SCHEMAS[encoding]:
+        info["note"] = np.vectorize(lambda k: f"é{k}" * (k % 3), otypes=[object])(n)
+    return {
+        "n": n,
+        "obs": frames(n[..., None] + np.arange(3)),
+        "next_obs": frames(n[..., None] + np.arange(1, 4)),
+        "reward": (n % 1000).astype(np.float32),
+        "terminated": n % 11 == 10 if ended is None else np.asarray(ended, bool),
+        "info": info,
+    }
+
+
+def assert_same(got, expected):
+    assert got.keys() == expected.keys()
+    for name, value in expected.items():
+        if isinstance(value, dict):
+            assert_same(got[name], value)
+        else:
+            np.testing.assert_array_equal(got[name], value, err_msg=name, strict=True)
+
+
+def assert_whole(batch, encoding="raw"):
+    assert_same(batch, steps(batch["n"], encoding, batch["terminated"]))
+
+
+def numbers(buf, encoding="raw"):
+    """The numbers of all live steps, each of which must be whole."""
+    if not len(buf):
+        return []
+    assert_whole(batch := buf.get(buf.ids), encoding)
+    return batch["n"].tolist()
+
+
+def create(path, encoding="raw", **options):
+    return ReplayBuffer(path, schema=SCHEMAS[encoding], **options)
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def chunk_file(path, field, chunk):
+    (file,) = [file for file in (Path(path) / field).glob("c.*") if file.name.split(".")[1] == str(chunk)]
+    return file
+
+
+def flip(file, offset):
+    with open(file, "r+b") as handle:
+        byte = os.pread(handle.fileno(), 1, offset)[0]
+        os.pwrite(handle.fileno(), bytes([byte ^ 0x55]), offset)
+
+
+def start(target, *args, method="fork"):
+    process = multiprocessing.get_context(method).Process(target=target, args=args, daemon=True)
+    process.start()
+    return process
+
+
+def finish(*processes):
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0] * len(processes)
+
+
+def python(code, *args, **options):
+    """Run a script in a fresh interpreter, and return what it prints. It must end well, and in silence."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=ROOT, **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@contextlib.contextmanager
+def mounted(folder, *arguments):
+    folder.mkdir(exist_ok=True)
+    if os.geteuid() or not shutil.which("mount") or subprocess.run(["mount", *map(str, arguments), folder]).returncode:
+        pytest.skip("needs to mount a filesystem")
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def ext4_image(file, megabytes):
+    if not shutil.which("mkfs.ext4"):
+        pytest.skip("needs mkfs.ext4")
+    with open(file, "wb") as handle:
+        handle.truncate(megabytes << 20)
+    subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", file], check=True)
+    return file
+
+
+def assert_frequencies(ids, expected):
+    """`expected` maps each id that may be drawn to its weight. Each count must be within five standard deviations."""
+    found, counts = np.unique(ids, return_counts=True)
+    assert found.tolist() == sorted(expected)
+    chances = np.array([expected[i] for i in found.tolist()], float)
+    chances /= chances.sum()
+    assert (np.abs(counts - chances * counts.sum()) <= 5 * np.sqrt(counts.sum() * chances * (1 - chances)) + 1e-6).all()
