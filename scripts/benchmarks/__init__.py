@@ -1,0 +1,1 @@
+"""Each module's `run(folder)` yields rows that compare mmreplay with a peer, measured in turns in one process."""

@@ -1,0 +1,37 @@
+import argparse
+import importlib
+import json
+import os
+import platform
+import tempfile
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+GROUPS = ["core", "scale"]
+OPT_IN: list[str] = []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/bench", description="Measure mmreplay against its peers.")
+    parser.add_argument("groups", nargs="*", help=f"by default {' '.join(GROUPS)}; on request {' '.join(OPT_IN)}")
+    parser.add_argument("--dir", default=".", help="a folder on the disk to measure")
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - {*GROUPS, *OPT_IN}:
+        parser.error(f"unknown groups: {sorted(unknown)}")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "stable-baselines3", "torchrl", "cpprb"))
+    print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, {packages}\n")
+    print("| measure | mmreplay | peer | peer's | result | target | met |\n|---|--:|---|--:|--:|--:|---|")
+    rows = []
+    for group in options.groups or GROUPS:
+        with tempfile.TemporaryDirectory(prefix=".bench-", dir=options.dir) as folder:
+            for row in importlib.import_module(f"benchmarks.{group}").run(Path(folder).resolve()):
+                print(row, flush=True)
+                rows.append({"group": group, **asdict(row)})
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()
