@@ -1,14 +1,14 @@
 """From what a caller passes to exact arrays and bytes. Whatever would change a value is refused here."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .errors import SchemaError
-from .schema import TEXT, Array, Field, flatten
+from .schema import TEXT, Array, Field
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -156,66 +156,3 @@ def count_steps(leaves: Mapping[str, Any]) -> int:
     if len(set(lengths.values())) != 1:
         raise SchemaError(f"got leading axes of {lengths}, expected one length for all fields")
     return next(iter(lengths.values()))
-
-
-class Packer:
-    """Turns one step into the bytes of its rows. Half the time of `add` goes here, so common types take short cuts."""
-
-    def __init__(self, schema: Mapping[str, Field]) -> None:
-        self._schema = schema
-        self._nested = any("/" in name for name in schema)
-        self._plan = [(name, None if f.text else f.dtype, f.shape, _short_cuts(f)) for name, f in schema.items()]
-
-    def pack(self, step: Mapping[str, Any], ndarray: type[Array] = np.ndarray) -> list[bytes]:
-        try:
-            leaves = _leaves(step, "", {}) if self._nested else step
-            if len(leaves) == len(self._plan):
-                rows = []
-                for name, dtype, shape, short_cuts in self._plan:
-                    value = leaves[name]
-                    if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
-                        rows.append(value.tobytes())
-                    elif short_cut := short_cuts.get(type(value)):
-                        rows.append(short_cut(value))
-                    else:
-                        rows.append(self._row(name, value))
-                return rows
-        except (LookupError, TypeError, AttributeError, OverflowError, RecursionError, SchemaError, struct.error):
-            pass  # the long way accepts the rest, or says what is wrong
-        return self.pack_leaves(flatten(step))
-
-    def pack_leaves(self, leaves: Mapping[str, Any]) -> list[bytes]:
-        check_names(leaves, self._schema)
-        return [self._row(name, leaves[name]) for name in self._schema]
-
-    def _row(self, name: str, value: Any) -> bytes:
-        field = self._schema[name]
-        row = conform(name, field, value)
-        return encode_text(name, row) if field.text else row.tobytes()
-
-
-def _leaves(step: Mapping[str, Any], prefix: str, leaves: dict[str, Any]) -> dict[str, Any]:
-    """`flatten` for names that are about to be matched with checked ones."""
-    for key, value in step.items():
-        if "/" in key:
-            raise KeyError(key)
-        if isinstance(value, dict) and value:
-            _leaves(value, f"{prefix}{key}/", leaves)
-        else:
-            leaves[prefix + key] = value
-    return leaves
-
-
-def _short_cuts(field: Field) -> dict[type, Callable[[Any], bytes]]:
-    """For each scalar type, a function that packs it as `conform` would, or raises."""
-    assert field.dtype is not None
-    if field.shape not in ((), (1,)) or field.dtype.kind not in "biuf":
-        return {}
-    dtype = field.dtype
-    if dtype.kind == "b":
-        flags = {False: b"\0", True: b"\1"}
-        return dict.fromkeys((bool, np.bool_, int, float), flags.__getitem__)
-    # "<" makes struct raise on overflow, where the native mode would store infinity.
-    code = {"l": "q", "L": "Q"}.get(dtype.char, dtype.char) if dtype.itemsize == 8 else dtype.char
-    types = (float, np.float64, int, bool) if dtype.kind == "f" else (int, bool, np.int64, np.int32)
-    return {dtype.type: lambda value: bytes(value.data), **dict.fromkeys(types, struct.Struct(f"<{code}").pack)}

@@ -7,12 +7,13 @@ import numpy as np
 import numpy.typing as npt
 
 from .errors import SchemaError
+from .packing import pack_leaves, packer
 from .schema import Array, Field, flatten
 from .store.append import Appender
 from .store.session import Session
 from .store.store import Store
 from .store.stream import Stream
-from .values import Packer, as_array, conform_steps, count_steps, infer
+from .values import as_array, conform_steps, count_steps, infer
 
 
 def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[str, Any]:
@@ -39,18 +40,14 @@ class _Streams:
         def first_schema(declared: Mapping[str, Field]) -> dict[str, Field]:
             schema = infer(leaves, declared, leading=count is not None)
             if count is None:  # a step that is refused must not fix the schema
-                Packer(schema).pack_leaves(leaves)
+                pack_leaves(schema, leaves)
             else:
                 conform_steps(leaves, schema, count)
             return schema
 
         session = self._store.writing()
         self._appender = appender = session.appender(first_schema)
-        self._packer, names = Packer(appender.layout.fields), list(appender.layout.fields)
-        self._ends = [
-            (names.index(name), {np.array(zero, appender.layout.fields[name].dtype).tobytes() for zero in (0.0, -0.0)})
-            for name in appender.meta.ends or ()
-        ]
+        self._pack = packer(appender.layout.fields, appender.meta.ends or ())
         self._streams, self._session = [Stream() for _ in range(self._count)], session
 
     def _conform(self, leaves: Mapping[str, Any], count: int) -> tuple[dict[str, Any], Array]:
@@ -86,10 +83,7 @@ class Writer(_Streams):
         if self._session is not self._store.session:
             self._store.writing()
             self._bind(flatten(step), None)
-        rows, ended = self._packer.pack(step), False
-        for at, false in self._ends:
-            if rows[at] not in false:
-                ended = True
+        rows, ended = self._pack(step)
         return self._appender.add(self._streams[0], rows, ended)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:

@@ -1,3 +1,7 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +16,13 @@ settings.load_profile("seeded")
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "store"
+
+
+@pytest.fixture
+def fast():
+    """A folder in memory, for tests that make thousands of files and need no real disk."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(params=SCHEMAS)

@@ -23,11 +23,11 @@ from .helpers import assert_whole, create, numbers, steps
 
 
 class Machine(RuleBasedStateMachine):
-    encoding = "raw"
+    encoding = parent = None
 
     @initialize(capacity=st.sampled_from([None, 1, 5, 16]), split=st.sampled_from([1, 3, 4, 50]))
     def open(self, capacity, split):
-        self.folder, self.capacity = Path(tempfile.mkdtemp()), capacity
+        self.folder, self.capacity = Path(tempfile.mkdtemp(dir=self.parent)), capacity
         self.log, self.floor, self.saved, self.count = [], 0, None, 0  # the log has (number, episode, position, prev)
         self.handles = [create(self.folder / "store", self.encoding, capacity=capacity, split=split)]
         self.reader = ReplayBuffer(self.folder / "store", mode="r")
@@ -137,6 +137,6 @@ class Machine(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
 
-def test_against_the_model(encoding):
-    machine = type("Machine", (Machine,), {"encoding": encoding})
+def test_against_the_model(fast, encoding):
+    machine = type("Machine", (Machine,), {"encoding": encoding, "parent": fast})
     run_state_machine_as_test(machine, settings=settings(max_examples=20, stateful_step_count=25))

@@ -22,7 +22,6 @@ from .stream import Stream
 
 _pack_links = struct.Struct("<3q").pack
 _pack_word = struct.Struct("<q").pack
-_pack_check = struct.Struct("<Q").pack
 
 
 class Appender:
@@ -32,10 +31,11 @@ class Appender:
         self.layout, self.meta = Layout(root, meta), meta
         self._live, self._words, self._lock, self._pace = live, live.words, lock, pace
         self._mapped = writes_in_place(root)
-        self._encoder = Encoder(self.layout)
+        self._encoder = encoder if (encoder := Encoder(self.layout)).needed else None
+        self._priority = live.max_priority
         self._unchecked = sum(field.mutable for field in meta.fields.values())
         # A stream's newest step has minus its writer's token in NEXT. Its episode is open while that writer lives.
-        self._open: Any = _pack_word(-lock.token)
+        self._open = -lock.token
         self._notice: int | None = None
         self._head: Any = None
         self._room = 0  # the ids below it lie in the head, and have disk space
@@ -46,26 +46,33 @@ class Appender:
         with lock.mutex:
             if lock.refusal:
                 raise lock.refuse()
-            step, last = -1, stream.last
+            step, last, position = -1, stream.last, stream.position
             try:
-                cuts = self._encoder.step(stream, rows) if self._encoder.needed else None
+                cuts = self._encoder and self._encoder.step(stream, rows)
                 lock.acquire()
                 step = words[STOP]
                 if step >= self._room or words[INTENT] != step or words[NOTICE] != self._notice:
                     self._prepare(step)
                 words[INTENT] = step + 1
-                frames = self._pool(step, rows, cuts) if cuts else None
-                rows.insert(0, _pack_links(*stream.link(step, ended)))
-                checked = rows[: -self._unchecked] if self._unchecked else rows
-                check = xxh3_64_intdigest(b"".join(checked + frames if frames else checked), step)
-                rows += _pack_check(check or 1), self._open, self._live.max_priority  # type: ignore[arg-type]
+                if not position:
+                    stream.episode = step
+                stream.position, stream.last = 0 if ended else position + 1, step
+                if cuts or self._unchecked:
+                    frames = self._pool(step, rows, cuts) if cuts else []
+                    rows.insert(0, _pack_links(stream.episode, position, last))
+                    checked = b"".join(rows[: len(rows) - self._unchecked] + frames)
+                else:
+                    rows.insert(0, _pack_links(stream.episode, position, last))
+                    checked = b"".join(rows)
                 head = self._head
                 row = step - head.base
-                for (target, unit), data in zip(head.targets, rows):  # noqa: B905 - the keyword is slow
-                    at = row * unit
-                    target[at : at + unit] = data
-                if (at := (last - head.base) * 8) >= 0:
-                    head.next[at : at + 8] = _pack_word(step)
+                for target, data in zip(head.targets, rows):  # noqa: B905 - the rest of the targets follow
+                    target[row] = data
+                head.check[row] = xxh3_64_intdigest(checked, step) or 1
+                head.next[row] = self._open
+                head.priority[row] = self._priority[0]
+                if last >= head.base:
+                    head.next[last - head.base] = step
                 else:
                     self._set_link(last, step)
                 words[STOP] = step + 1
@@ -78,6 +85,7 @@ class Appender:
 
     def _pool(self, step: int, rows: list[bytes], cuts: Cuts) -> list[bytes]:
         """Store a step's new frames, and return them. In `rows`, the pools' ends go first, and references replace."""
+        assert self._encoder is not None
         stored, ends = [], []
         for (pool, places), frames in zip(self._encoder.pools, cuts, strict=True):
             refs, (_, end), fresh = self._head.store_frames(pool, step, [frames])
@@ -95,7 +103,7 @@ class Appender:
         worth at a time, so that what they push out can be deleted.
         """
         count, words, meta, split = len(ended), self._words, self.meta, self.layout.split
-        cuts = self._encoder.block(streams, block, count)
+        cuts = self._encoder.block(streams, block, count) if self._encoder else []
         with self._lock():
             lasts = [stream.last for stream in streams]
             first = lo = words[STOP]
@@ -122,11 +130,11 @@ class Appender:
         count, lasts = len(ended), [stream.last for stream in streams]
         if len(streams) < count:
             rows[LINKS], rows[NEXT] = streams[0].link_run(first, ended), np.arange(first + 1, first + count + 1)
-            rows[NEXT][-1] = -self._lock.token
+            rows[NEXT][-1] = self._open
         else:
             rows[LINKS] = np.array(list(map(Stream.link, streams, range(first, first + count), ended.tolist())))
-            rows[NEXT] = np.frombuffer(self._open * count, np.int64)
-        rows[PRIORITY] = np.frombuffer(bytes(self._live.max_priority) * count, np.float32)
+            rows[NEXT] = np.array([self._open] * count)
+        rows[PRIORITY] = np.frombuffer(bytes(self._priority) * count, np.float32)
         self._enter(first).write(first, count, rows, cuts)
         for step, last in enumerate(lasts, first):
             self._set_link(last, step)
@@ -174,7 +182,7 @@ class Appender:
 
     def _set_link(self, step: int, value: int) -> None:
         if self._head and 0 <= (row := step - self._head.base) < self.layout.split:
-            self._head.next[row * 8 : row * 8 + 8] = _pack_word(value)
+            self._head.next[row] = value
         elif step >= self.meta.start_at(self._words[STOP]):
             tail.set_link(self.layout, step, value)
 

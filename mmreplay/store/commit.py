@@ -4,7 +4,6 @@ import contextlib
 import errno
 import json
 import os
-import struct
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +25,7 @@ def commit(root: str, live: Live, *, mutable: bool = False, change: Callable[[Me
     raise_if_failed(root, live)
     words, old = live.words, metafile.load(root)
     stop = words[STOP]
-    new = replace(old, start=old.start_at(stop), stop=stop, max_priority=struct.unpack("<f", live.max_priority)[0])
+    new = replace(old, start=old.start_at(stop), stop=stop, max_priority=live.max_priority[0])
     new = change(new) if change else new
     try:
         if old.fixed:

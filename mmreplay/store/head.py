@@ -1,5 +1,6 @@
 """The chunk that is being filled, in every column."""
 
+import struct
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from ..schema import Array
 from .check import PIECE_BYTES, PIECE_ROWS, Part, checksums
 from .encode import Cuts
-from .layout import CHECK, NEXT, Column, Layout, Pool, runs
+from .layout import CHECK, NEXT, PRIORITY, Column, Layout, Pool, runs
 from .pool import Frame, end_before, place
 from .raw import RawSink, as_bytes, create_chunk
 from .shard import ShardSink
@@ -24,9 +25,12 @@ class Head:
         self.base = step - row
         self._sinks = {name: self._sink(column, chunk, row) for name, column in layout.stepped.items()}
         self._frame_sinks: dict[str, RawSink | ShardSink] = {}
-        self.targets: list[tuple[Any, int]] = [(sink.view or sink, sink.unit) for sink in self._sinks.values()]
-        """For each column, something to assign a row to, at `[row * unit : (row + 1) * unit]`, and that unit."""
-        self.next = self.targets[list(self._sinks).index(NEXT)][0]
+        self.targets: list[Any] = [_target(sink) for sink in self._sinks.values()]
+        """For each column, something that takes `target[row] = stored bytes`."""
+        self.check, self.next, self.priority = (
+            _words(self._sinks[name], code) for name, code in ((CHECK, "Q"), (NEXT, "q"), (PRIORITY, "f"))
+        )
+        """These take `column[row] = number`, which is quicker still."""
 
     def _sink(self, column: Column, chunk: int, row: int) -> RawSink | ShardSink:
         if not row:
@@ -89,6 +93,23 @@ class Head:
             if self.base * pool.frames.width < end <= step * pool.frames.width:
                 return end
         return end_before(pool, step)
+
+
+def _target(sink: RawSink | ShardSink) -> Any:
+    """An array of opaque rows takes bytes in two thirds of the time of a memoryview's slice."""
+    return sink if sink.view is None else np.frombuffer(sink.view, f"V{sink.column.row_bytes}")
+
+
+def _words(sink: RawSink | ShardSink, code: Any) -> Any:
+    return _Packing(sink, code) if sink.view is None else sink.view.cast(code)
+
+
+class _Packing:
+    def __init__(self, sink: RawSink | ShardSink, code: str) -> None:
+        self._sink, self._code = sink, code
+
+    def __setitem__(self, row: int, number: float) -> None:
+        self._sink[row] = struct.pack(self._code, number)
 
 
 def _part(rows: Array | list[bytes], bounds: list[int]) -> Part:

@@ -65,8 +65,8 @@ class Live:
                 if file.size() == SIZE:
                     memory, self.inode = map_file(file.fd, SIZE, writable=writable), os.fstat(file.fd).st_ino
         self.words = memory[:HEADER].cast("q")
-        self.max_priority = memory[_MAX_PRIORITY * 8 : _MAX_PRIORITY * 8 + 4]
-        """The largest priority so far, as the bytes of a float32."""
+        self.max_priority = memory[_MAX_PRIORITY * 8 : _MAX_PRIORITY * 8 + 4].cast("f")
+        """The largest priority so far, as its only item."""
         self._ring = np.frombuffer(memory[HEADER:], np.int64)
 
     def replaced(self) -> bool:

@@ -91,6 +91,6 @@ def _parse(document: dict[str, Any]) -> Meta:
         complete and meta.ends is not None and set(meta.ends) <= set(meta.fields) if meta.fixed else meta.stop == 0
     ):
         raise ValueError("the schema is not complete")
-    if not (isinstance(meta.attrs, dict) and 0 <= meta.max_priority < 3.5e38):
+    if not (isinstance(meta.attrs, dict) and 0 <= meta.max_priority <= 3.4028234663852886e38):
         raise ValueError("attrs or max_priority is not valid")
     return meta

@@ -179,7 +179,7 @@ class RawRows:
 
 
 class RawSink:
-    """The chunk that is being filled. `view[a:b] = data` writes bytes of rows that have been reserved."""
+    """The chunk that is being filled. Rows that have been reserved may be written through `view`, if there is one."""
 
     def __init__(self, column: Column, chunk: int, *, mapped: bool) -> None:
         self.column, self.chunk, self.unit = column, chunk, column.row_bytes
@@ -187,7 +187,6 @@ class RawSink:
         self._reserved = 0
         self._file: File | None = open_chunk(column, chunk, os.O_RDWR)
         self.view: memoryview | None = None
-        """None stands for the sink itself, which writes with `pwrite`."""
         if mapped and self.unit < _SMALL_ROW:
             try:
                 self.view, self._file = map_file(self._file.fd, self._size, writable=True), None
@@ -208,11 +207,13 @@ class RawSink:
             self._reserved = stop
         return self._reserved // self.unit
 
-    def __setitem__(self, where: slice, data: bytes | memoryview) -> None:
-        (self._file or open_chunk(self.column, self.chunk, os.O_RDWR)).write(data, where.start)
+    def __setitem__(self, row: int, data: bytes | memoryview) -> None:
+        (self._file or open_chunk(self.column, self.chunk, os.O_RDWR)).write(data, row * self.unit)
 
     def write(self, row: int, data: bytes | memoryview) -> None:
         """Any number of whole rows. Many bytes go faster through `pwrite` than through page faults."""
-        start = row * self.unit
         self.reserve(row, row + len(data) // self.unit)
-        (self if self.view is None or len(data) >= _BIG_WRITE else self.view)[start : start + len(data)] = data
+        if self.view is None or len(data) >= _BIG_WRITE:
+            self[row] = data
+        else:
+            self.view[row * self.unit : row * self.unit + len(data)] = data

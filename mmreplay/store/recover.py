@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import struct
 
 from ..errors import DamageError
 from . import meta as metafile
@@ -41,5 +40,5 @@ def recover(root: str, live: Live) -> Meta:
     words[STOP], words[INTENT] = stop, intent
     words[FAILED] = words[SOLE] = words[BUSY] = words[SWEPT] = words[UPDATES] = 0
     words[OPENS] %= 1 << 40
-    live.max_priority[:] = struct.pack("<f", meta.max_priority)
+    live.max_priority[0] = meta.max_priority
     return commit(root, live)

@@ -1,11 +1,8 @@
 """One handle's life as a writer."""
 
 import contextlib
-import struct
 import time
 from collections.abc import Callable, Mapping
-
-import numpy as np
 
 from ..errors import BusyError, NotLiveError
 from ..schema import Array, Field
@@ -46,7 +43,7 @@ class Session:
         self.lock = AppendLock(root, self.live, self._presence.token)
         self._appender: Appender | None = None
         self._mutable: Table | None = None
-        self._committed_priority = bytes(self.live.max_priority)
+        self._committed_priority = self.live.max_priority[0]
 
     @property
     def stop(self) -> int:
@@ -87,7 +84,7 @@ class Session:
         if self._due():
             with self.commit_lock():
                 if self._due():
-                    self._committed_priority = bytes(self.live.max_priority)
+                    self._committed_priority = self.live.max_priority[0]
                     commit(self.root, self.live)
         if self.lock.mutex.acquire(blocking=False):
             try:
@@ -102,7 +99,7 @@ class Session:
         words = self.words
         if words[FAILED] or self.lock.closed:
             return False
-        if words[STOP] == words[COMMITTED] and self.live.max_priority == self._committed_priority:
+        if words[STOP] == words[COMMITTED] and self.live.max_priority[0] == self._committed_priority:
             return False
         late = not 0 <= time.monotonic_ns() - words[COMMITTED_AT] < COMMIT_SECONDS * 0.9e9
         return late or (self._appender is not None and self._lag(words[STOP]) > 0.25)
@@ -134,11 +131,8 @@ class Session:
             finally:
                 if PRIORITY in values:
                     self.live.record(ids)
-            if (
-                PRIORITY in values
-                and (top := np.max(values[PRIORITY])) > struct.unpack("<f", self.live.max_priority)[0]
-            ):
-                self.live.max_priority[:] = top.tobytes()
+            if PRIORITY in values:
+                self.live.max_priority[0] = max(self.live.max_priority[0], float(values[PRIORITY].max()))
 
     def require_alone(self, action: str) -> None:
         """Call it under the commit lock."""

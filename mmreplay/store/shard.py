@@ -174,9 +174,8 @@ class ShardRows:
 
 
 class ShardSink:
-    """The shard that is being filled. `sink[row:row + 1] = data` appends one encoded row."""
+    """The shard that is being filled. `sink[row] = data` appends one encoded row."""
 
-    unit = 1
     view = None
 
     def __init__(self, column: Column, chunk: int) -> None:
@@ -186,8 +185,8 @@ class ShardSink:
     def reserve(self, lo: int, hi: int) -> int:
         return self.column.split
 
-    def __setitem__(self, where: slice, data: bytes) -> None:
-        self.write(where.start, [data])
+    def __setitem__(self, row: int, data: bytes) -> None:
+        self.write(row, [data])
 
     def write(self, row: int, rows: Sequence[bytes]) -> None:
         start = offset = self._end_of(row)

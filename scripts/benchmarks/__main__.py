@@ -8,8 +8,8 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-GROUPS = ["core", "scale"]
-OPT_IN: list[str] = []
+GROUPS = ["core", "scale", "sampling", "pixels", "cold"]
+OPT_IN = ["beyond_ram"]
 
 
 def main() -> None:

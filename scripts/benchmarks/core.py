@@ -9,12 +9,12 @@ from pathlib import Path
 from mmreplay import ReplayBuffer
 
 from . import peers
-from .data import MILLION, filled, make_steps, one_step
+from .data import MILLION, adder, filled, make_steps
 from .harness import Row, in_turns, timed
 
 
 def run(folder: Path) -> Iterator[Row]:
-    steps, ours, step = make_steps(MILLION), filled(folder / "ours", MILLION), one_step()
+    steps, ours = make_steps(MILLION), filled(folder / "ours", MILLION)
     (sb3, sb3_add), (cpp, cpp_add) = peers.sb3(steps), peers.cpp(steps)
     buffers = {"ours": ours, "SB3": sb3, "cpprb": cpp, "TorchRL": peers.torchrl(steps, folder / "torchrl")[0]}
 
@@ -26,11 +26,11 @@ def run(folder: Path) -> Iterator[Row]:
     yield Row("`sample(32)`", took["ours"], "cpprb", took["cpprb"], better_by=1)
 
     # Long turns, so that new chunks and commits count.
-    took = in_turns({"ours": lambda: ours.add(**step), "SB3": sb3_add, "cpprb": cpp_add}, 100_000, 7)
+    took = in_turns({"ours": adder(ours), "SB3": sb3_add, "cpprb": cpp_add}, 100_000, 7)
     yield Row("`add`", took["ours"], "SB3", took["SB3"], better_by=1)
     yield Row("`add`", took["ours"], "cpprb", took["cpprb"], better_by=3)
     with ReplayBuffer(folder / "ours") as second:
-        took = in_turns({"ours": lambda: second.add(**step), "SB3": sb3_add}, 100_000, 5)
+        took = in_turns({"ours": adder(second), "SB3": sb3_add}, 100_000, 5)
     yield Row("`add`, as one of several writers", took["ours"], "SB3", took["SB3"])
 
     block, times = make_steps(100_000), []

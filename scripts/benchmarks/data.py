@@ -1,5 +1,6 @@
 """The standard steps: those of a MuJoCo task, in episodes of 1,000."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from mmreplay import ReplayBuffer
 
 MILLION = 1_000_000
+ROW = 4 * 84 * 84
 
 
 def make_steps(count: int, obs: int = 17, action: int = 6) -> dict[str, Any]:
@@ -21,8 +23,15 @@ def make_steps(count: int, obs: int = 17, action: int = 6) -> dict[str, Any]:
     }
 
 
-def one_step() -> dict[str, Any]:
-    return {**{name: rows[0] for name, rows in make_steps(1).items()}, "reward": 1.0, "done": False}
+def make_images(count: int) -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    return {"obs": rng.integers(0, 256, (count, 4, 84, 84), np.uint8), "reward": rng.random(count, np.float32)}
+
+
+def adder(buf: Any) -> Callable[[], object]:
+    """A call that adds a step, as a training loop spells it."""
+    obs, action = (make_steps(1)[name][0] for name in ("obs", "action"))
+    return lambda: buf.add(obs=obs, action=action, reward=1.0, next_obs=obs, done=False)
 
 
 def filled(path: Path, count: int, **sizes: int) -> ReplayBuffer:

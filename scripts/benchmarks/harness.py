@@ -93,4 +93,6 @@ def private_memory() -> int:
 def in_fresh_process(function: Callable[..., float], *args: object) -> float:
     """For memory, which this process's history would blur. The arguments arrive as strings."""
     code = f"import sys; from {function.__module__} import {function.__name__} as f; print(f(*sys.argv[1:]))"
-    return float(subprocess.run([sys.executable, "-c", code, *map(str, args)], stdout=subprocess.PIPE, check=True).stdout)
+    return float(
+        subprocess.run([sys.executable, "-c", code, *map(str, args)], stdout=subprocess.PIPE, check=True).stdout
+    )

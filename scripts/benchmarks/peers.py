@@ -13,7 +13,7 @@ from stable_baselines3.common import buffers
 from tensordict import TensorDict
 from torchrl.data import LazyMemmapStorage, ReplayBuffer
 
-from .data import one_step
+from .data import adder
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
 torch.set_num_threads(1)
@@ -33,9 +33,9 @@ def sb3(steps: dict[str, Any], kind: str = "ReplayBuffer", **options: Any) -> Pe
 
 def cpp(steps: dict[str, Any], kind: str = "ReplayBuffer") -> Peer:
     fields = {name: {"shape": rows.shape[1:] or 1, "dtype": rows.dtype} for name, rows in steps.items()}
-    buf, step = getattr(cpprb, kind)(len(steps["obs"]), fields), one_step()
+    buf = getattr(cpprb, kind)(len(steps["obs"]), fields)
     buf.add(**steps)
-    return buf, lambda: buf.add(**step)
+    return buf, adder(buf)
 
 
 def torchrl(steps: dict[str, Any], folder: Path, capacity: int | None = None, **options: Any) -> Peer:
