@@ -102,7 +102,7 @@ class Draw:
         """Keep the proposals that fit until there are enough. None if too few do, and an exact way is needed."""
         if self._anchors and has_sieve(self.steps, self.view):
             return None
-        found, ask = None, self.size if self._fits is None else self.size + self.size // 2 + 8
+        found, ask = None, self.size if self._fits is None else self.size + self.size // 4 + 4
         for _ in range(_ROUNDS):
             ids = propose(ask)
             if self._fits is not None and not (fit := self.fits(ids)).all():

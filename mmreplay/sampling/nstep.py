@@ -1,5 +1,6 @@
 """n-step returns."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -61,20 +62,26 @@ class NStep:
             plan = steps._memo[key] = self._plan(steps, fields)
         early, late, flags = plan
         chains = steps._follow(ids, min(self.n, max(1, len(steps))), False)
-        powers = self.gamma ** np.arange(chains.shape[1] + 1.0)
-        discount = np.full(len(ids), powers[-1], np.float32)
-        if (short := np.flatnonzero(chains[:, -1] < 0)).size:
-            unused = chains[short] < 0
-            discount[short] = powers[unused.argmax(axis=1)]
-            chains[short] = np.maximum.accumulate(chains[short], axis=1)
-        rows = steps._rows(early, ids) | steps._rows(late, chains[:, -1])
+        powers = _powers(self.gamma, chains.shape[1])
+        discount, unused = np.empty(len(ids), np.float32), None
+        discount.fill(powers[-1])
+        if (short := (chains[:, -1] < 0).nonzero()[0]).size:
+            unused, cut = chains < 0, chains[short]
+            discount[short] = powers[cut.argmin(axis=1)]
+            chains[short] = np.maximum.accumulate(cut, axis=1)
+        rows = steps._rows(early, ids) | steps._rows(late, chains[:, -1].copy())
         if flags:
-            ended = rows[flags[0]].reshape(-1) != 0
+            ended = rows[flags[0]].reshape(-1).astype(bool, copy=False)
             discount[ended & (rows[flags[1]].reshape(-1) == 0) if flags[1:] else ended] = 0
         if self.reward in fields:
             rewards = steps._column(self.reward, chains)
-            if short.size:
-                rewards[short[:, None].repeat(chains.shape[1], 1)[unused], np.nonzero(unused)[1]] = 0
-            summed = (rewards if rewards.ndim == 2 else np.moveaxis(rewards, 1, -1)) @ powers[:-1]
+            if unused is not None:
+                rewards[unused] = 0
+            summed = (rewards if rewards.ndim == 2 else np.moveaxis(rewards, 1, -1)).dot(powers[:-1])
             rows[self.reward] = summed.astype(np.promote_types(rewards.dtype, np.float32))
         return {name: rows[name] for name in fields}, {"discount": discount}
+
+
+@functools.lru_cache
+def _powers(gamma: float, n: int) -> Array:
+    return gamma ** np.arange(n + 1.0)

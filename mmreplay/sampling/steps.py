@@ -31,6 +31,8 @@ class Steps:
         self.ends = reader.meta.ends or ()
         """The fields that end an episode."""
         self._selections: dict[tuple[str, ...] | None, tuple[tuple[str, ...], bool]] = {}
+        self._stride = 1  # the usual distance between a stream's steps
+        self._walked: Any = None  # the chains that a view last checked, for it to read next
         self._memo: dict[Any, Any] = {}  # what selectors work out, for as long as ids stand for the same steps
 
     @property
@@ -93,7 +95,10 @@ class Steps:
         return rows
 
     def _column(self, name: str, ids: Any) -> Array:
-        return self._rows((name,), ids)[name]
+        if type(ids) is range or not ids.ndim:
+            return self._rows((name,), ids)[name]
+        rows: Array = self._table.take_one(name, ids)
+        return rows
 
     def _hints(self, ids: Array) -> Array:
         """What NEXT says, which may be anything."""
@@ -113,37 +118,44 @@ class Steps:
 
         Only the rows where the guess fails and the stream goes on are followed link by link.
         """
-        if length <= _FEW_HOPS or not len(ids):
-            return self._checked(self._hop(ids, length, backward), across, backward)
-        guess = ids[:, None] + (self._step(ids, backward) - ids)[:, None] * np.arange(length)
-        chains = self._checked(self._clip(guess), across, backward)
-        if (short := np.flatnonzero(chains[:, -1] < 0)).size:
-            lasts = chains[short, np.count_nonzero(chains[short] >= 0, axis=1) - 1]
-            if (astray := short[self._checked(self._hop(lasts, 2, backward), across, backward)[:, 1] >= 0]).size:
-                chains[astray] = self._checked(self._hop(ids[astray], length, backward), across, backward)
+        stride = -self._stride if backward else self._stride
+        chains = ids[:, None] + np.arange(0, stride * length, stride)
+        (np.maximum if backward else np.minimum)(chains, self.start if backward else self.stop - 1, out=chains)
+        unsure = self._check(chains, across, backward)
+        if unsure.size and length > _FEW_HOPS:
+            lasts = chains[unsure, np.count_nonzero(chains[unsure] >= 0, axis=1) - 1]
+            unsure = unsure[self._hop(lasts, 2, across, backward)[:, 1] >= 0]
+        if unsure.size:
+            chains[unsure] = found = self._hop(ids[unsure], length, across, backward)
+            if 2 * unsure.size > len(ids) and (linked := found[found[:, 1] >= 0]).size:
+                self._stride = abs(int(linked[0, 1] - linked[0, 0]))
         return chains
 
     def _clip(self, ids: Array) -> Array:
         np.maximum(ids, self._reader.start, out=ids)
         return np.minimum(ids, self._reader.stop - 1, out=ids)
 
-    def _step(self, ids: Array, backward: bool) -> Array:
-        return self._clip(self._column(LINKS, ids)[:, PREV] if backward else self._hints(ids))
-
-    def _hop(self, ids: Array, length: int, backward: bool) -> Array:
+    def _hop(self, ids: Array, length: int, across: bool, backward: bool) -> Array:
         chains = np.empty((len(ids), length), np.int64)
         chains[:, 0] = ids
         for at in range(1, length):
-            chains[:, at] = ids = self._step(ids, backward)
+            chains[:, at] = ids = self._clip(self._column(LINKS, ids)[:, PREV] if backward else self._hints(ids))
+        self._check(chains, across, backward)
         return chains
 
-    def _checked(self, chains: Array, across: bool, backward: bool) -> Array:
-        """Put -1 in each row from the first pair on that PREV, which has a checksum, does not bear out."""
+    def _check(self, chains: Array, across: bool, backward: bool) -> Array:
+        """Put -1 in each row from the first pair on that PREV, which has a checksum, does not bear out.
+
+        Returns the rows that were cut for that reason, and not because their episode ended.
+        """
         later, earlier = (chains[:, :-1], chains[:, 1:]) if backward else (chains[:, 1:], chains[:, :-1])
-        links = self._column(LINKS, later)
-        broken = links[..., PREV] != earlier
-        if not across:
-            broken |= links[..., POSITION] == 0
-        if broken.any():
-            chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
-        return chains
+        links = self._column(LINKS, np.ascontiguousarray(later))
+        astray = links[..., PREV] != earlier
+        broken = astray if across else astray | (links[..., POSITION] == 0)
+        if not (breaks := broken.ravel().nonzero()[0]).size:
+            return breaks
+        chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
+        if not astray.any():
+            return breaks[:0]
+        rows: Array = np.flatnonzero(astray[np.arange(len(chains)), broken.argmax(axis=1)])
+        return rows

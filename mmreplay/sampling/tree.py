@@ -14,6 +14,7 @@ _CHILDREN = np.arange(_FAN)
 _ONES = np.ones(_FAN)
 _RUNNING_SUM = np.triu(np.ones((_FAN, _FAN)))  # a product with it is several times quicker than cumsum
 _LARGEST = np.finfo(np.float32).max / 2
+_LARGEST_BITS = _LARGEST.view(np.uint32)
 
 
 class Tree:
@@ -74,6 +75,8 @@ class Tree:
         )
         first, after = steps.start // _FAN, (steps.stop - 1) // _FAN + 1
         for lo in range(first, after, _BLOCK):
+            ids = range(max(steps.start, lo * _FAN), min(steps.stop, (lo + _BLOCK) * _FAN))
+            steps._column(PRIORITY, ids)  # brings an uncached run in at once, and not a page fault at a time
             self._recompute(steps, np.arange(lo, min(lo + _BLOCK, after)))
 
     def _recompute(self, steps: Steps, groups: Array) -> None:
@@ -91,21 +94,20 @@ class Tree:
         """The first id of the group that each slot now stands for, and the masses of its 16."""
         oldest = steps.start // _FAN
         firsts = ((slots - oldest) % len(self._levels[0]) + oldest) * _FAN
-        ids = firsts[:, None] + _CHILDREN
-        edges = np.flatnonzero((firsts < steps.start) | (firsts > steps.stop - _FAN))
-        if edges.size:
-            outside = ids[edges]
-            ids[edges] = inside = steps._clip(outside.copy())
-        masses = self._quick_masses(steps._column(PRIORITY, ids))
-        if edges.size:
-            masses[edges] *= inside == outside
+        start, stop = steps.start, steps.stop
+        priorities = steps._table.raw[PRIORITY].take_groups(np.minimum(firsts, (stop - 1) // _FAN * _FAN), _FAN)
+        masses = self._quick_masses(priorities)
+        if (edges := ((firsts < start) | (firsts > stop - _FAN)).nonzero()[0]).size:
+            ids = firsts[edges, None] + _CHILDREN
+            masses[edges] *= (ids >= start) & (ids < stop)
         if self.window:
             masses *= np.unpackbits((~self._parked[slots]).view(np.uint8), bitorder="little").reshape(-1, _FAN)
         return firsts, masses
 
     def _quick_masses(self, priorities: Array) -> Array:
         """Good to a few parts in a million: numpy has vector code for float32 `exp` and `log`, but not for `power`."""
-        np.fmin(np.fmax(priorities, 0, out=priorities), _LARGEST, out=priorities)  # a power cut may garble any
+        if priorities.view(np.uint32).max() > _LARGEST_BITS:  # negative, huge or NaN: a power cut may garble any
+            priorities = _sane(priorities)
         if not (0 < self._alpha < 1 and self._eps > 1e-30):
             return self._masses(priorities)
         priorities += self._eps
@@ -118,7 +120,7 @@ class Tree:
         return masses
 
     def exact_masses(self, steps: Steps, ids: Array) -> Array:
-        return self._masses(np.fmin(np.fmax(steps._column(PRIORITY, ids), 0), _LARGEST))
+        return self._masses(_sane(steps._column(PRIORITY, ids)))
 
     def propose(self, steps: Steps, count: int, rng: np.random.Generator) -> Array:
         """Up to `count` ids, each in proportion to its mass. Each level has its own random number."""
@@ -159,6 +161,11 @@ class Tree:
         lacking = waiting[2] - (np.count_nonzero(chains >= 0, axis=1) - 1)[which]
         may_grow = (across | (hints < 0) | (hints >= steps.stop))[which]
         return waiting[0, lacking <= 0], np.stack([waiting[0], lasts[which], lacking])[:, (lacking > 0) & may_grow]
+
+
+def _sane(priorities: Array) -> Array:
+    sane: Array = np.fmin(np.fmax(priorities, 0), _LARGEST)
+    return sane
 
 
 def _choose(masses: Array, chances: Array) -> Array:

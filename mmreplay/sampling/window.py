@@ -43,11 +43,17 @@ class Window:
     def fits(self, steps: Steps, ids: Array) -> Array:
         if self.pad or self.length > len(steps):
             return np.full(len(ids), self.pad)
-        fit: Array = steps._follow(ids, self.length, self.across_episodes)[:, -1] >= 0
+        chains = steps._follow(ids, self.length, self.across_episodes)
+        fit: Array = chains[:, -1] >= 0
+        steps._walked = self, chains[fit]
         return fit
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
-        step_ids = steps._follow(ids, self.length - self.before, self.across_episodes)
+        (view, step_ids), steps._walked = steps._walked or (None, None), None
+        if view is self and np.array_equal(step_ids[: len(ids), 0], ids):  # a whole window never changes
+            step_ids = step_ids[: len(ids)]
+        else:
+            step_ids = steps._follow(ids, self.length - self.before, self.across_episodes)
         if self.before:
             earlier = steps._follow(ids, self.before + 1, self.across_episodes, backward=True)
             step_ids = np.concatenate([earlier[:, :0:-1], step_ids], axis=1)

@@ -103,6 +103,14 @@ class RawRows:
             out[...] = rows
         return rows if out is None else out
 
+    def take_groups(self, firsts: Array, size: int) -> Array:
+        """For a column of single numbers: `size` from each of `firsts` on, which are multiples of it in live chunks."""
+        if self.ring.split % size == 0 and (self._complete is self.ring.live or self._map(firsts)):
+            return self._array.reshape(-1, size).take(self.ring.index(firsts) // size, 0, None, "clip")
+        live, ids = self.ring.live, firsts[:, None] + np.arange(size)
+        ids = ids.clip(live.start * self.ring.split, live.stop * self.ring.split - 1)
+        return self.take(ids, self.ring.index(ids))
+
     def locate(self, refs: dict[str, Array], wanted: Array) -> tuple[Array, dict[str, Array]]:
         """An array that has the rows `wanted`, and where in it each array of `refs` points."""
         if self._map(wanted):

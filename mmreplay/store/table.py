@@ -92,6 +92,12 @@ class Table:
             self._resolve(pool, ids, found, out)
         return found
 
+    def take_one(self, name: str, ids: Array) -> Array:
+        """`take` for one column, with less ado while the store is cached."""
+        if not self._cold and (rows := self._plain.get(name)):
+            return rows.take(ids, self.ring.index(ids))
+        return self.take((name,), ids)[name]
+
     def take_range(self, names: Sequence[str], lo: int, hi: int) -> dict[str, Array]:
         found = {}
         for name in names:

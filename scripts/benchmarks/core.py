@@ -10,7 +10,7 @@ from mmreplay import ReplayBuffer
 
 from . import peers
 from .data import MILLION, adder, filled, make_steps
-from .harness import Row, in_turns, timed
+from .harness import Row, files_in, in_turns, read_through, timed
 
 
 def run(folder: Path) -> Iterator[Row]:
@@ -18,6 +18,7 @@ def run(folder: Path) -> Iterator[Row]:
     (sb3, sb3_add), (cpp, cpp_add) = peers.sb3(steps), peers.cpp(steps)
     buffers = {"ours": ours, "SB3": sb3, "cpprb": cpp, "TorchRL": peers.torchrl(steps, folder / "torchrl")[0]}
 
+    read_through(files_in(folder))
     took = in_turns({name: partial(buf.sample, 256) for name, buf in buffers.items()}, 300)
     for peer in ("SB3", "TorchRL"):
         yield Row("`sample(256)`", took["ours"], peer, took[peer], better_by=2.5)

@@ -12,7 +12,7 @@ from mmreplay import Field, ReplayBuffer
 
 from . import peers
 from .atari import Play
-from .harness import Row, disk_use, in_turns
+from .harness import Row, disk_use, files_in, in_turns, read_through
 
 STEPS = 30_000
 
@@ -38,6 +38,7 @@ def run(folder: Path) -> Iterator[Row]:
     rows = raw.get(raw.ids)
     sb3, _ = peers.sb3({**rows, "action": rows["action"][:, None].astype(np.float32), "done": rows["terminated"]})
     calls = {name: partial(buf.sample, 32) for name, buf in {"raw": raw, "zstd": zstd, "lz4": lz4, "SB3": sb3}.items()}
+    read_through(files_in(folder))
     took = in_turns(calls, 100)
     yield Row("`sample(32)`, pooled and raw", took["raw"], "SB3", took["SB3"], better_by=1)
     yield Row("`sample(32)`, pooled and zstd", took["zstd"], "SB3", took["SB3"], at_most=5)

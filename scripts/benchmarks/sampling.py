@@ -10,7 +10,7 @@ from mmreplay import NStep, Prioritized, ReplayBuffer, Window
 
 from . import peers
 from .data import MILLION, adder, filled, make_steps
-from .harness import Row, in_turns
+from .harness import Row, files_in, in_turns, read_through
 
 PRIORITIES = np.random.default_rng(0).random(256)
 TITLES = {
@@ -40,7 +40,8 @@ def tangled(path: Path, steps: dict[str, np.ndarray]) -> ReplayBuffer:
 
 def run(folder: Path) -> Iterator[Row]:
     steps = make_steps(MILLION)
-    small, large = calls(filled(folder / "1M", MILLION)), calls(filled(folder / "10M", 10 * MILLION))
+    buffers = filled(folder / "1M", MILLION), filled(folder / "10M", 10 * MILLION)
+    small, large = map(calls, buffers)
     cpp, cpp_add = peers.cpp(steps, "PrioritizedReplayBuffer")
     sb3, sb3_add = peers.sb3(steps, "NStepReplayBuffer", n_steps=3)
     sampler = SliceSampler(slice_len=64, end_key="done")
@@ -51,7 +52,10 @@ def run(folder: Path) -> Iterator[Row]:
         "n-step": ("SB3", 2, lambda: (sb3_add(), sb3.sample(256))),
     }
     for name, (peer, target, call) in rivals.items():
-        for _ in range(3000):  # every page has been touched, as in a run that has gone on for a while
+        read_through(files_in(folder))  # some hosts drop cached pages that lie idle for a few seconds
+        for buf in buffers:  # and every page has been touched, as in a run that has gone on for a while
+            buf.links(ids := np.arange(buf.start, buf.stop, 32)), buf.get(ids)
+        for _ in range(300):
             small[name](), large[name]()
         took = in_turns({"1M": small[name], "10M": large[name], "peer": call}, 100)
         yield Row(TITLES[name], took["1M"], peer, took["peer"], better_by=target)

@@ -32,6 +32,7 @@ def test_views_against_the_model(fast, seed):
                     continue
                 batch = buf.sample(5, view=view, selector=selector)
                 assert batch["n"].tolist() == [whole[i] for i in batch.ids]
+                selector = Epochs(seed) if isinstance(selector, Epochs) else selector
                 everything = buf.sample(len(whole), replace=False, view=view, selector=selector, fields="n")
                 assert sorted(everything.ids) == sorted(whole)
 
