@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from .attrs import Attrs
 from .batch import Batch
 from .errors import DamageError, SchemaError
 from .prefetch import Prefetcher, batches
@@ -245,6 +246,11 @@ class ReplayBuffer:
     def ends(self) -> tuple[str, ...] | None:
         """The fields that end an episode; None while that is left to the first step."""
         return self._state()[0].ends
+
+    @property
+    def attrs(self) -> Attrs:
+        """Your own notes, such as the environment and the seed: a mapping of JSON values, kept as zarr attributes."""
+        return Attrs(self._store, self)
 
     @property
     def path(self) -> Path:

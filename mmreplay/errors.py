@@ -28,6 +28,10 @@ class SchemaError(ReplayError, ValueError):
     """A step, a field or an option does not agree with the store. Nothing was changed."""
 
 
+class DatasetError(ReplayError, ValueError):
+    """A dataset is unknown, ambiguous or cut short, or a format cannot hold these steps."""
+
+
 class ClosedError(ReplayError, ValueError):
     """The buffer or writer was closed."""
 

@@ -1,0 +1,82 @@
+"""Reading a whole store in bounded blocks, with each episode's steps together."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .buffer import ReplayBuffer
+from .errors import NotLiveError
+from .schema import Array, Field, flatten, nest
+
+BLOCK_BYTES = 8 << 20
+
+
+class Block(NamedTuple):
+    """Consecutive steps, by flat field name, and a mask of those that are the last of their episodes."""
+
+    fields: dict[str, Array]
+    last: Array
+
+    def cut(self, part: slice | Array) -> "Block":
+        return Block({name: rows[part] for name, rows in self.fields.items()}, self.last[part])
+
+
+def row_bytes(field: Field) -> int:
+    """Decoded. Text is guessed."""
+    return math.prod(field.shape or ()) * (np.dtype(field.dtype).itemsize or 256)
+
+
+def block_rows(step_bytes: int) -> int:
+    return max(1, BLOCK_BYTES // (step_bytes + 64))
+
+
+def by_episode(buf: ReplayBuffer, table: dict[str, Array], fields: Iterable[str] | None = None) -> Iterator[Block]:
+    """The steps of the episodes in `table`. Raises `NotLiveError` if any has expired since the table was made."""
+    schema = buf.schema
+    names = list(schema if fields is None else fields)
+    size, stops, done = block_rows(sum(row_bytes(schema[name]) for name in names)), table["length"].cumsum(), 0
+    for ids in _regroup(_ids(buf, table, size), size):
+        last = np.zeros(len(ids), bool)
+        last[stops[stops.searchsorted(done, "right") : stops.searchsorted(done + len(ids), "right")] - done - 1] = True
+        done += len(ids)
+        where = range(ids[0], ids[-1] + 1) if (np.diff(ids) == 1).all() else ids
+        yield Block(flatten(buf.get(where, fields=names)), last)
+
+
+def _ids(buf: ReplayBuffer, table: dict[str, Array], size: int) -> Iterator[Array]:
+    for first, last, length in zip(table["first_id"], table["last_id"], table["length"], strict=True):
+        if last - first + 1 == length:
+            yield from (np.arange(lo, min(lo + size, last + 1)) for lo in range(first, last + 1, size))
+            continue
+        ids = buf.episode(first, fields=()).ids
+        if len(ids := ids[ids <= last]) != length:
+            raise NotLiveError(f"steps of episode {first} have expired")
+        yield ids
+
+
+def _regroup(parts: Iterator[Array], size: int) -> Iterator[Array]:
+    held, count = [], 0
+    for part in parts:
+        held.append(part)
+        if (count := count + len(part)) >= size:
+            ids, count = np.concatenate(held), count % size
+            yield from ids[: len(ids) - count].reshape(-1, size)
+            held = [ids[len(ids) - count :]]
+    if count:
+        yield np.concatenate(held)
+
+
+def write_block(buf: ReplayBuffer, block: Block, ends: Iterable[str]) -> None:
+    """Append, ending an episode by hand wherever it ends with none of the flags `ends` set."""
+    unflagged = block.last.copy()
+    for name in ends:
+        unflagged &= np.asarray(block.fields[name]).reshape(len(unflagged)) == 0
+    lo = 0
+    for hi in (np.flatnonzero(unflagged) + 1).tolist():
+        buf.extend(nest(block.cut(slice(lo, hi)).fields))
+        buf.end_episode()
+        lo = hi
+    if lo < len(unflagged):
+        buf.extend(nest(block.cut(slice(lo, None)).fields))
