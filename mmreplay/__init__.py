@@ -10,6 +10,8 @@ if sys.byteorder != "little":
 from . import errors
 from .batch import Batch
 from .buffer import ReplayBuffer
+from .datasets.load import import_dataset
+from .datasets.save import export_dataset
 from .mix import Mix
 from .prefetch import Prefetcher
 from .prioritized import Prioritized
@@ -45,4 +47,6 @@ __all__ = [
     "Window",
     "Writer",
     "errors",
+    "export_dataset",
+    "import_dataset",
 ]

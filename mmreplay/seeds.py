@@ -10,7 +10,7 @@ import numpy as np
 class Seeds:
     """A generator, and a way to derive one for each child that does not depend on timing."""
 
-    _all: "ClassVar[weakref.WeakSet[Seeds]]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[Seeds]"] = weakref.WeakSet()
 
     def __init__(self, entropy: Any, key: tuple[int, ...]) -> None:
         self._start(entropy, key)

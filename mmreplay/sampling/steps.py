@@ -32,7 +32,7 @@ class Steps:
         """The fields that end an episode."""
         self._selections: dict[tuple[str, ...] | None, tuple[tuple[str, ...], bool]] = {}
         self._stride = 1  # the usual distance between a stream's steps
-        self._walked: Any = None  # the chains that a view last checked, for it to read next
+        self._walked: tuple[Any, Any] = (None, None)  # the chains that a view last checked, for it to read next
         self._memo: dict[Any, Any] = {}  # what selectors work out, for as long as ids stand for the same steps
 
     @property
@@ -152,7 +152,8 @@ class Steps:
         links = self._column(LINKS, np.ascontiguousarray(later))
         astray = links[..., PREV] != earlier
         broken = astray if across else astray | (links[..., POSITION] == 0)
-        if not (breaks := broken.ravel().nonzero()[0]).size:
+        breaks: Array = broken.ravel().nonzero()[0]
+        if not breaks.size:
             return breaks
         chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
         if not astray.any():

@@ -49,7 +49,7 @@ class Window:
         return fit
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
-        (view, step_ids), steps._walked = steps._walked or (None, None), None
+        (view, step_ids), steps._walked = steps._walked, (None, None)
         if view is self and np.array_equal(step_ids[: len(ids), 0], ids):  # a whole window never changes
             step_ids = step_ids[: len(ids)]
         else:

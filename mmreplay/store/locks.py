@@ -26,7 +26,7 @@ from .meta import control
 class LockFile(File):
     """A descriptor for `flock`. A forked child closes its copy, or it would hold the lock after its parent died."""
 
-    _all: "ClassVar[weakref.WeakSet[LockFile]]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[LockFile]"] = weakref.WeakSet()
     _opening = threading.RLock()
 
     def __init__(self, path: str, flags: int = os.O_RDWR | os.O_CREAT) -> None:

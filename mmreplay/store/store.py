@@ -30,7 +30,7 @@ MODES = ("a", "r", "r+", "x")
 
 
 class Store:
-    _all: "ClassVar[weakref.WeakSet[Store]]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[Store]"] = weakref.WeakSet()
 
     def __init__(self, root: str, mode: str, wanted: Meta) -> None:
         self.root, self.writable, self.closed = root, mode != "r", False

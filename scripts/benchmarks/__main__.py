@@ -8,7 +8,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-GROUPS = ["core", "scale", "sampling", "pixels", "cold"]
+GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets"]
 OPT_IN = ["beyond_ram"]
 
 

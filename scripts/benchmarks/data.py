@@ -14,11 +14,12 @@ ROW = 4 * 84 * 84
 
 def make_steps(count: int, obs: int = 17, action: int = 6) -> dict[str, Any]:
     rng = np.random.default_rng(0)
+    seen = rng.random((count + 1, obs), np.float32)
     return {
-        "obs": rng.random((count, obs), np.float32),
+        "obs": seen[:-1],
         "action": rng.random((count, action), np.float32),
         "reward": rng.random(count, np.float32),
-        "next_obs": rng.random((count, obs), np.float32),
+        "next_obs": seen[1:].copy(),
         "done": np.arange(count) % 1000 == 999,
     }
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,6 +89,15 @@ def read_through(files: list[Path]) -> None:
 def private_memory() -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon"))
+
+
+def peak_private_memory(call: Callable[[], object]) -> int:
+    with ThreadPoolExecutor(1) as pool:
+        work, peak = pool.submit(call), private_memory()
+        while not wait([work], 0.005).done:
+            peak = max(peak, private_memory())
+        work.result()
+    return peak
 
 
 def in_fresh_process(function: Callable[..., float], *args: object) -> float:

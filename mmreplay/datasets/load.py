@@ -1,0 +1,185 @@
+"""Importing: from whatever is at a path to a store."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from ..buffer import ReplayBuffer
+from ..errors import DatasetError, SchemaError
+from ..ordered import Block, write_block
+from ..output import AnyPath, new_store
+from ..progress import bar
+from ..schema import whole_number
+from . import classic, d4rl, diffusion, dqn, minari, npz, parquet
+from .source import Options, Source
+from .table import FLAGS
+
+READERS = {
+    "minari": minari,
+    "diffusion-policy": diffusion,
+    "dqn-replay": dqn,
+    "d4rl": d4rl,
+    "parquet": parquet,
+    "npz": npz,
+    "classic": classic,
+}
+
+
+def import_dataset(
+    source: AnyPath,
+    path: AnyPath,
+    *,
+    format: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    capacity: int | None = None,
+    split: int | None = None,
+    rename: Mapping[str, str] | None = None,
+    exclude: str | Iterable[str] = (),
+    last_step: Literal["repeat", "drop", "no-next-obs"] = "repeat",
+    episode_length: int | None = None,
+    checkpoints: int | Sequence[int] | None = None,
+    fill_missing: bool = False,
+    trust: bool = False,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> ReplayBuffer:
+    """Make a store at `path` of the dataset at `source`, and return it open. It appears only once it is whole.
+
+    `format` is detected if omitted. `schema`, `capacity` and `split` are the new store's. `rename` and `exclude` name
+    the source's own arrays or groups. Where the source has no next observations, `last_step` says what becomes of an
+    episode's last step: its `next_obs` repeats its `obs`, it is dropped, or no `next_obs` is made at all.
+    `episode_length` is the time limit of a source that does not mark time-outs. `checkpoints` picks those of DQN
+    Replay. `fill_missing` reads absent zarr chunks as the fill value. `trust` lets pickles run code.
+    """
+    if last_step not in ("repeat", "drop", "no-next-obs"):
+        raise ValueError(f"got last_step={last_step!r}, expected 'repeat', 'drop' or 'no-next-obs'")
+    options = Options(
+        dict(rename or {}),
+        [exclude] if isinstance(exclude, str) else list(exclude),
+        trust,
+        None if episode_length is None else whole_number(episode_length, "episode_length"),
+        [checkpoints] if isinstance(checkpoints, int) else checkpoints,
+        fill_missing,
+    )
+    origin, format = detect(Path(source).expanduser(), format)
+    with contextlib.ExitStack() as stack:
+        with _blaming(origin):
+            found: Source = READERS[format].read(origin, options, stack)
+        blocks = _blamed(origin, found.blocks)
+        if found.derive_next and last_step != "no-next-obs":
+            blocks = _with_next_obs(blocks, drop=last_step == "drop")
+        if (first := next(blocks, None)) is None and found.ends is None:
+            raise DatasetError(f"cannot import {origin}: it has no steps")
+        ends = [name for name in FLAGS if first and name in first.fields] if found.ends is None else found.ends
+        buf = stack.enter_context(
+            new_store(path, [origin], overwrite, schema=schema, capacity=capacity, split=split, ends=ends)
+        )
+        advance = stack.enter_context(bar("Importing", found.total, progress))
+        block = first
+        del first
+        while block is not None:
+            try:
+                write_block(buf, block, ends)
+            except SchemaError as error:
+                raise DatasetError(
+                    f"cannot import {origin}, from step {buf.stop}: {error}; see schema=, rename=, exclude="
+                ) from None
+            advance(len(block.last))
+            block = next(blocks, None)
+        _annotate(buf, found.attrs)
+    return ReplayBuffer(path, mode="r+")
+
+
+def detect(source: Path, format: str | None) -> tuple[Path, str]:
+    if format is not None and format not in READERS:
+        raise ValueError(f"got format={format!r}, expected one of {list(READERS)}")
+    if not source.exists():
+        raise FileNotFoundError(f"there is no dataset at {source}")
+    if (source / "_mmreplay").exists():
+        raise DatasetError(f"{source} is a mmreplay store already: open it, or copy it")
+
+    def kind(path: Path) -> str | None:
+        with _blaming(path):
+            return next((name for name in ([format] if format else READERS) if READERS[name].detect(path)), None)
+
+    if found := kind(source):
+        return source, found
+    if source.is_file() and format:
+        return source, format
+    entries = sorted(entry for entry in source.iterdir() if not entry.name.startswith(".")) if source.is_dir() else []
+    inside = [(entry, found) for entry in entries if (found := kind(entry))]
+    if len(inside) > 1:
+        raise DatasetError(f"{source} holds several datasets, {[path.name for path, _ in inside[:5]]}: pass one's path")
+    if not inside:
+        raise DatasetError(
+            f"{source} is in no known format, or is cut short: expected one of {list(READERS)} (format=)"
+        )
+    return inside[0]
+
+
+@contextlib.contextmanager
+def _blaming(source: Path) -> Iterator[None]:
+    """Libraries raise all sorts of errors on a damaged file, and few name it."""
+    try:
+        yield
+    except DatasetError as error:
+        raise DatasetError(f"cannot import {source}: {error}") from None
+    except (ImportError, PermissionError, Warning):
+        raise
+    except Exception as error:
+        raise DatasetError(
+            f"cannot import {source}: it is damaged or cut short ({type(error).__name__}: {error})"
+        ) from error
+
+
+def _blamed(source: Path, blocks: Iterator[Block]) -> Iterator[Block]:
+    with _blaming(source):
+        yield from (block for block in blocks if len(block.last))
+
+
+def _with_next_obs(blocks: Iterator[Block], *, drop: bool) -> Iterator[Block]:
+    """Each step's `next_obs` is the `obs` after it in its own episode."""
+    blocks = _looking_ahead(blocks)
+    if not drop:
+        yield from blocks
+        return
+    for block, following in _pairs(blocks):
+        # The step before a dropped one ends the episode in its place. It did not terminate, so it is truncated.
+        before = np.append(block.last[1:], following is not None and following.last[0]) & ~block.last
+        yield Block({**block.fields, "truncated": before}, before).cut(~block.last)
+
+
+def _looking_ahead(blocks: Iterator[Block]) -> Iterator[Block]:
+    for block, following in _pairs(blocks):
+        for name in [name for name in block.fields if name.split("/")[0] == "obs"]:
+            obs = block.fields[name]
+            after = np.concatenate(
+                [obs[1:], obs[-1:] if following is None or block.last[-1] else following.fields[name][:1]]
+            )
+            after[block.last] = obs[block.last]
+            block.fields[f"next_{name}"] = after
+        yield block
+
+
+def _pairs(blocks: Iterator[Block]) -> Iterator[tuple[Block, Block | None]]:
+    block = next(blocks, None)
+    while block is not None:
+        yield block, (following := next(blocks, None))
+        block = following
+
+
+def _annotate(buf: ReplayBuffer, attrs: dict[str, Any]) -> None:
+    notes, room = {}, 1 << 19
+    for name, value in attrs.items():
+        with contextlib.suppress(ValueError, TypeError):
+            if (size := len(json.dumps({name: value}, allow_nan=False))) < room and name not in ("start", "stop"):
+                notes[name], room = value, room - size
+    if left := attrs.keys() - notes.keys():
+        warnings.warn(f"the metadata {sorted(left)} does not fit in the store's notes, and is left out", stacklevel=3)
+    if notes:
+        buf.attrs.update(notes)

@@ -1,0 +1,52 @@
+"""Exporting."""
+
+from pathlib import Path
+
+from ..buffer import ReplayBuffer
+from ..output import AnyPath, new_file, outrunning
+from ..progress import bar
+from . import d4rl, diffusion, minari_export, npz, parquet
+from .export import Export
+
+WRITERS = {"minari": minari_export, "d4rl": d4rl, "diffusion-policy": diffusion, "npz": npz, "parquet": parquet}
+_SUFFIXES = {
+    ".hdf5": "d4rl",
+    ".h5": "d4rl",
+    ".zarr": "diffusion-policy",
+    ".zip": "diffusion-policy",
+    ".npz": "npz",
+    ".parquet": "parquet",
+}
+_FOLDER_MARKS = {"minari": "data/metadata.json", "diffusion-policy": "meta/episode_ends"}
+
+
+def export_dataset(
+    buffer: ReplayBuffer | AnyPath,
+    path: AnyPath,
+    format: str | None = None,
+    *,
+    overwrite: bool = False,
+    progress: bool | None = None,
+) -> Path:
+    """Write the live steps of a buffer, or of the store at a path, to `path`, episode by episode.
+
+    `format` is "minari", "d4rl", "diffusion-policy", "npz" or "parquet"; all but the first follow from a usual suffix.
+    """
+    if not isinstance(buffer, ReplayBuffer):
+        with ReplayBuffer(buffer, mode="r") as opened:
+            return export_dataset(opened, path, format, overwrite=overwrite, progress=progress)
+    if (kind := format or _SUFFIXES.get(Path(path).suffix.lower())) not in WRITERS:
+        raise ValueError(
+            f"got format={format!r} for {path}, expected one of {list(WRITERS)}, or a suffix of {list(_SUFFIXES)}"
+        )
+
+    def write(buffers: list[ReplayBuffer]) -> None:
+        table = buffers[0].episodes()
+        with (
+            new_file(path, [buffer.path], overwrite, _FOLDER_MARKS.get(kind)) as target,
+            bar("Exporting", int(table["length"].sum()), progress) as advance,
+        ):
+            WRITERS[kind].write(Export(buffers[0], table, advance), target)
+
+    outrunning([buffer], path, write)
+    return Path(path)

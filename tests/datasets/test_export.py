@@ -1,0 +1,126 @@
+import os
+
+import h5py
+import minari
+import numpy as np
+import pytest
+
+from mmreplay import ReplayBuffer, export_dataset, import_dataset, ordered
+from mmreplay.datasets import npz
+from mmreplay.errors import DatasetError
+
+from ..helpers import assert_same, create, python, steps
+
+TARGETS = [
+    ("out-v0", "minari"),
+    ("a.hdf5", None),
+    ("a.zarr", None),
+    ("a.zarr.zip", None),
+    ("a.npz", None),
+    ("a.parquet", None),
+]
+
+
+def interleaved(path, encoding="pooled-zstd"):
+    """Two environments, wrapped: episodes that have lost their start, terminated, were truncated, and are open."""
+    buf = create(path, encoding, capacity=27, split=8)
+    vector = buf.vector_writer(2)
+    for t in range(16):
+        vector.add(steps([t, 100 + t], encoding), action=[t, t + 1], truncated=[t == 5, False])
+    buf.attrs["seed"] = 3
+    return buf
+
+
+@pytest.mark.parametrize("block", [600, 8 << 20])
+@pytest.mark.parametrize(("name", "format"), TARGETS)
+def test_import_after_export_gives_the_same_steps(tmp_path, path, name, format, block, monkeypatch):
+    monkeypatch.setattr(ordered, "BLOCK_BYTES", block)
+    buf = interleaved(path)
+    table = buf.episodes()
+    expected = buf.get(np.concatenate([buf.episode(first).ids for first in table["first_id"]]))
+    back = import_dataset(export_dataset(buf, tmp_path / name, format), tmp_path / "back")
+    unended = "cut short"
+    if name in ("out-v0", "a.hdf5"):
+        expected["truncated"][table["length"].cumsum() - 1] |= table["end"] == "open"
+        unended = "truncated"
+    assert_same(back.get(back.ids), expected)
+    assert back.episodes()["length"].tolist() == table["length"].tolist() and back.attrs["seed"] == 3
+    assert back.episodes()["end"].tolist() == [unended if end == "open" else end for end in table["end"]]
+    with pytest.raises(FileExistsError):
+        export_dataset(path, tmp_path / name, format)
+    export_dataset(path, tmp_path / name, format, overwrite=True)
+    assert sorted(os.listdir(tmp_path)) == sorted([name, "back", "store"])
+
+
+@pytest.mark.parametrize(("name", "format"), TARGETS)
+def test_no_next_obs_is_made_up(tmp_path, path, name, format):
+    with ReplayBuffer(path) as buf:
+        buf.extend(obs={"a": [1.0, 2, 3]}, action=[[0.5]] * 3, reward=[1, 2, 3], done=[0, 1, 0])
+    back = import_dataset(export_dataset(path, tmp_path / name, format), tmp_path / "back")
+    assert_same(back.get(back.ids, fields=["obs", "action", "reward", "done"]), ReplayBuffer(path).get(range(3)))
+    assert "next_obs/a" not in back.schema and back.episodes()["end"][0] == "terminated"
+
+
+@pytest.mark.parametrize("count", [0, 4, 6])
+@pytest.mark.parametrize("name", ["a.npz", "a.parquet", "a.zarr"])
+def test_edges_of_the_ring(tmp_path, path, count, name):
+    with ReplayBuffer(path, 5) as buf:
+        buf.extend(x=np.arange(count))
+    back = import_dataset(export_dataset(path, tmp_path / name), tmp_path / "back")
+    assert back.get(back.ids).get("x", np.array([])).tolist() == list(range(count))[-5:]
+
+
+def test_the_formats_own_tools_read_them(tmp_path, path, monkeypatch):
+    buf = interleaved(path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    export_dataset(buf, tmp_path / "runs-v0", "minari")
+    dataset = minari.load_dataset("runs-v0")
+    assert (dataset.total_steps, dataset.total_episodes) == (27, len(buf.episodes()["length"]))
+    for episode, first in zip(dataset.iterate_episodes(), buf.episodes()["first_id"], strict=True):
+        ours = buf.episode(first)
+        assert (episode.observations[:-1] == ours["obs"]).all() and (episode.observations[1:] == ours["next_obs"]).all()
+        assert episode.observations[0] in dataset.observation_space and episode.actions[-1] in dataset.action_space
+        assert (episode.rewards == ours["reward"]).all() and (episode.terminations | episode.truncations)[-1]
+    with (
+        h5py.File(export_dataset(buf, tmp_path / "a.hdf5")) as file,
+        np.load(export_dataset(buf, tmp_path / "a.npz")) as arrays,
+    ):
+        assert {"observations", "next_observations", "actions", "rewards", "terminals", "timeouts"} <= set(file)
+        assert (file["observations"][:] == arrays["obs"]).all() and arrays["episode_ends"][-1] == 27
+
+
+def test_what_a_format_cannot_hold_leaves_no_output(tmp_path, path):
+    buf = ReplayBuffer(path)
+    buf.extend(obs=[1, 5], next_obs=[2, 6], action=[0, 0], reward=[0, 0], z=[1j, 2j], text=["a\0", ""])
+    for name, format, message in [
+        ("m", "minari", "next_obs is not the next step's obs"),
+        ("a.parquet", None, "'z' is complex128"),
+        ("a.npz", None, "'text'.*NUL"),
+        ("a.h5", None, "'text'.*NUL"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            export_dataset(buf, tmp_path / name, format)
+    with pytest.raises(ValueError, match="format="):
+        export_dataset(buf, tmp_path / "a.csv")
+    with pytest.raises(ValueError, match="neither holds"):
+        export_dataset(buf, tmp_path, "minari", overwrite=True)
+    assert os.listdir(tmp_path) == ["store"]
+
+
+def test_an_export_that_the_ring_overtakes(tmp_path, path, monkeypatch):
+    buf, write = ReplayBuffer(path, 10, 2), npz.write
+    buf.extend(x=np.arange(10))
+    monkeypatch.setattr(npz, "write", lambda *args: (buf.extend(x=np.arange(5) + buf.stop), write(*args)))
+    with np.load(export_dataset(path, tmp_path / "a.npz")) as arrays:
+        assert arrays["x"].tolist() == list(range(5, 15))
+
+
+def test_a_missing_package_names_its_extra(path):
+    code = """
+        import sys, mmreplay
+        sys.modules["h5py"] = None
+        (buf := mmreplay.ReplayBuffer(sys.argv[1])).add(obs=1, action=1, reward=1)
+        try: mmreplay.export_dataset(buf, sys.argv[1] + ".h5")
+        except ImportError as error: print(error)
+    """
+    assert "mmreplay[datasets]" in python(code, path)
