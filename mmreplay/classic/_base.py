@@ -99,7 +99,7 @@ class Adapter:
             with contextlib.suppress(StoreNotFoundError), ReplayBuffer(path, mode="r") as old:
                 if old.stop or NOTES in old.attrs:
                     # A load may have changed the capacity since, and the same script must still resume.
-                    if self._asked not in (self._check(old)["asked"], old.capacity):
+                    if self._asked not in (self._check(old)["asked"], old.capacity, None):
                         raise SchemaError(f"got a capacity of {capacity}, expected the {old.capacity} of {old.path}")
                     self.store = ReplayBuffer(path, mode="r+")
                     return

@@ -150,7 +150,7 @@ def _encode(form: Form, value: Any, row: dict[str, Any], codes: list[int]) -> No
             raise Misfit
         row[name] = array.astype(form.dtype, copy=False)
         if form.exact:
-            whole = array.dtype.kind in "iu"
+            whole = array.dtype.kind in "biu"
             row[f"{EXACT}/{name}"] = array.astype(np.int64) if whole else np.zeros(form.shape, np.int64)
         codes.append(found[1])
     elif form.kind == "dict":

@@ -58,7 +58,7 @@ class _Joblib(pickle._Unpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.file_handle, self.np = file, np
-        self._stand_in = type("Wrapper", (), {})
+        self._stand_in: Any = type("Wrapper", (), {})
         self._wrapper = require("joblib.numpy_pickle", "classic").NumpyArrayWrapper
         # From joblib 1.5 on, `read_array` is told whether to swap bytes.
         self._swap = [True] * (len(inspect.signature(self._wrapper.read_array).parameters) - 2)
@@ -69,8 +69,9 @@ class _Joblib(pickle._Unpickler):
         )
 
     def _build(self) -> None:
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
-        if type(found := self.stack[-1]) is not self._stand_in:
+        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
+        found = self.stack[-1]
+        if found.__class__ is not self._stand_in:
             return
         if np.dtype(found.dtype).hasobject:  # a nested pickle, which some releases of joblib load with no limits
             self.stack[-1] = _Restricted(self.file_handle).load()

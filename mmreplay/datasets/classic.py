@@ -3,7 +3,7 @@
 import contextlib
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,33 +20,41 @@ from .source import Options, Source, natural
 from .table import field_names, tidy
 
 _SPLIT = re.compile(r"(.*)_(?:0|[1-9]\d*)\.(.+)")
-_HEAD = 4096
+_HEAD = 1 << 14
 
 
-def _head(path: Path) -> bytes:
-    """The first bytes, decompressed as joblib would. Nothing is unpickled to detect a file."""
+def _pieces(path: Path) -> Iterator[bytes]:
+    """The file's bytes, decompressed as joblib would, as far as they are whole."""
     import bz2
     import lzma
 
-    with open(path, "rb") as file:
-        head = file.read(_HEAD)
-        unpacker: Any
+    with open(path, "rb") as file, contextlib.suppress(OSError, EOFError, zlib.error, lzma.LZMAError):
+        head = file.peek(8)
+        unpacker: Callable[[bytes], bytes] | None = None
         if head.startswith((b"\x1f\x8b", b"\x78")):
-            unpacker = zlib.decompressobj(47)  # either header
+            unpacker = zlib.decompressobj(47).decompress  # either header
         elif head.startswith((b"BZh", b"\xfd7zXZ", b"\x5d\x00")):
-            unpacker = bz2.BZ2Decompressor() if head.startswith(b"BZh") else lzma.LZMADecompressor()
-        else:
-            return head
-        try:
-            return bytes(unpacker.decompress(head + file.read(1 << 20), _HEAD))
-        except (OSError, zlib.error, lzma.LZMAError):
-            return b""
+            unpacker = (bz2.BZ2Decompressor() if head.startswith(b"BZh") else lzma.LZMADecompressor()).decompress
+        while piece := file.read(_HEAD):
+            if piece := unpacker(piece) if unpacker else piece:
+                yield piece
 
 
-def _names(head: bytes, *keys: bytes) -> bool:
-    """Whether this is a pickle that has one of `keys` as a string."""
-    strings = [size + key for key in keys for size in (bytes([len(key)]), len(key).to_bytes(4, "little"))]
-    return head.startswith(b"\x80") and any(string in head for string in strings)
+def _spells(data: bytes, *keys: str) -> bool:
+    """Whether one of `keys` is there as a pickle writes a string. Nothing is unpickled to detect a file."""
+    return any(len(key).to_bytes(width, "little") + key.encode() in data for key in keys for width in (1, 4))
+
+
+def _has_ring(path: Path, key: str) -> bool:
+    """Whether this is a pickled dict with `key`, which comes first or after a "buffer" of any length."""
+    pieces = _pieces(path)
+    if not (data := next(pieces, b"")).startswith(b"\x80") or not _spells(data, key, "buffer"):
+        return False
+    while not _spells(data, key):
+        if not (piece := next(pieces, b"")):
+            return False
+        data = data[-32:] + piece
+    return True
 
 
 def _dataset(path: Path) -> tuple[str, Path] | None:
@@ -57,11 +65,11 @@ def _dataset(path: Path) -> tuple[str, Path] | None:
         return "tensor", path.with_name(_old.TENSOR_FILES["state"])
     if path.suffix == ".npy":
         with open(path, "rb") as file, contextlib.suppress(ValueError):
-            if holds_one_object(file) and _names(file.read(_HEAD), *map(str.encode, (*_old.OFFLINE_KEYS, "naction"))):
+            if holds_one_object(file) and _spells(file.read(_HEAD), *_old.OFFLINE_KEYS, "naction"):
                 return "offline", path
-    if (match := _SPLIT.fullmatch(path.name)) and _names(_head(path), b"start_buffer", b"saved_num", b"buffer"):
+    if (match := _SPLIT.fullmatch(path.name)) and _has_ring(path, "start_buffer"):
         return "split", path.with_name(f"{match[1]}_0.{match[2]}")
-    if path.name.startswith("memory_") and _names(_head(path), b"capacity", b"buffer"):
+    if path.name.startswith("memory_") and _has_ring(path, "capacity"):
         return "keyed", path
     return None
 

@@ -50,6 +50,6 @@ def test_what_is_ambiguous_or_missing(tmp_path, path):
 def test_unrelated_files_are_not_claimed(tmp_path):
     np.save(tmp_path / "plain.npy", np.zeros(3))
     np.save(tmp_path / "config.npy", {"rate": 1})
-    (tmp_path / "model_0.pkl").write_bytes(pickle.dumps({"weights": [1]}))
+    (tmp_path / "model_0.pkl").write_bytes(pickle.dumps({"buffer": [1]}))
     (tmp_path / "memory_1").write_text("xylophone capacity")
     assert not classic.detect(tmp_path)

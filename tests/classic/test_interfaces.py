@@ -215,3 +215,13 @@ def test_only_its_maker_removes_a_temporary_folder():
         print(memory.store.path.parent, end="")
     """)
     assert "mmreplay-" in folder and not os.path.exists(folder)
+
+
+def test_a_rewrite_keeps_the_episodes():
+    memory = keyed.ReplayBuffer()
+    for n in range(7):
+        memory.push({"x": n}, 0.5 if n == 6 else 1, {"x": n + 1}, n == 1)
+        if n == 3:
+            memory.terminate()
+    assert memory.store.episodes()["length"].tolist()[:2] == [2, 2]
+    assert sorted(memory.sample(7)[1].tolist()) == [0.5] + [1] * 6
