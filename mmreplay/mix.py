@@ -10,6 +10,7 @@ from .buffer import Names, ReplayBuffer
 from .errors import NotEnoughStepsError, SchemaError
 from .prefetch import Prefetcher, batches
 from .sampling.draw import Selector, View
+from .sampling.epochs import Epochs
 from .sampling.gather import frozen
 from .schema import whole_number
 
@@ -46,11 +47,14 @@ class Mix:
             candidates = np.flatnonzero(self._shares if short > 0 else counts)
             counts[candidates[np.argmax((due - counts)[candidates] * short)]] += np.sign(short)
         parts, names = [], frozen(fields)
+        states = [(one, one.state_dict()) for one in self.selectors if isinstance(one, Epochs)]
         for source in np.flatnonzero(counts).tolist():
             buffer, selector = self.buffers[source], self.selectors[source]
             try:
                 part = buffer.sample(counts[source], replace=replace, fields=names, selector=selector, view=view)
             except (NotEnoughStepsError, SchemaError) as error:
+                for epochs, state in states:
+                    epochs.load_state_dict(state)
                 raise type(error)(f"buffer {source} of the mix: {error}") from None
             part.source = np.full(len(part.ids), source)
             if any(self.selectors) and part.weights is None:

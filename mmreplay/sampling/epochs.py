@@ -69,22 +69,26 @@ class Epochs:
     def select(self, draw: Draw) -> Array:
         steps, state, found, needed = draw.steps, dict(self._state), [], draw.size
         fruitless = False
-        while needed:
+        while True:
             if not state["position"]:
                 ids = self._ids if self._ids is not None else range(steps.start, steps.stop)
                 if fruitless:
                     view = f" at which {draw.view} fits" if draw.view else ""
                     raise NotEnoughStepsError(f"shard {self._shard} of the ids {ids} has no live step{view}")
                 state["start"], state["stop"], fruitless = ids.start, ids.start + len(ids), True
-            order = self._upcoming(state)[: needed if draw._fits is None else 2 * needed + 64]
+            # Look past what is needed, so that an epoch with no usable step left is seen to be over.
+            order = self._upcoming(state)[: 2 * needed + 64]
             usable = np.flatnonzero((order >= steps.start) & (order < steps.stop))
-            usable = usable[draw.fits(order[usable])][:needed]
-            found.append(order[usable])
+            usable = usable[draw.fits(order[usable])]
+            found.append(order[usable[:needed]])
+            if len(usable) > needed:
+                state["position"] += int(usable[needed])
+                break
             needed, fruitless = needed - len(usable), fruitless and not len(usable)
-            state["position"] += len(order) if needed else int(usable[-1]) + 1
+            state["position"] += len(order)
             if not len(self._upcoming(state)):
                 state["epoch"], state["position"] = state["epoch"] + 1, 0
-                if not draw.replace and needed < draw.size:
+                if not needed or (not draw.replace and needed < draw.size):
                     break
         # A read that fails or is done again must not use up its steps.
         draw._on_success = lambda: self._state.update(state)

@@ -81,7 +81,11 @@ class Appender:
                 self._abandon(step, [stream], [last])
                 raise
             finally:
-                lock.release()
+                try:  # as in `AppendLock.run`
+                    lock.release()
+                except BaseException:
+                    lock.release()
+                    raise
 
     def _pool(self, step: int, rows: list[bytes], cuts: Cuts) -> list[bytes]:
         """Store a step's new frames, and return them. In `rows`, the pools' ends go first, and references replace."""
@@ -104,7 +108,8 @@ class Appender:
         """
         count, words, meta, split = len(ended), self._words, self.meta, self.layout.split
         cuts = self._encoder.block(streams, block, count) if self._encoder else []
-        with self._lock():
+
+        def append() -> range:
             lasts = [stream.last for stream in streams]
             first = lo = words[STOP]
             try:
@@ -122,7 +127,9 @@ class Appender:
                 if words[STOP] > first:
                     error.add_note(f"The first {words[STOP] - first} of the {count} steps were stored.")
                 raise
-        return range(first, first + count)
+            return range(first, first + count)
+
+        return self._lock.run(append)
 
     def _write(
         self, first: int, streams: Sequence[Stream], rows: dict[str, Any], ended: Array, cuts: list[Cuts]
@@ -134,16 +141,15 @@ class Appender:
         else:
             rows[LINKS] = np.array(list(map(Stream.link, streams, range(first, first + count), ended.tolist())))
             rows[NEXT] = np.array([self._open] * count)
-        rows[PRIORITY] = np.frombuffer(bytes(self._priority) * count, np.float32)
+        rows[PRIORITY] = np.frombuffer(bytes(self._priority[:1]) * count, np.float32)
         self._enter(first).write(first, count, rows, cuts)
         for step, last in enumerate(lasts, first):
             self._set_link(last, step)
 
     def end_episode(self, stream: Stream) -> None:
         if stream.position:
-            with self._lock():
-                stream.position = 0
-                self._set_link(stream.last, 0)
+            stream.position = 0
+            self._lock.run(lambda: self._set_link(stream.last, 0))
 
     def idle(self) -> None:
         """Let go of a chunk that other writers have filled. Call it under the lock's mutex."""
@@ -162,6 +168,7 @@ class Appender:
             self.leave_chunk()
             self._notice = notice
         if step >= self._room:
+            self._live.require_in_place()
             self._pace(step)
             words[INTENT] = step + 1
             self._room = self._enter(step).reserve(step)
@@ -175,6 +182,7 @@ class Appender:
 
     def _trim(self) -> None:
         if self._words[INTENT] != (stop := self._words[STOP]):
+            self._live.require_in_place()
             self._words[NOTICE] = random_word()
             self.leave_chunk()
             tail.trim(self.layout, stop)

@@ -22,10 +22,12 @@ from .raw import open_chunk, read_range
 
 def commit(root: str, live: Live, *, mutable: bool = False, change: Callable[[Meta], Meta] | None = None) -> Meta:
     """Call it under the commit lock. `mutable` also syncs changes to older steps, and `change` edits the metadata."""
+    live.require_in_place()
     raise_if_failed(root, live)
     words, old = live.words, metafile.load(root)
     stop = words[STOP]
     new = replace(old, start=old.start_at(stop), stop=stop, max_priority=live.max_priority[0])
+    new = replace(new, snapshot=old.snapshot and stop == old.stop)  # steps of its own are not to be overwritten
     new = change(new) if change else new
     try:
         if old.fixed:

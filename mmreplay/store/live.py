@@ -11,6 +11,7 @@ import struct
 
 import numpy as np
 
+from ..errors import StoreNotFoundError
 from ..schema import Array
 from .files import File
 from .maps import LINUX, map_file, writes_in_place
@@ -65,8 +66,8 @@ class Live:
                 if file.size() == SIZE:
                     memory, self.inode = map_file(file.fd, SIZE, writable=writable), os.fstat(file.fd).st_ino
         self.words = memory[:HEADER].cast("q")
-        self.max_priority = memory[_MAX_PRIORITY * 8 : _MAX_PRIORITY * 8 + 4].cast("f")
-        """The largest priority so far, as its only item."""
+        self.max_priority = memory[_MAX_PRIORITY * 8 : _MAX_PRIORITY * 8 + 8].cast("f")
+        """The largest priority so far; then its negative, by which recovery knows that it is not garbled."""
         self._ring = np.frombuffer(memory[HEADER:], np.int64)
 
     def replaced(self) -> bool:
@@ -75,6 +76,15 @@ class Live:
             return self.inode not in (None, os.stat(self.path).st_ino)
         except FileNotFoundError:
             return self.inode is not None
+
+    def require_in_place(self) -> None:
+        """Before writing by path, where another store may be by now."""
+        if self.replaced():
+            raise StoreNotFoundError(f"{self.path} is gone: the store was deleted or moved while it was open")
+
+    def raise_priority(self, priority: float) -> None:
+        if priority > self.max_priority[0]:
+            self.max_priority[0], self.max_priority[1] = priority, -priority
 
     def record(self, ids: Array) -> None:
         """Tell the priority trees of all processes. Call it under the append lock."""

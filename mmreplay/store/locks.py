@@ -1,6 +1,9 @@
 """Three locks, all of which the kernel releases when their holder dies.
 
 Where both are needed, the append lock is taken before the commit lock.
+
+They have `run` and are no context managers because of Ctrl-C. Python raises it on entry to any function, `__exit__`
+included, so only a release that is called again from the same frame is sure to happen.
 """
 
 import contextlib
@@ -11,8 +14,8 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
@@ -21,6 +24,8 @@ from . import files
 from .files import File
 from .live import BUSY, ORDERED, SOLE, Live, random_word
 from .meta import control
+
+T = TypeVar("T")
 
 
 class LockFile(File):
@@ -89,6 +94,8 @@ def writers(root: str, *, tidy: bool = False) -> dict[int, str]:
 class CommitLock:
     """Guards creating, joining, committing and snapshots."""
 
+    _threads = threading.local()  # each has, as attributes, the stores whose lock it holds through any handle
+
     def __init__(self, root: str) -> None:
         from filelock import FileLock  # slow to import, and readers never need it
 
@@ -97,20 +104,26 @@ class CommitLock:
 
     @property
     def held(self) -> bool:
-        """By this thread."""
-        return self._lock.is_locked
+        """By this thread, which a signal handler or the garbage collector has interrupted."""
+        return self._root in vars(self._threads)
 
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def run(self, action: Callable[[], T]) -> T:
         if self.held:
-            raise BusyError(
-                f"this call interrupted a commit to {self._root} on its own thread, as a signal handler can"
-            )
+            raise BusyError(f"this call interrupted a commit to {self._root} on its own thread")
         try:
+            vars(self._threads)[self._root] = True
             self._lock.acquire(poll_interval=0.002)
-            yield
+            return action()
         finally:
-            self._lock.release(force=True)
+            try:
+                self._release()
+            except BaseException:
+                self._release()
+                raise
+
+    def _release(self) -> None:
+        self._lock.release(force=True)
+        vars(self._threads).pop(self._root, None)
 
 
 class AppendLock:
@@ -164,16 +177,19 @@ class AppendLock:
             return ClosedError(f"the buffer at {self._root} was closed, cleared or restored during this call")
         return BusyError(f"this call interrupted a write to {self._root} on its own thread, as a signal handler can")
 
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def run(self, action: Callable[[], T]) -> T:
         with self.mutex:
             if self.refusal:
                 raise self.refuse()
             try:
                 self.acquire()
-                yield
+                return action()
             finally:
-                self.release()
+                try:
+                    self.release()
+                except BaseException:
+                    self.release()
+                    raise
 
     def close(self) -> bool:
         """Under `mutex`. Returns whether this thread is in the middle of an append."""

@@ -40,11 +40,13 @@ class Reader:
         self.lost_links: tuple[Array, Array] | None = None
         self._words = memoryview(bytes(64)).cast("q")
         self._epoch: int | None = None
-        self._following = self._closed = False
+        self._following = self._closed = self._reading = False
         self._poll_at = 0.0
         self._stamp: tuple[int, int] | None = None
 
     def refresh(self) -> None:
+        if self._reading:  # asked by a view or a signal handler, under a read whose maps must stay
+            return
         stop = self._words[STOP]
         if self._words[EPOCH] != self._epoch:
             self.reload()
@@ -111,12 +113,23 @@ class Reader:
     def read(self, action: Callable[[], T], attempts: int = 10_000) -> T:
         """Run `action` on the live steps. It runs again if a chunk expired or the store was replaced meanwhile."""
         with self.lock:
+            if self._reading:
+                return action()
             while attempts := attempts - 1:
-                self.refresh()
-                table, placed = self.table, budget.placed
                 try:
-                    result = action()
+                    self.refresh()
+                    table, placed = self.table, budget.placed
+                    try:
+                        self._reading = True
+                        result = action()
+                    finally:
+                        self._reading = False
+                except KeyboardInterrupt:  # it may have left the maps half arranged
+                    self._epoch = None
+                    raise
                 except DamageError as error:
+                    if self._epoch is None:  # from the reload
+                        raise
                     if not self._moved_past(error.damage, table):
                         live = [found for damage in error.damage if (found := self._clip(damage))]
                         raise DamageError("; ".join(map(str, live)), live) if live else error from None

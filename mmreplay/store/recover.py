@@ -1,6 +1,7 @@
 """What the first writer does to a store that no other has open."""
 
 import contextlib
+import math
 import shutil
 
 from ..errors import DamageError
@@ -19,17 +20,20 @@ def recover(root: str, live: Live) -> Meta:
     if current(root) != root:
         words[EPOCH] = random_word()
         install(root)
-        words[STOP] = metafile.load(root).stop
+        words[STOP], live.max_priority[0] = metafile.load(root).stop, 0
         words[EPOCH] = random_word()
     shutil.rmtree(control(root, STAGING), ignore_errors=True)
     meta = metafile.load(root)
+    if not 0 < live.max_priority[0] == -live.max_priority[1] < math.inf:
+        live.max_priority[0] = 0
+    live.raise_priority(meta.max_priority)
     stop = intent = meta.stop
     if meta.fixed:
         layout = Layout(root, meta)
         stop = tail.sound_stop(layout, meta.stop, words[STOP])
         if words[FAILED]:
             tail.rewrite(layout, meta.stop, stop)
-        tail.mend(layout, meta.start_at(stop), meta.stop, stop, meta.max_priority)
+        tail.mend(layout, meta.start_at(stop), meta.stop, stop, live.max_priority[0])
         # A store that looks clean may still have remains, but they harm only appends, so the first one clears them
         # and opening stays quick. In a shard, zarr readers would trip over them too.
         intent = -1
@@ -40,5 +44,4 @@ def recover(root: str, live: Live) -> Meta:
     words[STOP], words[INTENT] = stop, intent
     words[FAILED] = words[SOLE] = words[BUSY] = words[SWEPT] = words[UPDATES] = 0
     words[OPENS] %= 1 << 40
-    live.max_priority[0] = meta.max_priority
     return commit(root, live)

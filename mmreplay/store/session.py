@@ -43,7 +43,6 @@ class Session:
         self.lock = AppendLock(root, self.live, self._presence.token)
         self._appender: Appender | None = None
         self._mutable: Table | None = None
-        self._committed_priority = self.live.max_priority[0]
 
     @property
     def stop(self) -> int:
@@ -58,8 +57,7 @@ class Session:
             return self._appender
 
     def commit(self, *, mutable: bool = False, change: Callable[[Meta], Meta] | None = None) -> Meta:
-        with self.commit_lock():
-            return commit(self.root, self.live, mutable=mutable, change=change)
+        return self.commit_lock.run(lambda: commit(self.root, self.live, mutable=mutable, change=change))
 
     def _lag(self, stop: int) -> float:
         """How far the commit is behind, where more than 1 is too far."""
@@ -73,19 +71,14 @@ class Session:
 
     def _pace(self, stop: int) -> None:
         if (lag := self._lag(stop)) > 1:
-            with self.commit_lock():
-                if self._lag(stop) > 1:
-                    commit(self.root, self.live)
+            self.commit_lock.run(lambda: self._lag(stop) > 1 and commit(self.root, self.live))
         elif lag > 0.25:
             self._wake()
 
     def idle(self) -> None:
         """The background thread's work: commit unless another writer just did, and let go of old chunks."""
         if self._due():
-            with self.commit_lock():
-                if self._due():
-                    self._committed_priority = self.live.max_priority[0]
-                    commit(self.root, self.live)
+            self.commit_lock.run(lambda: self._due() and commit(self.root, self.live))
         if self.lock.mutex.acquire(blocking=False):
             try:
                 if self._appender:
@@ -99,7 +92,7 @@ class Session:
         words = self.words
         if words[FAILED] or self.lock.closed:
             return False
-        if words[STOP] == words[COMMITTED] and self.live.max_priority[0] == self._committed_priority:
+        if words[STOP] == words[COMMITTED]:
             return False
         late = not 0 <= time.monotonic_ns() - words[COMMITTED_AT] < COMMIT_SECONDS * 0.9e9
         return late or (self._appender is not None and self._lag(words[STOP]) > 0.25)
@@ -109,7 +102,9 @@ class Session:
         if not ids.size:
             return
         oldest, newest = ids.min(), ids.max()
-        with self.lock():
+
+        def change(ids: Array = ids, values: dict[str, Array] = values) -> None:
+            self.live.require_in_place()
             raise_if_failed(self.root, self.live)
             if oldest < 0 or newest >= (stop := self.stop):
                 astray = oldest if oldest < 0 else newest
@@ -132,14 +127,9 @@ class Session:
                 if PRIORITY in values:
                     self.live.record(ids)
             if PRIORITY in values:
-                self.live.max_priority[0] = max(self.live.max_priority[0], float(values[PRIORITY].max()))
+                self.live.raise_priority(float(values[PRIORITY].max()))
 
-    def require_alone(self, action: str) -> None:
-        """Call it under the commit lock."""
-        if others := len(writers(self.root)) - 1:
-            raise BusyError(
-                f'{action} is for the only writer, but {others} more have {self.root} open without mode="r"'
-            )
+        self.lock.run(change)
 
     def leave(self) -> None:
         """Stop being a writer, without a commit."""

@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
@@ -42,7 +43,7 @@ class Store:
             if exists:
                 metafile.load(snapshot.current(root))  # leave a damaged or newer store untouched
             files.make_folder(control(root))
-            self._open(mode, wanted)
+            (lock := CommitLock(root)).run(lambda: self._open(lock, mode, wanted))
         else:
             self.reader.reload()
             opening.agree(root, self.reader.meta, wanted)
@@ -57,17 +58,16 @@ class Store:
         if self.closed:
             self.reader.close()
 
-    def _open(self, mode: str, wanted: Meta) -> None:
-        with (lock := CommitLock(self.root))():
-            if not opening.is_store(self.root):
-                opening.create(self.root, wanted)
-            elif mode == "x":
-                raise StoreExistsError(f'there is a store at {self.root} already, and mode="x" must create one')
-            stored = metafile.load(snapshot.current(self.root))
-            changed = opening.agree(self.root, stored, wanted) != stored
-            self.session = Session(self.root, lock, self._alarm.set)
-            if changed:
-                commit(self.root, self.session.live, change=lambda meta: opening.agree(self.root, meta, wanted))
+    def _open(self, lock: CommitLock, mode: str, wanted: Meta) -> None:
+        if not opening.is_store(self.root):
+            opening.create(self.root, wanted)
+        elif mode == "x":
+            raise StoreExistsError(f'there is a store at {self.root} already, and mode="x" must create one')
+        stored = metafile.load(snapshot.current(self.root))
+        changed = opening.agree(self.root, stored, wanted) != stored
+        self.session = Session(self.root, lock, self._alarm.set)
+        if changed:
+            commit(self.root, self.session.live, change=lambda meta: opening.agree(self.root, meta, wanted))
 
     def writing(self) -> Session:
         if session := self.session:
@@ -77,8 +77,8 @@ class Store:
             if not self.writable:
                 raise ReadOnlyError(f'the buffer at {self.root} was opened with mode="r", so it takes no writes')
             if self.session is None:
-                with (lock := CommitLock(self.root))():
-                    self.session = Session(self.root, lock, self._alarm.set)
+                lock = CommitLock(self.root)
+                self.session = lock.run(lambda: Session(self.root, lock, self._alarm.set))
                 self.keep()
             return self.session
 
@@ -122,32 +122,44 @@ class Store:
                     session.leave()
 
     def clear(self) -> None:
-        session = self.writing()
-        with self._mutex, session.lock.mutex, session.commit_lock():
-            session.require_alone("clear()")
+        def expire(session: Session) -> None:
             try:
                 commit(self.root, session.live, change=lambda meta: replace(meta, start=meta.stop))
             finally:
                 self._leave(session)
+
+        self._alone("clear()", expire)
+
+    def restore(self, path: str) -> None:
+        def replace_store(session: Session) -> None:
+            with snapshot.replacing(self.root) as staging:
+                _stage_as_read(path, staging, self.root, lineage=metafile.load(self.root).lineage, is_snapshot=False)
+                self._leave(session)
+
+        self.writing()
+        _require_apart(self.root, path)
+        if not opening.is_store(path):
+            raise StoreNotFoundError(f"there is no store at {path} to restore")
+        self._alone("restore()", replace_store)
+
+    def _alone(self, name: str, action: Callable[[Session], None]) -> None:
+        """Run an action that ends the session, as the only writer. The next one recovers the store."""
+
+        def checked() -> None:
+            session.live.require_in_place()
+            if others := len(writers(self.root)) - 1:
+                raise BusyError(f"{name} is for the only writer, but {others} more have {self.root} open to write")
+            action(session)
+
+        session = self.writing()
+        with self._mutex, session.lock.mutex:
+            session.commit_lock.run(checked)
         self.writing()
 
     def _leave(self, session: Session) -> None:
         """The next session has a new token and new streams, so no episode goes on."""
         self.session = None
         session.leave()
-
-    def restore(self, path: str) -> None:
-        session = self.writing()
-        _require_apart(self.root, path)
-        if not opening.is_store(path):
-            raise StoreNotFoundError(f"there is no store at {path} to restore")
-        with self._mutex, session.lock.mutex, session.commit_lock():
-            session.require_alone("restore()")
-            with snapshot.replacing(self.root) as staging:
-                lineage = metafile.load(self.root).lineage
-                _stage_as_read(path, staging, self.root, lineage=lineage, is_snapshot=False)
-                self._leave(session)
-        self.writing()
 
     def snapshot(self, path: str, *, overwrite: bool) -> None:
         self.require_open()
@@ -158,9 +170,8 @@ class Store:
                 os.rename(staging, path)
                 files.sync(os.path.dirname(path))
             return
-        self._require_replaceable(path, overwrite)
-        files.make_folder(control(path))
-        with CommitLock(path)():
+
+        def replace_store() -> None:
             self._require_replaceable(path, overwrite)
             if snapshot.current(path) != path:
                 recover(path, Live(path, writable=True))
@@ -168,6 +179,10 @@ class Store:
                 self._stage(staging, path)
             recover(path, live := Live(path, writable=True))
             live.words[EPOCH] = random_word()
+
+        self._require_replaceable(path, overwrite)
+        files.make_folder(control(path))
+        CommitLock(path).run(replace_store)
 
     def _require_replaceable(self, path: str, overwrite: bool) -> None:
         if opening.is_store(path):
@@ -177,16 +192,19 @@ class Store:
                 old = metafile.load(snapshot.current(path))
                 if not old.snapshot or set(old.lineage).isdisjoint(metafile.load(snapshot.current(self.root)).lineage):
                     raise StoreExistsError(
-                        f"{path} holds a store that is no earlier snapshot of {self.root}; overwrite=True replaces it"
+                        f"{path} is no snapshot of {self.root}, or has steps of its own; overwrite=True replaces it"
                     )
 
     def _stage(self, staging: str, earlier: str | None) -> None:
         if not self.writable:
             return _stage_as_read(self.root, staging, earlier, lineage=(), is_snapshot=True)
         session = self.writing()
-        with session.commit_lock():  # which holds off deletion
+
+        def stage() -> None:
             meta = commit(self.root, session.live, mutable=True)
             snapshot.stage(self.root, replace(meta, snapshot=True), meta.stop, staging, earlier)
+
+        session.commit_lock.run(stage)  # which holds off deletion
 
 
 def _stage_as_read(

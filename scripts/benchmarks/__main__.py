@@ -8,7 +8,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets"]
+GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training"]
 OPT_IN = ["beyond_ram"]
 
 

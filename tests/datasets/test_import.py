@@ -193,7 +193,7 @@ def test_no_pickle_runs_without_trust(tmp_path, path):
     text = (folder / "data/state/.zarray").read_text()
     (folder / "data/state/.zarray").write_text(text.replace('"compressor": null', '"compressor": {"id": "pickle"}'))
     (folder / "data/state/0.0").write_bytes(pickle.dumps(Touch(tmp_path / "ran")))
-    with pytest.raises(DatasetError, match="trust=True"):
+    with pytest.raises(DatasetError, match="pickle"):
         import_dataset(folder, tmp_path / "c")
     assert not (tmp_path / "ran").exists()
 

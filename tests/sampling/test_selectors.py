@@ -153,6 +153,14 @@ def test_epochs_in_shards_with_a_short_last_batch(path):
     assert sorted(np.concatenate(seen)) == list(range(50)) and [len(ids) for ids in seen[:3]] == [8, 8, 1]
 
 
+def test_an_epoch_ends_with_its_last_usable_step(path):
+    buf = filled(path, 110)
+    for seed in range(5):
+        epochs = Epochs(seed)
+        assert sorted(buf.sample(10, selector=epochs, view=Window(11)).ids) == list(range(0, 110, 11))
+        assert epochs.epoch == 1
+
+
 def test_epochs_skip_what_expires(path):
     buf, epochs = filled(path, 20, 20), Epochs(0)
     first = buf.sample(5, selector=epochs).ids

@@ -205,11 +205,14 @@ def test_an_orphan_does_not_hold_its_parents_locks(path):
     def parent():
         buf = ReplayBuffer(path)
         buf.add(n=0)
-        with buf._store.session.lock(), buf._store.session.commit_lock():
+
+        def fork_and_die():
             if not os.fork():
                 gone.wait(60)
                 os._exit(0)
             kill()
+
+        buf._store.session.lock.run(lambda: buf._store.session.commit_lock.run(fork_and_die))
 
     process = start(parent)
     until(lambda: process.exitcode is not None)

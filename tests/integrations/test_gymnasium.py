@@ -1,0 +1,130 @@
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from mmreplay import Field, ReplayBuffer
+from mmreplay.errors import SchemaError
+from mmreplay.integrations.gymnasium import Record, RecordVector
+
+from ..helpers import assert_same, python
+
+
+class Counter(gymnasium.Env):
+    """Counts up from 10, 20, 30... in every kind of space, and changes its arrays in place."""
+
+    observation_space = spaces.Dict(
+        box=spaces.Box(0, 999, (2,)),
+        pair=spaces.Tuple([spaces.Discrete(999), spaces.MultiDiscrete([999, 999])]),
+        bits=spaces.MultiBinary(2),
+        word=spaces.Text(5),
+    )
+    action_space = spaces.Tuple([spaces.Discrete(99), spaces.Box(0, 99, (1,))])
+
+    def __init__(self, length):
+        self.length, self.count, self.box = length, 0, np.zeros(2, np.float32)
+
+    def observe(self):
+        n = self.count
+        self.box[:] = n
+        return {"box": self.box, "pair": (n, np.array([n, n])), "bits": np.int8([n % 2, 1]), "word": f"w{n}"}
+
+    def reset(self, *, seed=None, options=None):
+        self.count, self.box = (self.count // 10 + 1) * 10, np.zeros(2, np.float32)
+        return self.observe(), {"count": -1}
+
+    def step(self, action):
+        self.count += 1
+        over, info = self.count % 10 == self.length, {"count": self.count, "more": {"name": "x"}}
+        return self.observe(), self.count / 2, over and self.length == 2, over, {**info, "won": True} if over else info
+
+
+INFO = {"count": 0, "won": False, "more": None}
+
+
+def by_hand(path, length, episodes):
+    env = Record(Counter(length), buf := ReplayBuffer(path), info=INFO)
+    for _ in range(episodes):
+        env.reset()
+        while not env.step((length, [0.5]))[3]:
+            pass
+    assert env.last_id == buf.stop - 1
+    return buf
+
+
+def test_record(path):
+    buf = by_hand(path, 3, 2)
+    batch = buf.get(buf.ids)
+    assert batch["obs"]["box"][:, 0].tolist() == batch["obs"]["pair"]["0"].tolist() == [10, 11, 12, 20, 21, 22]
+    assert batch["next_obs"]["word"].tolist() == [f"w{n}" for n in batch["info"]["count"]]
+    assert batch["truncated"].tolist() == batch["info"]["won"].tolist() == [False, False, True] * 2
+    assert not batch["terminated"].any() and buf.schema["action/1"] == Field(1, "float32")
+    assert buf.schema["reward"].dtype == np.float32 and buf.schema["obs/bits"].dtype == np.int8
+
+
+@pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))
+@pytest.mark.parametrize("kind", ["sync", "async"])
+def test_a_vector_records_what_single_environments_do(tmp_path, mode, kind):
+    makers = [lambda: Counter(2), lambda: Counter(3)]
+    if kind == "sync":
+        envs = gymnasium.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
+    else:
+        envs = gymnasium.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=mode)
+    envs = RecordVector(envs, buf := ReplayBuffer(tmp_path / "vector"), info=INFO)
+    envs.reset()
+    for _ in range(13):
+        *_, terminated, truncated, _ = envs.step((np.array([2, 3]), np.full((2, 1), 0.5)))
+        if mode.name == "DISABLED" and (ended := terminated | truncated).any():
+            envs.reset(options={"reset_mask": ended})
+    everything, table = buf.get(buf.ids), buf.episodes()
+    for length in (2, 3):
+        single, ids = by_hand(tmp_path / str(length), length, 3), np.flatnonzero(everything["action"]["0"] == length)
+        assert_same(buf.get(ids[: 3 * length]), single.get(single.ids))
+        assert table["length"][np.isin(table["first_id"], ids)][:3].tolist() == [length] * 3
+    assert "open" in table["end"]
+    envs.reset()
+    assert "open" not in buf.episodes()["end"]
+    envs.step((np.array([2, 3]), np.full((2, 1), 0.5)))
+    assert buf.links(envs.last_ids)["position"].tolist() == [0, 0]
+    envs.close()
+
+
+def test_a_native_vector_environment_with_pooled_observations(path):
+    buf = ReplayBuffer(path, schema=dict.fromkeys(["obs", "next_obs"], Field(pool="p")))
+    envs = RecordVector(gymnasium.make_vec("CartPole-v1", 3), buf)
+    envs.reset(seed=0)
+    for _ in range(60):
+        envs.step(np.ones(3, int))
+    batch = buf.get(buf.ids)
+    np.testing.assert_allclose(batch["next_obs"][:, 0], batch["obs"][:, :2] @ [1, 0.02], atol=1e-5)
+    assert batch["terminated"].sum() > 9 and (batch["reward"] == 1).all()
+
+
+def test_mistakes(path):
+    buf = ReplayBuffer(path)
+    env = Record(Counter(3), buf, info="won")
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step((0, [0]))
+    env.reset()
+    with pytest.raises(SchemaError, match="'action/0' got 0.5"):
+        env.step((0.5, [0]))
+    with pytest.raises(SchemaError, match="expected 'won'"):
+        env.step((0, [0]))
+    env.observation_space = spaces.Sequence(spaces.Discrete(2))
+    with pytest.raises(SchemaError, match="Sequence"):
+        Record(env, buf)
+    assert not len(buf)
+
+
+@pytest.mark.parametrize(
+    ("module", "package"),
+    [("gymnasium", "gymnasium"), ("torch", "torch"), ("sb3", "stable_baselines3"), ("torchrl", "torchrl")],
+)
+def test_a_missing_package_names_its_extra(module, package):
+    code = f"""
+        import sys
+        sys.modules["{package}"] = None
+        try: import mmreplay.integrations.{module}
+        except ImportError as error: print(error)
+    """
+    assert f"mmreplay[{module}]" in python(code)

@@ -1,0 +1,99 @@
+"""Real signals at random moments, the garbage collector, and a folder that is deleted under its handles."""
+
+import gc
+import random
+import shutil
+import signal
+
+import pytest
+
+from mmreplay import Prioritized, ReplayBuffer, errors
+
+from ..helpers import assert_whole, finish, numbers, start, steps
+from .faults import kill
+
+STEP, BLOCK = steps(1), steps([1, 2, 3])
+CALLS = {
+    "add": lambda buf: buf.add(STEP),
+    "extend": lambda buf: buf.extend(BLOCK),
+    "update": lambda buf: Prioritized(buf).update([buf.stop - 1], 2),
+    "flush": lambda buf: (buf.add(STEP), buf.flush()),
+    "sample": lambda buf: (buf.extend(BLOCK), buf.sample(8, selector=Prioritized(buf))),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_ctrl_c_leaves_no_lock_held(fast, name):
+    def child():
+        buf, rng, kept = ReplayBuffer(fast / "store", 2000, 500), random.Random(0), []
+        buf.add(STEP)
+        CALLS[name](buf)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(500):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-5, 2e-3))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    CALLS[name](buf)
+            except KeyboardInterrupt as error:
+                kept.append(error)  # as a notebook keeps it
+        with ReplayBuffer(buf.path) as other:
+            other.add(STEP)
+        assert len(kept) > 400 and numbers(buf) and buf.verify()
+
+    finish(start(child))
+
+
+def test_a_signal_handler_may_look_at_the_buffer_during_a_read(fast):
+    def write():
+        while True:
+            buf.extend(steps(range(250)))
+
+    def read():
+        signal.signal(signal.SIGALRM, lambda *_: (len(buf), signal.setitimer(signal.ITIMER_REAL, 3e-4)))
+        signal.setitimer(signal.ITIMER_REAL, 3e-4)
+        for _ in range(300):
+            batch = buf.sample(5000)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        assert_whole(batch)
+
+    buf = ReplayBuffer(fast / "store", 1000, 250)
+    buf.add(STEP)
+    writer = start(write)
+    try:
+        finish(start(read))
+    finally:
+        writer.kill()
+
+
+def test_a_buffer_that_is_collected_under_anothers_commit(path):
+    buf, cycle = ReplayBuffer(path), [ReplayBuffer(path)]
+    cycle.append(cycle)
+    cycle[0].add(STEP)
+    del cycle
+    buf._store.session.commit_lock.run(gc.collect)
+    assert numbers(buf) == [1]
+    buf.clear()  # the other writer has left
+
+
+def test_an_old_handle_leaves_a_new_store_at_its_path_alone(path):
+    old = ReplayBuffer(path, 100, 8)
+    old.extend(steps(range(200)))
+    shutil.rmtree(path)
+    with ReplayBuffer(path, 100, 8) as new:
+        new.extend(steps(range(10)))
+        for call in (old.flush, old.clear, lambda: old.add(STEP), lambda: Prioritized(old).update([199], 1)):
+            with pytest.raises(errors.StoreNotFoundError, match="deleted or moved"):
+                call()
+        old.close()
+    assert numbers(ReplayBuffer(path)) == list(range(10))
+
+
+def test_the_largest_priority_survives_a_kill(path):
+    def child():
+        (buf := ReplayBuffer(path)).add(STEP)
+        Prioritized(buf).update([0], 100)
+        kill()
+
+    start(child).join()
+    buf = ReplayBuffer(path)
+    assert Prioritized(buf).priorities(buf.add(STEP)) == 100
