@@ -8,6 +8,7 @@ if sys.byteorder != "little":
     raise ImportError("mmreplay maps little-endian files as they are, so it needs a little-endian processor.")
 
 from . import errors
+from .analysis.copying import copy, merge
 from .batch import Batch
 from .buffer import ReplayBuffer
 from .datasets.load import import_dataset
@@ -46,7 +47,9 @@ __all__ = [
     "View",
     "Window",
     "Writer",
+    "copy",
     "errors",
     "export_dataset",
     "import_dataset",
+    "merge",
 ]

@@ -15,6 +15,7 @@ import numpy.typing as npt
 from .attrs import Attrs
 from .batch import Batch
 from .errors import DamageError, SchemaError
+from .optional import require
 from .prefetch import Prefetcher, batches
 from .sampling import episodes, gather
 from .sampling.draw import Selector, View
@@ -22,13 +23,18 @@ from .sampling.steps import Steps
 from .schema import Array, Field, declare, flatten, whole_number
 from .seeds import Seeds
 from .store.layout import default_split
+from .store.locks import writers
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store
 from .values import as_ids, conform
 from .writer import VectorWriter, Writer, merged
 
 if TYPE_CHECKING:
+    import pandas
+    import xarray
     import zarr
+
+    from .analysis.stats import FieldStats
 
 T = TypeVar("T")
 Names = str | Iterable[str] | None
@@ -80,7 +86,7 @@ class ReplayBuffer:
             writer: Writer = self._local.writer
         except AttributeError:
             writer = self._own_writer()
-        return writer._add(fields if step is None else merged(step, fields))
+        return writer._add(fields if step is None else merged(step, fields) if fields else step)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:
         """Store consecutive steps, whose leading axis is time, in this thread's stream. Returns their ids."""
@@ -257,6 +263,11 @@ class ReplayBuffer:
         return Path(self._store.root)
 
     @property
+    def writers(self) -> int:
+        """How many handles, in all processes, have the store open to write."""
+        return len(writers(self._store.root))
+
+    @property
     def closed(self) -> bool:
         return self._store.closed
 
@@ -312,8 +323,39 @@ class ReplayBuffer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    # Analysis builds on this class, so it is imported when it is used.
+
+    def stats(self, fields: Names = None, *, progress: bool | None = False) -> "dict[str, FieldStats]":
+        """Statistics of the live steps, in one pass, for each field of real numbers or for those in `fields`."""
+        from .analysis.stats import stats
+
+        return stats(self, fields, progress)
+
+    def to_xarray(self, fields: Names = None, *, fill_value: int | None = None) -> "xarray.Dataset":
+        """The steps that are live now, as lazy Dask arrays along `step`, with the coordinates `episode` and `position`.
+
+        Where a step has expired by the time that it is read, floats are NaN and the coordinates -1. Other fields raise,
+        unless `fill_value` says what to put there.
+        """
+        from .analysis.lazy import to_xarray
+
+        dataset: xarray.Dataset = to_xarray(self, fields, fill_value)
+        return dataset
+
+    def episodes_frame(self, *, reward: str | None = None) -> "pandas.DataFrame":
+        """`episodes` as a pandas frame."""
+        frame: pandas.DataFrame = require("pandas", "analysis").DataFrame(self.episodes(reward=reward))
+        return frame
+
     def __repr__(self) -> str:
-        return f"<ReplayBuffer {str(self.path)!r}, {'closed' if self.closed else f'{len(self)} steps'}>"
+        from .analysis.summary import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from .analysis.summary import as_html
+
+        return as_html(self)
 
     def _reduce(self, sender: int | None = None) -> tuple[Any, ...]:
         return _reopen, (type(self), self._store.root, self._store.writable, *self._seeds.child(), sender)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .buffer import ReplayBuffer
 from .errors import NotLiveError
-from .schema import Array, Field, flatten, nest
+from .schema import Array, Field, flatten
 
 BLOCK_BYTES = 8 << 20
 
@@ -68,15 +68,18 @@ def _regroup(parts: Iterator[Array], size: int) -> Iterator[Array]:
         yield np.concatenate(held)
 
 
-def write_block(buf: ReplayBuffer, block: Block, ends: Iterable[str]) -> None:
-    """Append, ending an episode by hand wherever it ends with none of the flags `ends` set."""
-    unflagged = block.last.copy()
-    for name in ends:
-        unflagged &= np.asarray(block.fields[name]).reshape(len(unflagged)) == 0
-    lo = 0
-    for hi in (np.flatnonzero(unflagged) + 1).tolist():
-        buf.extend(nest(block.cut(slice(lo, hi)).fields))
-        buf.end_episode()
-        lo = hi
-    if lo < len(unflagged):
-        buf.extend(nest(block.cut(slice(lo, None)).fields))
+def in_order(buf: ReplayBuffer, fields: Iterable[str], block_bytes: int) -> Iterator[tuple[range, dict[str, Array]]]:
+    """The steps that are live now, oldest first, less those that expire before their turn."""
+    schema, ids, names = buf.schema, buf.ids, list(fields)
+    size, lo = max(1, block_bytes // (8 + sum(row_bytes(schema[name]) for name in names))), ids.start
+    while lo < ids.stop:
+        part = range(lo, min(lo + size, ids.stop))
+        try:
+            rows = flatten(buf.get(part, fields=names))
+        except NotLiveError:
+            if (live := buf.ids).start <= lo:
+                raise
+            lo = max(live.start, min(2 * live.start - lo, ids.stop - 1))  # get ahead of the ring
+        else:
+            yield part, rows
+            lo = part.stop

@@ -1,5 +1,6 @@
 """Fields, their names, and the limits on both."""
 
+import functools
 import math
 import operator
 from collections.abc import Iterable, Mapping
@@ -131,28 +132,31 @@ def check_name(name: object, what: str = "field") -> str:
     raise SchemaError(f"the {what} name {name!r:.80} {problem}")
 
 
+_checked = functools.lru_cache(4096)(check_name)
+
+
 def flatten(tree: Mapping[str, Any], *, paths: bool = False) -> dict[str, Any]:
     """The leaves of nested dicts, named as in "obs/image". With `paths`, a key may be such a name already."""
-    leaves: dict[str, Any] = {}
-
-    def walk(node: Mapping[str, Any], above: tuple[str, ...]) -> None:
-        for key, value in node.items():
-            parts = (*above, *map(check_name, key.split("/") if paths and isinstance(key, str) else [key]))
-            name = "/".join(parts)
-            if len(parts) > MAX_DEPTH:
-                raise SchemaError(f"field {name!r} is nested deeper than the limit of {MAX_DEPTH}")
-            if not isinstance(value, Mapping):
-                leaves[name] = value
-            elif value:
-                walk(value, parts)
-            else:
-                raise SchemaError(f"field {name!r} is an empty dict, expected at least one value in it")
-            if len(leaves) > MAX_FIELDS:
-                raise SchemaError(f"got more than the limit of {MAX_FIELDS} fields, at {name!r}")
-
     if not isinstance(tree, Mapping):
         raise SchemaError(f"got a {type(tree).__name__}, expected a dict of fields")
-    walk(tree, ())
+    return _walk(tree, (), {}, paths)
+
+
+def _walk(node: Mapping[str, Any], above: tuple[str, ...], leaves: dict[str, Any], paths: bool) -> dict[str, Any]:
+    """No closure: a recursive one is a cycle, which would keep the arrays alive until the collector runs."""
+    for key, value in node.items():
+        parts = (*above, *map(_checked, key.split("/") if paths and isinstance(key, str) else [key]))
+        name = "/".join(parts)
+        if len(parts) > MAX_DEPTH:
+            raise SchemaError(f"field {name!r} is nested deeper than the limit of {MAX_DEPTH}")
+        if type(value) is np.ndarray or not isinstance(value, Mapping):
+            leaves[name] = value
+        elif value:
+            _walk(value, parts, leaves, paths)
+        else:
+            raise SchemaError(f"field {name!r} is an empty dict, expected at least one value in it")
+        if len(leaves) > MAX_FIELDS:
+            raise SchemaError(f"got more than the limit of {MAX_FIELDS} fields, at {name!r}")
     return leaves
 
 

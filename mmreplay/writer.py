@@ -13,7 +13,7 @@ from .store.append import Appender
 from .store.session import Session
 from .store.store import Store
 from .store.stream import Stream
-from .values import as_array, conform_steps, count_steps, infer
+from .values import as_array, as_ids, conform_steps, count_steps, infer
 
 
 def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[str, Any]:
@@ -62,7 +62,8 @@ class _Streams:
         self._store.require_open()
         if self._session is self._store.session:
             for stream in streams:
-                self._appender.end_episode(stream)
+                if stream.position:
+                    self._appender.end_episode(stream)
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +78,7 @@ class Writer(_Streams):
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> int:
         """Store one step, and return its id."""
-        return self._add(fields if step is None else merged(step, fields))
+        return self._add(fields if step is None else merged(step, fields) if fields else step)
 
     def _add(self, step: Mapping[str, Any]) -> int:
         if self._session is not self._store.session:
@@ -125,6 +126,27 @@ class VectorWriter(_Streams):
             block, ended = self._conform(leaves, len(picked))
             stored = self._appender.extend([self._streams[at] for at in picked], block, ended)
             ids[picked] = np.arange(stored.start, stored.stop)
+        return ids
+
+    def extend(self, steps: Mapping[str, Any], envs: npt.ArrayLike, *, last: npt.ArrayLike | None = None) -> range:
+        """Store steps in any interleaving, and return their ids. `envs` has the number of each step's environment.
+
+        The mask `last` ends episodes where no flag does.
+        """
+        session, leaves, owners = self._store.writing(), flatten(steps), as_ids(envs)
+        count = count_steps(leaves)
+        if owners.shape != (count,) or (count and not 0 <= owners.min() <= owners.max() < self._count):
+            raise ValueError(f"got envs={owners!r:.60}, expected {count} numbers below {self._count}")
+        if last is not None and np.shape(last) != (count,):
+            raise ValueError(f"got last= of shape {np.shape(last)}, expected {count} bools")
+        if not count:
+            return range(session.stop, session.stop)
+        block, ended = self._conform(leaves, count)
+        streams = [self._streams[at] for at in (owners[:1] if (owners == owners[0]).all() else owners).tolist()]
+        ids = self._appender.extend(streams, block, ended if last is None else ended | np.asarray(last, bool))
+        for stream in dict.fromkeys(streams) if last is not None else ():
+            if not stream.position and not ended[stream.last - ids.start]:
+                self._appender.end_episode(stream)
         return ids
 
     def end_episode(self, where: npt.ArrayLike | None = None) -> None:

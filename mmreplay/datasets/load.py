@@ -11,10 +11,10 @@ import numpy as np
 
 from ..buffer import ReplayBuffer
 from ..errors import DatasetError, SchemaError
-from ..ordered import Block, write_block
+from ..ordered import Block
 from ..output import AnyPath, new_store
 from ..progress import bar
-from ..schema import whole_number
+from ..schema import nest, whole_number
 from . import classic, d4rl, diffusion, dqn, minari, npz, parquet
 from .source import Options, Source
 from .table import FLAGS
@@ -80,11 +80,11 @@ def import_dataset(
             new_store(path, [origin], overwrite, schema=schema, capacity=capacity, split=split, ends=ends)
         )
         advance = stack.enter_context(bar("Importing", found.total, progress))
-        block = first
+        writer, block = buf.vector_writer(1), first
         del first
         while block is not None:
             try:
-                write_block(buf, block, ends)
+                writer.extend(nest(block.fields), np.zeros(len(block.last), int), last=block.last)
             except SchemaError as error:
                 raise DatasetError(
                     f"cannot import {origin}, from step {buf.stop}: {error}; see schema=, rename=, exclude="

@@ -138,22 +138,20 @@ def _from_hdf5(group: Any) -> dict[str, Column]:
 def _from_arrow(folder: Path, kind: str, spaces: dict[str, Any]) -> dict[str, Column]:
     parts = sorted((str(file) for file in folder.glob("part-*")), key=natural)
     table = require("pyarrow.dataset", "datasets").dataset(parts, format=kind).to_table()
-    columns = {}
+    parts_of = (_arrow_columns(field.name, field, table[field.name].combine_chunks(), spaces) for field in table.schema)
+    return {name: column for some in parts_of for name, column in some}
 
-    def add(name: str, field: Any, values: Any) -> None:
-        if str(field.type).startswith("struct"):
-            for at, child in enumerate(field.type):
-                add(f"{name}/{child.name}", child, values.field(at))
-            return
-        if name.split("/")[0] not in ("observations", "infos"):
-            values = values[:-1]  # padded to the length of the observations
-        rows, shape = to_numpy(name, values), spaces.get(name, {}).get("shape")
-        if (stated := (field.metadata or {}).get(b"shape")) is not None:
-            shape = [int(length) for length in stated.split(b",") if length]
-        if shape is not None and rows.dtype != object:
-            rows = rows.reshape(len(rows), *shape)
-        columns[name] = Column(rows.shape, rows.itemsize, lambda lo, hi: rows[lo:hi])
 
-    for field in table.schema:
-        add(field.name, field, table[field.name].combine_chunks())
-    return columns
+def _arrow_columns(name: str, field: Any, values: Any, spaces: dict[str, Any]) -> Iterator[tuple[str, Column]]:
+    if str(field.type).startswith("struct"):
+        for at, child in enumerate(field.type):
+            yield from _arrow_columns(f"{name}/{child.name}", child, values.field(at), spaces)
+        return
+    if name.split("/")[0] not in ("observations", "infos"):
+        values = values[:-1]  # padded to the length of the observations
+    rows, shape = to_numpy(name, values), spaces.get(name, {}).get("shape")
+    if (stated := (field.metadata or {}).get(b"shape")) is not None:
+        shape = [int(length) for length in stated.split(b",") if length]
+    if shape is not None and rows.dtype != object:
+        rows = rows.reshape(len(rows), *shape)
+    yield name, Column(rows.shape, rows.itemsize, lambda lo, hi: rows[lo:hi])

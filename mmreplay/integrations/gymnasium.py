@@ -97,7 +97,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             step = {
                 "obs": self._obs,
                 "action": taken,
-                "reward": reward if isinstance(reward, np.ndarray) and reward.ndim else float(reward),
+                "reward": reward if type(reward) is np.ndarray and reward.ndim else float(reward),
                 "next_obs": (after := self._copy_obs(obs)),
                 "terminated": bool(terminated),
                 "truncated": bool(truncated),

@@ -13,7 +13,7 @@ from . import tail
 from .commit import raise_if_failed
 from .encode import Cuts, Encoder
 from .head import Head
-from .layout import LINKS, NEXT, PRIORITY, Layout, runs
+from .layout import LINKS, NEXT, PREV, PRIORITY, Layout, runs
 from .live import INTENT, NOTICE, STOP, Live, random_word
 from .locks import AppendLock
 from .maps import writes_in_place
@@ -101,7 +101,7 @@ class Appender:
         return stored
 
     def extend(self, streams: Sequence[Stream], block: dict[str, Any], ended: Array) -> range:
-        """Append consecutive steps of one stream, or one step of each of several.
+        """Append steps, given the one stream that they are all of, or a stream for each.
 
         They appear at once, unless they are more than a chunk and overflow the capacity. Then they appear a chunk's
         worth at a time, so that what they push out can be deleted.
@@ -140,16 +140,15 @@ class Appender:
             rows[NEXT][-1] = self._open
         else:
             rows[LINKS] = np.array(list(map(Stream.link, streams, range(first, first + count), ended.tolist())))
-            rows[NEXT] = np.array([self._open] * count)
+            rows[NEXT], lasts = np.array([self._open] * count), rows[LINKS][:, PREV].tolist()
         rows[PRIORITY] = np.frombuffer(bytes(self._priority[:1]) * count, np.float32)
         self._enter(first).write(first, count, rows, cuts)
         for step, last in enumerate(lasts, first):
             self._set_link(last, step)
 
     def end_episode(self, stream: Stream) -> None:
-        if stream.position:
-            stream.position = 0
-            self._lock.run(lambda: self._set_link(stream.last, 0))
+        stream.position = 0
+        self._lock.run(lambda: self._set_link(stream.last, 0))
 
     def idle(self) -> None:
         """Let go of a chunk that other writers have filled. Call it under the lock's mutex."""

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training"]
+GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis"]
 OPT_IN = ["beyond_ram"]
 
 

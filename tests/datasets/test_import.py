@@ -1,7 +1,9 @@
+import gc
 import gzip
 import os
 import pickle
 import shutil
+import tracemalloc
 import zipfile
 
 import gymnasium
@@ -282,6 +284,22 @@ def test_minari(tmp_path, path, form, jpeg):
         shutil.rmtree(root / "data/10")
         with pytest.raises(DatasetError, match="10 episodes.*says 11"):
             import_dataset(root, tmp_path / "b")
+
+
+def test_blocks_are_freed_without_the_collector(tmp_path, path, monkeypatch):
+    monkeypatch.setattr(ordered, "BLOCK_BYTES", 100_000)
+    file = write(
+        tmp_path / "a.npz", {"obs": np.ones((10_000, 250), np.float32), "timeouts": np.arange(10_000) % 99 == 0}
+    )
+    import_dataset(write(tmp_path / "b.npz", D4RL), tmp_path / "warm").close()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        import_dataset(file, path).close()
+        assert tracemalloc.get_traced_memory()[1] < 3e6  # of 10 MB
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_a_store_is_no_dataset(path):

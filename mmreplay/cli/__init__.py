@@ -1,0 +1,1 @@
+"""The `mmreplay` command: it parses arguments and prints."""

@@ -1,0 +1,185 @@
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import mmreplay
+from mmreplay import Field, Prioritized, ReplayBuffer, Window, ordered
+from mmreplay.analysis import lazy, stats
+from mmreplay.errors import NotLiveError, SchemaError, StoreExistsError
+from mmreplay.schema import flatten
+
+from ..helpers import SCHEMAS, assert_same, assert_whole, chunk_file, contents, create, flip, numbers, steps
+from ..sampling.history import History
+
+
+def test_repr(path):
+    buf = ReplayBuffer(path, 10)
+    assert "0 of 10 steps" in repr(buf)
+    buf.add({"<b>\x1b[2J": np.zeros(3, np.uint8)})
+    assert "ids 0 to 0" in repr(buf) and r"<b>\x1b[2J  uint8 (3,)  raw" in repr(buf)
+    assert "&lt;b&gt;" in buf._repr_html_() and "<b>\\" not in buf._repr_html_()
+    buf.close()
+    assert "closed" in repr(buf) and "closed" in buf._repr_html_()
+
+
+def test_notes(path):
+    with ReplayBuffer(path) as buf:
+        buf.attrs.update(env="Pong", seed=np.int64(3), gone=[1])
+        del buf.attrs["gone"]
+        buf.add(x=1)
+        for name, value in [("stop", 1), ("f", len), ("n", float("nan")), ("big", "x" * 2**20)]:
+            with pytest.raises(ValueError, match="note"):
+                buf.attrs[name] = value
+        buf.snapshot(path.with_name("saved"))
+    saved = ReplayBuffer(path.with_name("saved"), mode="r")
+    assert dict(saved.attrs) == {"env": "Pong", "seed": 3} and saved.to_zarr().attrs["env"] == "Pong"
+    with pytest.raises(PermissionError):
+        saved.attrs["a"] = 1
+
+
+def test_xarray_and_pandas(path, encoding, monkeypatch):
+    monkeypatch.setattr(lazy, "_CHUNK_BYTES", 2000)
+    assert create(path, encoding, capacity=50, split=16).to_xarray().sizes["step"] == 0
+    with ReplayBuffer(path) as buf:
+        buf.extend(steps(range(70), encoding))
+        data, frame = buf.to_xarray(), buf.episodes_frame()
+    assert len(data["obs"].chunks[0]) > 1 and data["step"].values.tolist() == list(range(20, 70))
+    for name, rows in flatten(steps(range(20, 70), encoding)).items():
+        np.testing.assert_array_equal(data[name].values, rows, strict=True)
+    assert (data["position"] == data["n"] % 11).all()
+    assert data["reward"].groupby(data["episode"].compute()).sum().values.tolist() == frame["return"].tolist()
+
+
+def test_xarray_after_the_ring_has_moved(path):
+    buf = ReplayBuffer(path, 4)
+    buf.extend(x=np.arange(4.0), episode=np.arange(4))
+    data, filled = buf.to_xarray(), buf.to_xarray("episode", fill_value=-9)
+    buf.add(x=4, episode=4)
+    assert data["x"].mean() == 2 and data["episode_"].values.tolist() == [-1, 0, 0, 0]
+    assert filled["episode"].values.tolist() == [-9, 1, 2, 3]
+    with pytest.raises(NotLiveError, match="fill_value="):
+        data["episode"].compute()
+
+
+@pytest.mark.parametrize("block", [500, 1 << 20])
+def test_stats(path, block, monkeypatch):
+    monkeypatch.setattr(stats, "_BLOCK_BYTES", block)
+    rng, buf = np.random.default_rng(0), ReplayBuffer(path, 3000, schema={"image": Field(pool="p", codec="zstd")})
+    data = {
+        "far": 1e9 + rng.normal(size=(3100, 3)),
+        "image": rng.integers(0, 256, (3100, 4, 5), np.uint8),
+        "half": rng.normal(size=3100).astype(np.float16),
+        "flag": rng.random(3100) < 0.3,
+        "count": rng.integers(-(2**40), 2**40, 3100),
+    }
+    data["far"][[5, *range(100, 130)], 1], data["far"][700] = np.nan, [np.inf, -np.inf, 1e9]
+    buf.extend(data, text=["a"] * 3100, void=np.full(3100, np.nan))
+    found = buf.stats()
+    assert list(found) == [*data, "void"] and np.isnan(found["void"].overall()).all()
+    for name, rows in data.items():
+        values = np.where(np.isfinite(rows), rows.astype(float), np.nan)[100:]
+        for measure in ("mean", "std", "min", "max"):
+            np.testing.assert_allclose(
+                getattr(found[name], measure), getattr(np, f"nan{measure}")(values, axis=0), 1e-9
+            )
+    far = found["far"]
+    assert (far.nan_count, far.inf_count, far.nan_ids, far.inf_ids) == (30, 2, list(range(100, 110)), [700])
+    assert found["image"].overall()[1] == pytest.approx(data["image"][100:].std())
+    with pytest.raises(SchemaError, match="real numbers"):
+        buf.stats("text")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_copy_has_the_same_steps_and_episodes(fast, seed, monkeypatch):
+    monkeypatch.setattr(ordered, "BLOCK_BYTES", 5000)
+    history = History(fast / "a", seed, list(SCHEMAS)[seed])
+    history.grow(200)
+    buf = history.buf
+    Prioritized(buf).update(buf.ids, np.arange(len(buf)) + 1)
+    buf.attrs["seed"] = seed
+    new = mmreplay.copy(buf.path, fast / "b", split=9, schema={"obs": Field(codec="lz4")})
+    assert_same(new.get(new.ids), buf.get(buf.ids))
+    views = [one.get(one.ids, view=Window(20, pad=True), fields="n")["n"] for one in (buf, new)]
+    assert (views[0] == views[1]).all() and "open" not in new.episodes()["end"]
+    assert (Prioritized(new).priorities(new.ids) == np.arange(len(buf)) + 1).all()
+    assert (new.capacity, new.split, new.schema["obs"].codec, new.attrs["seed"]) == (buf.capacity, 9, "lz4", seed)
+    assert new.schema["next_obs"] == buf.schema["next_obs"] and new.verify()
+
+
+def test_copy_options(tmp_path, path):
+    buf = ReplayBuffer(path, 100)
+    buf.extend(steps(range(40)))
+    new = mmreplay.copy(
+        buf,
+        tmp_path / "b",
+        capacity=None,
+        fields=["n", "info"],
+        rename={"info": "more"},
+        derive={"twice": lambda batch: 2 * batch["reward"]},
+        episodes=lambda table: table["return"] > 200,
+    )
+    assert list(new.schema) == ["n", "more/half", "twice"] and new.capacity is None
+    assert new.get(new.ids)["twice"].tolist() == list(range(44, 80, 2)) and new.episodes()["length"].tolist() == [11, 7]
+    assert numbers(mmreplay.copy(buf, tmp_path / "c", episodes=[11], capacity=4)) == [18, 19, 20, 21]
+    before = sorted(os.listdir(tmp_path))
+    for options, error in [
+        ({"episodes": [3]}, ValueError),
+        ({"rename": {"n": "reward"}}, SchemaError),
+        ({"schema": {"reward": Field(dtype="bool")}}, SchemaError),
+        ({"derive": {"x": lambda batch: 1 / 0}}, ZeroDivisionError),
+    ]:
+        with pytest.raises(error):
+            mmreplay.copy(buf, tmp_path / "d", **options)
+    with pytest.raises(StoreExistsError):
+        mmreplay.copy(buf, tmp_path / "c")
+    assert sorted(os.listdir(tmp_path)) == before
+
+
+def test_merge(tmp_path):
+    for name, encoding, some in [("a", "raw", range(5)), ("b", "pooled", range(5, 8)), ("empty", "raw", [])]:
+        with create(tmp_path / name, encoding, capacity=5) as buf:
+            buf.extend(steps(some))
+    both = mmreplay.merge([tmp_path / name for name in ("empty", "a", "b")], tmp_path / "both")
+    assert numbers(both) == list(range(8)) and both.episodes()["length"].tolist() == [5, 3]
+    with ReplayBuffer(tmp_path / "c") as other:
+        other.add(n=8, reward=np.float64(1))
+    with pytest.raises(SchemaError, match="'reward' is.*float64.*float32"):
+        mmreplay.merge([both, other.path], tmp_path / "d", fields=["n", "reward"])
+    assert len(mmreplay.merge([both, other.path], tmp_path / "d", fields="n")) == 9
+
+
+@pytest.mark.parametrize("field", ["reward", "_mmreplay/links"])
+def test_salvage(path, encoding, field):
+    with create(path, encoding, split=10) as buf:
+        for n in range(70):
+            buf.add(steps(n, encoding))
+    chunk_file(path, field, 1).unlink()
+    flip(chunk_file(path, "n", 4), 8 * 6)
+    before = contents(path)
+    new = mmreplay.copy(path, path.with_name("sound"), salvage=True)
+    assert numbers(new, encoding) == [*range(22, 44), *range(55, 70)] and contents(path) == before
+    account = new.attrs["salvage"]
+    assert (account["episodes_left_out"], account["steps_left_out"]) == ([0, 11, 44], 33)
+    assert "ids 10-19" in account["damage"][0]
+
+
+def test_analysis_while_the_ring_moves(fast):
+    buf, done = ReplayBuffer(fast / "a", 3000, 500), threading.Event()
+    buf.extend(steps(range(3000)))
+
+    def write():
+        while not done.wait(0.001):
+            buf.extend(steps(range(buf.stop, buf.stop + 10)))
+
+    (thread := threading.Thread(target=write)).start()
+    try:
+        for at in range(3):
+            reader = ReplayBuffer(buf.path, mode="r")
+            assert reader.stats()["n"].steps > 100 and reader.verify() and reader.to_xarray()["reward"].max() > 0
+            assert_whole(batch := (new := mmreplay.copy(reader, fast / str(at))).get(new.ids))
+            assert len(new) > 2900 and (np.diff(batch["n"]) == 1).all()
+    finally:
+        done.set()
+        thread.join()
