@@ -1,11 +1,13 @@
 """Reading a whole store in bounded blocks, with each episode's steps together."""
 
+import collections
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from .batch import Batch
 from .buffer import ReplayBuffer
 from .errors import NotLiveError
 from .schema import Array, Field, flatten
@@ -68,18 +70,26 @@ def _regroup(parts: Iterator[Array], size: int) -> Iterator[Array]:
         yield np.concatenate(held)
 
 
-def in_order(buf: ReplayBuffer, fields: Iterable[str], block_bytes: int) -> Iterator[tuple[range, dict[str, Array]]]:
-    """The steps that are live now, oldest first, less those that expire before their turn."""
+def in_order(
+    buf: ReplayBuffer, fields: Iterable[str], block_bytes: int, kept: int = 1
+) -> Iterator[tuple[range, dict[str, Array]]]:
+    """The steps that are live now, oldest first, less those that expire before their turn.
+
+    Only the last `kept` blocks are good: fresh memory costs more than the read, so their arrays are filled again.
+    """
     schema, ids, names = buf.schema, buf.ids, list(fields)
     size, lo = max(1, block_bytes // (8 + sum(row_bytes(schema[name]) for name in names))), ids.start
+    size = 1 << size.bit_length() - 1
+    spare: collections.deque[Batch] = collections.deque(maxlen=kept)
     while lo < ids.stop:
         part = range(lo, min(lo + size, ids.stop))
         try:
-            rows = flatten(buf.get(part, fields=names))
+            batch = buf.get(part, fields=names, out=spare[0] if len(spare) == kept and len(part) == size else None)
         except NotLiveError:
             if (live := buf.ids).start <= lo:
                 raise
             lo = max(live.start, min(2 * live.start - lo, ids.stop - 1))  # get ahead of the ring
         else:
-            yield part, rows
+            spare.append(batch)
+            yield part, flatten(batch)
             lo = part.stop

@@ -1,6 +1,7 @@
 """Statistics of each field, in one pass."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,17 +9,21 @@ from ..buffer import Names, ReplayBuffer
 from ..errors import SchemaError
 from ..ordered import in_order
 from ..progress import bar
-from ..schema import Array, Field, select
+from ..schema import Array, select
+from ..threads import THREADS, threaded_map
 
 _FIRST_IDS = 10
-_BLOCK_BYTES = 1 << 20
-_SLICE_VALUES = 1 << 15  # as float64, they stay in the processor's cache
-_EXACT_ROWS = 256  # so many squares of bytes sum exactly in float32
+_BLOCK_BYTES = 24 << 20
+_WIDTH = 2048  # numpy is slow down the columns of narrow rows, so they are laid side by side up to this
+_SLICE_ROWS = 96  # summed in the values' own precision, while they are in the processor's cache
 
 
 @dataclass(frozen=True)
 class FieldStats:
-    """The four arrays have the shape of a row, and are over the finite values; where there are none, they are NaN."""
+    """The four arrays have the shape of a row, and are over the finite values; where there are none, they are NaN.
+
+    For float32 and narrower fields, `mean` and `std` are good to about a millionth of `std`.
+    """
 
     steps: int
     mean: Array
@@ -37,80 +42,85 @@ class FieldStats:
             return (np.nan,) * 4
         with np.errstate(all="ignore"):
             spread = np.sqrt((self.std[known] ** 2).mean() + self.mean[known].var())
-            return (
-                float(self.mean[known].mean()),
-                float(spread),
-                float(self.min[known].min()),
-                float(self.max[known].max()),
-            )
+            mean, least, most = self.mean[known].mean(), self.min[known].min(), self.max[known].max()
+        return float(mean), float(spread), float(least), float(most)
 
 
-class _Tally:
-    """Sums of the values less an early one, so that a large mean does not swallow a small spread."""
+class _Tally(NamedTuple):
+    """Of the finite values in each column. Where there are none, `mean` is 0, and `least` and `most` are NaN."""
 
-    def __init__(self, field: Field) -> None:
-        self._shape, self._bytes = field.shape or (), np.dtype(field.dtype).itemsize == 1
-        width = int(np.prod(self._shape))
-        self._steps, self._lacking = 0, np.zeros(width, np.int64)
-        self._shift, self._sum, self._squares = (
-            np.full(width, 0.0 if self._bytes else np.nan),
-            np.zeros(width),
-            np.zeros(width),
+    steps: int
+    finite: Array
+    mean: Array
+    squares: Array  # of the distances from the mean
+    least: Array
+    most: Array
+    odd_counts: tuple[int, ...] = (0, 0)  # NaN, and infinite
+    odd_ids: tuple[list[int], ...] = ([], [])
+
+    def join(self, later: "_Tally") -> "_Tally":
+        """By the formula of Chan, Golub and LeVeque, in which a large mean does not swallow a small spread."""
+        finite, gap = self.finite + later.finite, later.mean - self.mean
+        share = later.finite / np.maximum(finite, 1)
+        return _Tally(
+            self.steps + later.steps,
+            finite,
+            self.mean + gap * share,
+            self.squares + later.squares + gap * share * self.finite * gap,
+            np.fmin(self.least, later.least),
+            np.fmax(self.most, later.most),
+            tuple(a + b for a, b in zip(self.odd_counts, later.odd_counts, strict=True)),
+            tuple((a + b)[:_FIRST_IDS] for a, b in zip(self.odd_ids, later.odd_ids, strict=True)),
         )
-        self._least: Array | None = None
-        self._most: Array | None = None
-        self._counts, self._ids = [0, 0], (list[int](), list[int]())
 
-    def add(self, first: int, rows: Array) -> None:
-        rows = rows.reshape(len(rows), -1)
-        rows = rows.astype(np.float32) if rows.dtype == np.float16 else rows
-        least, most, bad = _reduce(np.minimum, rows), _reduce(np.maximum, rows), None
-        if rows.dtype.kind == "f" and not (np.isfinite(least).all() and np.isfinite(most).all()):
-            for kind, found in enumerate((np.isnan(rows), np.isinf(rows))):
-                self._counts[kind] += int(found.sum())
-                self._ids[kind].extend(
-                    (first + np.flatnonzero(found.any(axis=1))[: _FIRST_IDS - len(self._ids[kind])]).tolist()
-                )
-            bad = ~np.isfinite(rows)
-            rows = np.where(bad, np.nan, rows)
-            least, most = _reduce(np.fmin, rows), _reduce(np.fmax, rows)
-            self._lacking += bad.sum(axis=0)
-        self._least = least if self._least is None else np.fmin(self._least, least)
-        self._most = most if self._most is None else np.fmax(self._most, most)
-        self._steps += len(rows)
-        if not self._bytes and (unset := np.isnan(self._shift)).any():
-            self._shift[unset] = (least / 2 + most / 2)[unset]
-        size = _EXACT_ROWS if self._bytes else max(8, _SLICE_VALUES // rows.shape[1])
-        for lo in range(0, len(rows), size):
-            values = rows[lo : lo + size].astype(np.float32 if self._bytes else float)
-            if not self._bytes:
-                values -= self._shift
-            if bad is not None:
-                values[bad[lo : lo + size]] = 0
-            ones = np.ones(len(values), values.dtype)
-            self._sum += ones @ values
-            values *= values
-            self._squares += ones @ values
-
-    def result(self) -> FieldStats:
-        count = self._steps - self._lacking
-        offset = self._sum / count
-        mean, std = self._shift + offset, np.sqrt(np.maximum(self._squares / count - offset**2, 0))
-        arrays = (mean if array is None else array for array in (mean, std, self._least, self._most))
-        mean, std, least, most = (array.reshape(self._shape) for array in arrays)
-        return FieldStats(self._steps, mean, std, least, most, self._counts[0], self._counts[1], *self._ids)
+    def result(self, shape: tuple[int, ...]) -> FieldStats:
+        arrays = np.where(self.finite, self.mean, np.nan), np.sqrt(self.squares / self.finite), self.least, self.most
+        mean, std, least, most = (array.reshape(shape) for array in arrays)
+        (nans, infinities), (nan_ids, inf_ids) = self.odd_counts, map(list, self.odd_ids)
+        return FieldStats(self.steps, mean, std, least, most, nans, infinities, nan_ids, inf_ids)
 
 
-def _reduce(function: np.ufunc, rows: Array) -> Array:
-    """numpy is slow down the columns of narrow rows, so lay many side by side first."""
-    fold = 1024 // rows.shape[1]
-    if 1 < fold < len(rows) and rows.shape[1] > 1:
-        whole = len(rows) // fold * fold
-        rows = np.concatenate(
-            [function.reduce(rows[:whole].reshape(-1, fold * rows.shape[1])).reshape(fold, -1), rows[whole:]]
-        )
-    reduced: Array = function.reduce(rows)
-    return reduced
+def _tally(first: int, rows: Array) -> _Tally:
+    rows = rows.reshape(len(rows), -1)
+    rows = rows.astype(np.float32) if rows.dtype == np.float16 else rows
+    fold = 1 << max(1, min(len(rows) // 16, _WIDTH // rows.shape[1])).bit_length() - 1
+    whole = len(rows) // fold * fold
+    tally = _quick_tally(rows[:whole], fold) or _careful_tally(first, rows[:whole])
+    return tally.join(_tally(first + whole, rows[whole:])) if whole < len(rows) else tally
+
+
+def _quick_tally(rows: Array, fold: int) -> _Tally | None:
+    """None if a value is not finite, or is so large or so small that its square would be lost."""
+    dtype = np.float32 if rows.dtype == np.float32 or rows.itemsize == 1 else np.float64
+    wide, step = rows.reshape(-1, fold * rows.shape[1]), max(8, _SLICE_ROWS * _WIDTH // max(_WIDTH, rows.shape[1]))
+    shifts = np.tile(rows[:: max(1, len(rows) // 16)].mean(axis=0, dtype=dtype), fold)
+    ones, scratch = np.ones(step, dtype), np.empty((min(step, len(wide)), len(shifts)), dtype)
+    sums, squares, least, most = np.zeros(len(shifts)), np.zeros(len(shifts)), wide[0].copy(), wide[0].copy()
+    for lo in range(0, len(wide), step):
+        part = wide[lo : lo + step]
+        np.minimum(least, np.minimum.reduce(part), out=least)
+        np.maximum(most, np.maximum.reduce(part), out=most)
+        values = np.subtract(part, shifts, out=scratch[: len(part)])
+        sums += ones[: len(part)] @ values
+        squares += ones[: len(part)] @ np.square(values, out=values)
+    least, most = least.reshape(fold, -1).min(axis=0), most.reshape(fold, -1).max(axis=0)
+    sums, squares = sums.reshape(fold, -1).sum(axis=0), squares.reshape(fold, -1).sum(axis=0)
+    if not np.isfinite(squares).all() or ((squares < 1e-25) & (least < most)).any():
+        return None
+    offset = sums / len(rows)
+    mean, squares = shifts[: len(offset)] + offset, np.maximum(squares - sums * offset, 0) * (least < most)
+    return _Tally(len(rows), np.full(len(mean), len(rows)), np.where(least < most, mean, least), squares, least, most)
+
+
+def _careful_tally(first: int, rows: Array) -> _Tally:
+    odd = np.isnan(rows), np.isinf(rows)
+    good = np.isfinite(rows)
+    finite, rows = good.sum(axis=0), np.where(good, rows, np.nan) if rows.dtype.kind == "f" else rows
+    mean = np.sum(rows / np.maximum(finite, 1), axis=0, where=good)
+    squares = np.sum((rows - mean) ** 2, axis=0, where=good)
+    counts = tuple(int(found.sum()) for found in odd)
+    ids = tuple((first + np.flatnonzero(found.any(axis=1))[:_FIRST_IDS]).tolist() for found in odd)
+    return _Tally(len(rows), finite, mean, squares, np.fmin.reduce(rows), np.fmax.reduce(rows), counts, ids)
 
 
 def stats(buf: ReplayBuffer, fields: Names, progress: bool | None) -> dict[str, FieldStats]:
@@ -119,10 +129,19 @@ def stats(buf: ReplayBuffer, fields: Names, progress: bool | None) -> dict[str, 
     names = real if fields is None else select(schema, fields)
     if fields is not None and not (names := [name for name in names if name in real]):
         raise SchemaError(f"got fields={fields!r}, expected some of those with real numbers, {real}")
-    tallies = {name: _Tally(schema[name]) for name in names}
+
+    def tally_block(block: tuple[range, dict[str, Array]]) -> tuple[int, dict[str, _Tally]]:
+        with np.errstate(all="ignore"):
+            return len(block[0]), {name: _tally(block[0].start, block[1][name]) for name in names}
+
+    totals = {name: _nothing(schema[name].shape or ()) for name in names}
     with np.errstate(all="ignore"), bar("Reading", len(buf), progress) as advance:
-        for ids, block in in_order(buf, names, _BLOCK_BYTES):
-            for name, tally in tallies.items():
-                tally.add(ids.start, block[name])
-            advance(len(ids))
-        return {name: tally.result() for name, tally in tallies.items()}
+        for count, tallies in threaded_map(tally_block, in_order(buf, names, _BLOCK_BYTES, THREADS + 1)):
+            totals = {name: totals[name].join(one) if totals[name].steps else one for name, one in tallies.items()}
+            advance(count)
+        return {name: total.result(schema[name].shape or ()) for name, total in totals.items()}
+
+
+def _nothing(shape: tuple[int, ...]) -> _Tally:
+    zeros = np.zeros(shape).ravel()
+    return _Tally(0, zeros, zeros, zeros, zeros + np.nan, zeros + np.nan)

@@ -38,16 +38,20 @@ def _copier(name: str, space: "gymnasium.Space[Any]", leading: tuple[int, ...] =
             f"{name!r} has the space {space}, expected Box, Discrete, Multi*, Text, or a Dict or Tuple of them"
         )
     dtype, shape = field.dtype, leading + (field.shape or ())
-    plain = (int, np.int64) if dtype == np.int64 and not shape else ()
+
+    plain = _immutable(dtype, shape)
 
     def copy(value: Any) -> Any:
-        if type(value) in plain:
-            return value
         if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
             return value.copy()
-        return conform(name, field, value, leading).copy()
+        return value if type(value) in plain else conform(name, field, value, leading).copy()
 
     return copy
+
+
+def _immutable(dtype: object, shape: object) -> tuple[type, ...]:
+    """The types of value that need no copy and no cast."""
+    return (int, np.int64) if dtype == np.int64 and shape == () else ()
 
 
 def _defaults(info: InfoKeys) -> dict[str, Any]:
@@ -79,6 +83,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.buffer, self.last_id = buffer, -1
         self._copy_obs, self._copy_action = _copier("obs", env.observation_space), _copier("action", env.action_space)
         self._writer, self._info = buffer.writer(), _defaults(info)
+        self._plain_actions = _immutable(env.action_space.dtype, env.action_space.shape)
         self._obs: Any = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -91,13 +96,15 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("Record needs a reset() before the first step, to learn the observation")
-        taken = self._copy_action(action)
+        taken = action if type(action) in self._plain_actions else self._copy_action(action)
         obs, reward, terminated, truncated, info = result = self.env.step(action)
         try:
             step = {
                 "obs": self._obs,
                 "action": taken,
-                "reward": reward if type(reward) is np.ndarray and reward.ndim else float(reward),
+                "reward": reward
+                if type(reward) is float or (type(reward) is np.ndarray and reward.ndim)
+                else float(reward),
                 "next_obs": (after := self._copy_obs(obs)),
                 "terminated": bool(terminated),
                 "truncated": bool(truncated),
@@ -105,7 +112,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._obs = after
             if self._info:
                 step["info"] = _chosen(info, self._info)
-            self.last_id = self._writer.add(step)
+            self.last_id = self._writer._add(step)
         except SchemaError:
             self._writer.end_episode()  # the environment has moved on, so the episode would have a gap
             raise

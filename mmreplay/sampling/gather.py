@@ -102,10 +102,10 @@ def _batch(steps: Steps, ids: Any, fields: tuple[str, ...] | None, view: View | 
             _fill(_targets(out, {name: (some.shape, some.dtype) for name, some in rows.items()}), rows)
     else:
         assert out is not None
-        ids = as_ids(ids)
+        where, ids = ids, as_ids(ids)
         forms = {name: steps.schema[name] for name in names}
         into = _targets(out, {k: (ids.shape + f.shape, object if f.text else f.dtype) for k, f in forms.items()})
-        _fill(into, steps._rows(names, ids, into))
+        _fill(into, steps._rows(names, where, into))
     vars(out).clear()
     vars(out).update(extras, ids=ids)
     return out

@@ -87,7 +87,7 @@ class Steps:
             return {}
         rows: dict[str, Array]
         if isinstance(ids, range):
-            rows = self._table.take_range(names, ids.start, ids.start + len(ids))
+            rows = self._table.take_range(names, ids.start, ids.start + len(ids), out)
         elif ids.ndim:
             rows = self._table.take(names, ids, out)
         else:

@@ -5,7 +5,7 @@ row of the CHECK column; the other rows hold 0.
 """
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +13,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ..errors import Damage, DamageError
 from ..schema import Array
+from ..threads import threaded_map
 from .layout import CHECK, Column, Layout, runs
 from .pool import end_after, end_before
 from .raw import as_bytes, open_chunk, read_range
@@ -20,7 +21,7 @@ from .shard import read_stored
 
 PIECE_ROWS = 1024
 PIECE_BYTES = 256 << 10
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES = 6 << 20
 
 Part = tuple[bytes | memoryview, Sequence[int]]
 """The stored bytes of one column, and the offsets at which the pieces start and end."""
@@ -60,6 +61,25 @@ def scan(layout: Layout, lo: int, hi: int) -> Iterator[Damage]:
             damage = _scan_chunk(layout, first, stop)
             damage += _referring_to(layout, damage, first, stop)
         yield from sorted(damage, key=lambda found: found.ids.start)
+
+
+def scan_all(layout: Layout, start: int, stop: int, progress: Callable[[int], object] | None) -> list[Damage]:
+    """`scan` the chunks that hold the ids `[start, stop)`, several at a time."""
+
+    def one(run: tuple[int, int, int]) -> tuple[int, list[Damage]]:
+        _, first, after = run
+        try:
+            damage = list(scan(layout, first, after))
+        except DamageError as error:
+            damage = error.damage
+        return after - max(first, start), damage
+
+    found = []
+    for count, damage in threaded_map(one, runs(start - start % layout.split, stop, layout.split)):
+        found += damage
+        if progress:
+            progress(count)
+    return found
 
 
 def _scan_chunk(layout: Layout, first: int, stop: int) -> list[Damage]:

@@ -10,7 +10,6 @@ from ..errors import BusyError, ClosedError, Damage, DamageError
 from ..schema import Array
 from . import check, tail
 from . import meta as metafile
-from .layout import runs
 from .live import EPOCH, ORDERED, STOP, Live
 from .locks import host, order_after_appends, writers
 from .maps import budget
@@ -159,15 +158,7 @@ class Reader:
                 table, start, stop = self.table, self.start, self.stop
             if table is None:
                 return 0, []
-            damage: list[Damage] = []
-            split = table.layout.split
-            for _, first, after in runs(start // split * split, stop, split):
-                try:
-                    damage += check.scan(table.layout, first, after)
-                except DamageError as error:
-                    damage += error.damage
-                if progress:
-                    progress(after - max(first, start))
+            damage = check.scan_all(table.layout, start, stop, progress)
             with self.lock:
                 self._moved_past([], table)
                 if self.table is table or not damage:

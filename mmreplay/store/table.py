@@ -98,14 +98,21 @@ class Table:
             return rows.take(ids, self.ring.index(ids))
         return self.take((name,), ids)[name]
 
-    def take_range(self, names: Sequence[str], lo: int, hi: int) -> dict[str, Array]:
+    def take_range(
+        self, names: Sequence[str], lo: int, hi: int, out: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """Consecutive rows. Those that can be read straight into `out` are."""
         found = {}
         for name in names:
             column = self.layout.stepped[name]
-            found[name] = (shard.read_range if column.sharded else raw.read_range)(column, lo, hi)
+            if column.sharded:
+                found[name] = shard.read_range(column, lo, hi)
+            else:
+                into = out[name] if out and name in self._plain and out[name].flags.c_contiguous else None
+                found[name] = raw.read_range(column, lo, hi, into)
         for pool in self.layout.pools:
             if not pool.members.keys().isdisjoint(names):
-                self._resolve(pool, np.arange(lo, hi), found, None, cold=True)
+                self._resolve(pool, np.arange(lo, hi), found, out, cold=True)
         return found
 
     def _resolve(

@@ -36,10 +36,16 @@ def run(folder: Path) -> Iterator[Row]:
         Record(gymnasium.make("CartPole-v1"), ReplayBuffer(folder / "record")),
     )
     (obs, _), _, buf = plain.reset(seed=0), recorded.reset(seed=0), ReplayBuffer(folder / "bare")
+
+    def add() -> None:
+        buf.add(obs=obs, action=1, reward=1.0, next_obs=obs, terminated=False, truncated=False)
+
     calls = {
         "plain": partial(play, plain),
         "recorded": partial(play, recorded),
-        "add": lambda: buf.add(obs=obs, action=1, reward=1.0, next_obs=obs, terminated=False, truncated=False),
+        "by hand": lambda: (play(plain), add()),
     }
-    took = in_turns(calls, 2000, 41)
-    yield Row("what `Record` adds to a step", took["recorded"] - took["plain"], "a bare `add`", took["add"], at_most=2)
+    took = in_turns({**calls, "add": add}, 2000, 41)
+    extra = {name: took[name] - took["plain"] for name in calls}
+    yield Row("what `Record` adds to a step", extra["recorded"], "what a bare `add` adds", extra["by hand"], at_most=2)
+    yield Row("what `Record` adds to a step", extra["recorded"], "`add` in a tight loop", took["add"], at_most=2)

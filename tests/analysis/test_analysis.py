@@ -71,6 +71,8 @@ def test_stats(path, block, monkeypatch):
         "far": 1e9 + rng.normal(size=(3100, 3)),
         "image": rng.integers(0, 256, (3100, 4, 5), np.uint8),
         "half": rng.normal(size=3100).astype(np.float16),
+        "drift": (np.arange(3100)[:, None] * [1e-3, 1e30, 1e-30, 0] + [1e4, 0, 0, 0.1]).astype(np.float32),
+        "spike": np.where(np.arange(3100) == 100, 1e6, rng.normal(size=3100)).astype(np.float32),
         "flag": rng.random(3100) < 0.3,
         "count": rng.integers(-(2**40), 2**40, 3100),
     }
@@ -80,10 +82,9 @@ def test_stats(path, block, monkeypatch):
     assert list(found) == [*data, "void"] and np.isnan(found["void"].overall()).all()
     for name, rows in data.items():
         values = np.where(np.isfinite(rows), rows.astype(float), np.nan)[100:]
-        for measure in ("mean", "std", "min", "max"):
-            np.testing.assert_allclose(
-                getattr(found[name], measure), getattr(np, f"nan{measure}")(values, axis=0), 1e-9
-            )
+        for measure, slack in (("mean", 2e-6), ("std", 2e-6), ("min", 0), ("max", 0)):
+            error = abs(getattr(found[name], measure) - getattr(np, f"nan{measure}")(values, axis=0))
+            assert (error <= slack * (np.nanstd(values, axis=0) + 1e-8 * abs(values[-1]))).all(), (name, measure)
     far = found["far"]
     assert (far.nan_count, far.inf_count, far.nan_ids, far.inf_ids) == (30, 2, list(range(100, 110)), [700])
     assert found["image"].overall()[1] == pytest.approx(data["image"][100:].std())
