@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 from .attrs import Attrs
 from .batch import Batch
-from .errors import DamageError, SchemaError
+from .errors import DamageError
 from .optional import require
 from .prefetch import Prefetcher, batches
 from .sampling import episodes, gather
@@ -26,7 +26,7 @@ from .store.layout import default_split
 from .store.locks import writers
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store
-from .values import as_ids, conform
+from .values import as_ids, conform_update
 from .writer import VectorWriter, Writer, merged
 
 if TYPE_CHECKING:
@@ -113,14 +113,8 @@ class ReplayBuffer:
 
     def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Change mutable fields. Ids that have expired are dropped; of one given twice, the last value stays."""
-        session, schema, where, rows = self._store.writing(), self.schema, as_ids(ids), {}
-        for name, value in flatten(merged(values, fields), paths=True).items():
-            if name not in schema or not schema[name].mutable:
-                mutable = [key for key, field in schema.items() if field.mutable]
-                raise SchemaError(f"field {name!r} cannot be updated: expected one declared mutable=True, of {mutable}")
-            if not self.stop:
-                break
-            rows[name] = conform(name, schema[name], value, where.shape).reshape(-1, *schema[name].shape or ())
+        session, schema, where = self._store.writing(), self.schema, as_ids(ids)
+        rows = conform_update(flatten(merged(values, fields), paths=True), schema, where.shape)
         session.update(where.ravel(), rows)
 
     # Reading
@@ -184,14 +178,7 @@ class ReplayBuffer:
 
     def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
         """Block until `min_steps` are live, and return how many are. Raises `TimeoutError` after `timeout` seconds."""
-        if whole_number(min_steps, "min_steps", 0) > (self.capacity or min_steps):
-            raise ValueError(f"got min_steps={min_steps}, which a capacity of {self.capacity} can never hold")
-        began = time.monotonic()
-        while (live := len(self)) < min_steps:
-            if timeout is not None and time.monotonic() - began >= timeout:
-                raise TimeoutError(f"after {timeout} s, {self.path} has {live} of the {min_steps} steps waited for")
-            time.sleep(0.005)
-        return live
+        return wait_for(self, self.path, min_steps, timeout, 0.005)
 
     def _read(self, action: Callable[[Steps], T], rng: np.random.Generator | None = None) -> T:
         store = self._store
@@ -376,6 +363,17 @@ def _reopen(
 # What multiprocessing pickles has one receiver, whose stream can then be the same on every run. Any other pickle may
 # be loaded by many processes, so each mixes in its process id.
 ForkingPickler.register(ReplayBuffer, ReplayBuffer._reduce)
+
+
+def wait_for(buffer: Any, name: object, min_steps: int, timeout: float | None, pause: float) -> int:
+    if whole_number(min_steps, "min_steps", 0) > (buffer.capacity or min_steps):
+        raise ValueError(f"got min_steps={min_steps}, which a capacity of {buffer.capacity} can never hold")
+    began = time.monotonic()
+    while (live := len(buffer)) < min_steps:
+        if timeout is not None and time.monotonic() - began >= timeout:
+            raise TimeoutError(f"after {timeout} s, {name} has {live} of the {min_steps} steps waited for")
+        time.sleep(pause)
+    return live
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

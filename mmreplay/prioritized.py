@@ -1,6 +1,7 @@
 """Prioritized replay."""
 
 import math
+from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -18,6 +19,14 @@ from .values import as_array, as_ids
 _LARGEST = float(np.finfo(np.float32).max)
 
 
+class _Elsewhere(Protocol):
+    """A buffer whose steps are in other processes, and which does its own drawing."""
+
+    def _set_priorities(self, ids: Array, priorities: Array) -> None: ...
+    def _priorities(self, ids: Array) -> Array: ...
+    def _total_mass(self, alpha: float, eps: float, view: object) -> float: ...
+
+
 class Prioritized:
     """A selector that draws each step in proportion to its mass, `(priority + eps) ** alpha`.
 
@@ -28,7 +37,11 @@ class Prioritized:
 
     _exact = True
 
-    def __init__(self, buffer: ReplayBuffer, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+    def __init__(
+        self, buffer: ReplayBuffer | _Elsewhere, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6
+    ) -> None:
+        if not (isinstance(buffer, ReplayBuffer) or hasattr(buffer, "_set_priorities")):
+            raise TypeError(f"got a {type(buffer).__name__} as the buffer, expected a ReplayBuffer")
         self.buffer, self.beta = buffer, beta
         self._alpha, self._eps = _within("alpha", alpha, 6), _within("eps", eps, 1e30)
 
@@ -62,15 +75,23 @@ class Prioritized:
             raise ValueError(
                 f"got the priority {values.flat[at]} for id {where.flat[at]}, expected 0 to {_LARGEST:.1e}"
             )
-        self.buffer._store.writing().update(where.ravel(), {PRIORITY: values.astype(np.float32).ravel()})
+        where, values = where.ravel(), values.astype(np.float32).ravel()
+        if isinstance(self.buffer, ReplayBuffer):
+            self.buffer._store.writing().update(where, {PRIORITY: values})
+        else:
+            self.buffer._set_priorities(where, values)
 
     def priorities(self, ids: npt.ArrayLike | range) -> Array:
         """The stored priorities of live ids."""
         where = as_ids(ids)
+        if not isinstance(self.buffer, ReplayBuffer):
+            return self.buffer._priorities(where)
         return self.buffer._read(lambda steps: steps._column(PRIORITY, steps._require_live(where)))
 
     def total_mass(self, view: object = None) -> float:
         """The summed mass of the live steps, less those found to start no whole window of `view`."""
+        if not isinstance(self.buffer, ReplayBuffer):
+            return self.buffer._total_mass(self._alpha, self._eps, view)
         return self.buffer._read(lambda steps: self._tree(steps, view).total() if len(steps) else 0.0)
 
     def _tree(self, steps: Steps, view: object) -> Tree:
@@ -83,8 +104,9 @@ class Prioritized:
 
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
-        if steps._path != self.buffer._store.root:
-            raise ValueError(f"this selector belongs to the buffer at {self.buffer.path}, not the one at {steps._path}")
+        if not isinstance(self.buffer, ReplayBuffer) or steps._path != self.buffer._store.root:
+            owner = getattr(self.buffer, "path", self.buffer)
+            raise ValueError(f"this selector belongs to the buffer at {owner}, not the one at {steps._path}")
         tree = self._tree(steps, draw.view)
         if not tree.total() and not tree.window:
             raise NotEnoughStepsError(f"all {len(steps)} live steps have the priority 0, and eps is {self._eps}")

@@ -143,6 +143,18 @@ def conform_steps(leaves: Mapping[str, Any], schema: Mapping[str, Field], count:
     return block
 
 
+def conform_update(leaves: Mapping[str, Any], schema: Mapping[str, Field], shape: tuple[int, ...]) -> dict[str, Array]:
+    """New values of mutable fields for ids of that shape, with one leading axis."""
+    rows = {}
+    for name, value in leaves.items():
+        if name not in schema or not (field := schema[name]).mutable:
+            mutable = [key for key, field in schema.items() if field.mutable]
+            raise SchemaError(f"field {name!r} cannot be updated: expected one declared mutable=True, of {mutable}")
+        if field.shape is not None and field.dtype is not None:  # or else there is no step yet
+            rows[name] = conform(name, field, value, shape).reshape(-1, *field.shape)
+    return rows
+
+
 def count_steps(leaves: Mapping[str, Any]) -> int:
     """The length of the leading axis, which all fields must share."""
     lengths = {}

@@ -114,14 +114,8 @@ class VectorWriter(_Streams):
         The leading axis of each field runs over all environments. Returns an id for each, or -1 if it was left out.
         """
         self._store.writing()
-        leaves, picked = flatten(merged(steps, fields)), self._pick(where)
-        if (count := count_steps(leaves)) != self._count:
-            raise SchemaError(
-                f"field {next(iter(leaves))!r} got {count} rows, expected {self._count}: one an environment"
-            )
-        ids = np.full(count, -1)
-        if len(picked) < count:  # what was left out need not be valid
-            leaves = {name: _rows(name, value, picked) for name, value in leaves.items()}
+        leaves, picked = pick_steps(flatten(merged(steps, fields)), where, self._count)
+        ids = np.full(self._count, -1)
         if picked:
             block, ended = self._conform(leaves, len(picked))
             stored = self._appender.extend([self._streams[at] for at in picked], block, ended)
@@ -151,19 +145,30 @@ class VectorWriter(_Streams):
 
     def end_episode(self, where: npt.ArrayLike | None = None) -> None:
         """End the episode of every environment, or of those that the mask `where` picks."""
-        self._end([self._streams[at] for at in self._pick(where) if self._streams])
-
-    def _pick(self, where: npt.ArrayLike | None) -> list[int]:
-        if where is None:
-            return list(range(self._count))
-        mask = as_array("where", where)
-        if mask.dtype != bool or mask.shape != (self._count,):
-            raise ValueError(f"got where= of dtype {mask.dtype} and shape {mask.shape}, expected {self._count} bools")
-        picked: list[int] = np.flatnonzero(mask).tolist()
-        return picked
+        self._end([self._streams[at] for at in pick_envs(where, self._count) if self._streams])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._owner.vector_writer, (self._count,)  # type: ignore[attr-defined]
+
+
+def pick_envs(where: npt.ArrayLike | None, count: int) -> list[int]:
+    if where is None:
+        return list(range(count))
+    mask = as_array("where", where)
+    if mask.dtype != bool or mask.shape != (count,):
+        raise ValueError(f"got where= of dtype {mask.dtype} and shape {mask.shape}, expected {count} bools")
+    picked: list[int] = np.flatnonzero(mask).tolist()
+    return picked
+
+
+def pick_steps(leaves: dict[str, Any], where: npt.ArrayLike | None, count: int) -> tuple[dict[str, Any], list[int]]:
+    """From a row for each of `count` environments, the rows and the numbers of those that the mask picks."""
+    picked = pick_envs(where, count)
+    if (rows := count_steps(leaves)) != count:
+        raise SchemaError(f"field {next(iter(leaves))!r} got {rows} rows, expected {count}: one an environment")
+    if len(picked) < count:  # what was left out need not be valid
+        leaves = {name: _rows(name, value, picked) for name, value in leaves.items()}
+    return leaves, picked
 
 
 def _rows(name: str, value: Any, picked: list[int]) -> Any:

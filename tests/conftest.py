@@ -2,11 +2,13 @@ import os
 import tempfile
 from pathlib import Path
 
+import offline
 import pytest
 from hypothesis import HealthCheck, settings
 
 from .helpers import SCHEMAS
 
+offline.enter()
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -116,11 +116,12 @@ def _careful_tally(first: int, rows: Array) -> _Tally:
     odd = np.isnan(rows), np.isinf(rows)
     good = np.isfinite(rows)
     finite, rows = good.sum(axis=0), np.where(good, rows, np.nan) if rows.dtype.kind == "f" else rows
-    mean = np.sum(rows / np.maximum(finite, 1), axis=0, where=good)
+    least, most = np.fmin.reduce(rows), np.fmax.reduce(rows)
+    mean = np.where(least == most, least, np.sum(rows / np.maximum(finite, 1), axis=0, where=good))
     squares = np.sum((rows - mean) ** 2, axis=0, where=good)
     counts = tuple(int(found.sum()) for found in odd)
     ids = tuple((first + np.flatnonzero(found.any(axis=1))[:_FIRST_IDS]).tolist() for found in odd)
-    return _Tally(len(rows), finite, mean, squares, np.fmin.reduce(rows), np.fmax.reduce(rows), counts, ids)
+    return _Tally(len(rows), finite, mean, squares, least, most, counts, ids)
 
 
 def stats(buf: ReplayBuffer, fields: Names, progress: bool | None) -> dict[str, FieldStats]:

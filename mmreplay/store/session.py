@@ -131,6 +131,9 @@ class Session:
 
         self.lock.run(change)
 
+    def raise_priority(self, priority: float) -> None:
+        self.lock.run(lambda: self.live.raise_priority(priority))
+
     def leave(self) -> None:
         """Stop being a writer, without a commit."""
         with self.lock.mutex:

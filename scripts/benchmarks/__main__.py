@@ -8,7 +8,9 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis"]
+import offline
+
+GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis", "sharded"]
 OPT_IN = ["beyond_ram"]
 
 
@@ -18,6 +20,7 @@ def main() -> None:
     parser.add_argument("--dir", default=".", help="a folder on the disk to measure")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
+    offline.enter()
     if unknown := set(options.groups) - {*GROUPS, *OPT_IN}:
         parser.error(f"unknown groups: {sorted(unknown)}")
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "stable-baselines3", "torchrl", "cpprb"))

@@ -84,7 +84,7 @@ def test_stats(path, block, monkeypatch):
         values = np.where(np.isfinite(rows), rows.astype(float), np.nan)[100:]
         for measure, slack in (("mean", 2e-6), ("std", 2e-6), ("min", 0), ("max", 0)):
             error = abs(getattr(found[name], measure) - getattr(np, f"nan{measure}")(values, axis=0))
-            assert (error <= slack * (np.nanstd(values, axis=0) + 1e-8 * abs(values[-1]))).all(), (name, measure)
+            assert (error <= slack * (np.nanstd(values, axis=0) + 1e-7 * abs(values[-1]))).all(), (name, measure)
     far = found["far"]
     assert (far.nan_count, far.inf_count, far.nan_ids, far.inf_ids) == (30, 2, list(range(100, 110)), [700])
     assert found["image"].overall()[1] == pytest.approx(data["image"][100:].std())

@@ -1,0 +1,261 @@
+"""On a real cluster of two nodes, "a" and "b". Starting actors is slow, so each test tells a long story."""
+
+import os
+import shutil
+import signal
+import time
+import warnings
+
+import numpy as np
+import offline
+import pytest
+import ray
+
+import mmreplay
+from mmreplay import Field, Newest, NStep, Prioritized, ReplayBuffer, Window
+from mmreplay.errors import (
+    ClosedError,
+    NotEnoughStepsError,
+    NotLiveError,
+    SchemaError,
+    StoreExistsError,
+    StoreNotFoundError,
+)
+from mmreplay.integrations.ray import ShardedReplayBuffer, ShardUnavailableError, ShardWarning
+
+from ...helpers import ROOT, SCHEMAS, assert_frequencies, assert_whole, numbers, steps
+
+pytestmark = pytest.mark.filterwarnings(  # Ray's own
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning", "ignore::FutureWarning:ray"
+)
+ENCODING = "pooled-zstd"
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'scripts'}")
+
+
+def write(buf, spans, encoding="raw"):
+    writer = buf.writer()  # never closed
+    for span in spans:
+        writer.extend(steps(span, encoding, np.arange(len(span)) == len(span) - 1))
+
+
+def on(node, function, *args):
+    return ray.remote(function).options(resources={node: 1}).remote(*args)
+
+
+def stored(folder, name, encoding="raw"):
+    """The numbers in each shard, by its node and number."""
+    found = {}
+    for path in sorted(folder.glob(f"*/{name}/shard-*")):
+        with ReplayBuffer(path, mode="r") as shard:
+            assert shard.verify() == len(shard)
+            found[path.parent.parent.name, int(path.name[-3:])] = numbers(shard, encoding)
+    return found
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 90
+    with warnings.catch_warnings(action="ignore", category=ShardWarning):
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+
+
+def sampling(folder):
+    buf = ShardedReplayBuffer("$DISK/s", capacity=1000, schema={**SCHEMAS[ENCODING]}, seed=0)
+    with pytest.raises(NotEnoughStepsError, match="0 steps"):
+        buf.sample(1)
+    here, there = [range(10)], [range(100, 104), range(104, 130)]
+    ray.get([on("a", write, buf, here, ENCODING), on("b", write, buf, there, ENCODING)])
+    assert stored(folder, "s", ENCODING) == {("a", 0): list(range(10)), ("b", 1): list(range(100, 130))}
+    assert (len(buf), buf.wait(40, 1), buf.shards, buf.schema["obs"].codec) == (40, 40, 2, "zstd")
+
+    everything = [*range(10), *range(100, 130)]
+    assert_whole(batch := buf.sample(20_000), ENCODING)
+    assert_frequencies(batch["n"], dict.fromkeys(everything, 1))
+    assert_frequencies(batch["n"][:4000], dict.fromkeys(everything, 1))  # rows are not sorted by shard
+    assert batch["obs"].flags.writeable and sorted(buf.sample(40, replace=False)["n"]) == everything
+    with pytest.raises(NotEnoughStepsError, match="40 steps"):
+        buf.sample(41, replace=False)
+    assert (buf.get(grid := batch.ids[:6].reshape(2, 3))["n"] == batch["n"][:6].reshape(2, 3)).all()
+    assert (buf.locate(grid)[0] == (buf.get(grid)["n"] >= 100)).all() and buf.get([])["n"].shape == (0,)
+    with pytest.raises(NotLiveError, match="none of the 2 shards"):
+        buf.get(-1)
+
+    windows = buf.sample(8000, view=Window(8), fields="n")
+    assert_frequencies(windows["n"][:, 0], dict.fromkeys([0, 1, 2, *range(104, 123)], 1))
+    assert (np.diff(windows["n"]) == 1).all() and (buf.get(windows.step_ids[:9])["n"] == windows["n"][:9]).all()
+    assert buf.sample(50, view=Window(20))["n"].min() >= 104
+    with pytest.raises(NotEnoughStepsError, match="long enough"):
+        buf.sample(1, view=Window(27))
+    padded = buf.sample(99, view=Window(8, pad=True))
+    assert ((padded.step_ids == -1) == ~padded.valid).all() and not padded.valid.all()
+    assert set(buf.sample(999, view=NStep(2, 0.5)).discount) == {0, 0.25}
+    assert [len(one["n"]) for one in buf.batches(5, count=3, fields="n", copy=False)] == [5, 5, 5]
+    with pytest.raises(SchemaError, match="unknown field 'x'"):
+        next(buf.batches(5, fields="x"))
+    with pytest.raises(TypeError, match="expected None or a Prioritized"):
+        buf.sample(1, selector=Newest(3))
+
+    per, every = Prioritized(buf, alpha=1, beta=0.5, eps=0), buf.sample(40, replace=False)
+    ray.get(on("b", lambda: per.update(every.ids, priorities := np.where(every["n"] < 10, 9.0, 1)) or priorities))
+    assert per.total_mass() == 120 and (per.priorities(every.ids) == np.where(every["n"] < 10, 9, 1)).all()
+    batch = buf.sample(20_000, selector=per, fields="n")
+    assert_frequencies(batch["n"], {n: 9 if n < 10 else 1 for n in everything})
+    np.testing.assert_allclose(batch.weights, np.where(batch["n"] < 10, 1 / 3, 1), 1e-6)
+    starts = buf.sample(8000, selector=per, view=Window(8), fields="n")["n"][:, 0]
+    assert_frequencies(starts, {**dict.fromkeys(range(3), 9), **dict.fromkeys(range(104, 123), 1)})
+    assert sorted(buf.sample(40, selector=per, replace=False)["n"]) == everything
+    ray.get(on("b", write, buf, [range(130, 131)], ENCODING))
+    assert per.total_mass() == 129  # a new step gets the largest priority of any shard
+
+    with pytest.raises(StoreExistsError):
+        ShardedReplayBuffer("$DISK/s", mode="x")
+    with pytest.raises(SchemaError, match="shards=3"):
+        ShardedReplayBuffer("$DISK/s", 3)
+    with ShardedReplayBuffer("$DISK/s") as second:
+        buf.close()
+        assert (second.capacity, len(second)) == (1000, 41)
+    with pytest.raises(ClosedError):
+        len(buf)
+    with mmreplay.merge(sorted(folder.glob("*/s/shard-*")), folder / "merged") as merged:
+        assert numbers(merged, ENCODING) == [*everything, 130] and len(merged.episodes()["length"]) == 4
+
+
+def writing(folder):
+    root = folder / "shared/w"  # which both nodes see
+    with ShardedReplayBuffer(root, 3, 300, schema={"value": Field(mutable=True)}) as buf:
+        with pytest.raises(SchemaError, match="'done' ends episodes"):
+            buf.add(value=0.0, done=[1, 2])
+        value = np.zeros(())
+        for n in range(290):  # one writer fills all shards
+            value[...] = n
+            buf.add(value=value, done=n % 5 == 4)
+        with pytest.raises(SchemaError, match="'value' got the shape"):
+            buf.add(value=[1, 2], done=False)
+        buf.flush()
+        batch = buf.sample(290, replace=False)
+        assert sorted(batch["value"]) == list(range(290)) and len({one["node"] for one in buf.status()}) == 2
+        buf.update(batch.ids, value=batch["value"] // 5)
+        windows = buf.sample(500, view=Window(5))["value"]
+        assert (windows == windows[:, :1]).all() and len(set(windows[:, 0])) > 50
+
+        with buf.vector_writer(3, batch_steps=4, max_in_flight=2) as vector:
+            for t in range(40):
+                vector.add(value=[1000, 1001, 1002], done=[t % 8 == 7, False, False], where=[True, t < 30, t % 2 == 0])
+                if t in (9, 20):
+                    t == 9 or vector.flush()
+                    vector.end_episode([False, True, False])
+                assert sum(len(channel.in_flight) for channel in vector._channels.values()) <= 2
+        assert vector.stored == 90
+    lengths = {1000: [], 1001: [], 1002: []}
+    for path in root.glob("shard-*"):
+        with ReplayBuffer(path, mode="r") as shard:
+            table = shard.episodes()
+            for env, length in zip(shard.get(table["last_id"])["value"], table["length"], strict=True):
+                lengths.get(env, []).append(length)
+    assert {env: sorted(some) for env, some in lengths.items()} == {1000: [8] * 5, 1001: [9, 10, 11], 1002: [20]}
+    with ShardedReplayBuffer(root, mode="r+") as again:
+        assert again.shards == 3 and len(again) > 280
+
+
+def test_sampling_and_writing(tmp_path):
+    with pytest.raises(RuntimeError, match="ray.init"):
+        ShardedReplayBuffer(tmp_path)
+    with offline.ray_cluster(tmp_path, "a", "b"):
+        sampling(tmp_path)
+        writing(tmp_path)
+
+
+def act(buf, first, stop_file):
+    with buf.writer(batch_steps=16) as writer:
+        n = first
+        while not os.path.exists(stop_file):
+            writer.extend(steps(range(n, n := n + 7)))
+            time.sleep(0.002)
+    return range(first, first + writer.stored), n
+
+
+def kill_shards_under_load(buf, folder):
+    actors = [on(node, act, buf, at * 10**7, folder / "stop") for at, node in enumerate("abb")]
+    for shard in (0, 1, 1, 0):
+        before = buf.status()[shard]
+        eventually(lambda k=shard, old=before: buf.status()[k]["ids"].stop > old["ids"].stop + 300)
+        os.kill(before["pid"], signal.SIGKILL)
+        with pytest.warns(ShardWarning, match=f"shard {shard}"):
+            assert_whole(batch := buf.sample(64))
+        assert (buf.locate(batch.ids)[0] != shard).all()
+        eventually(lambda k=shard: not buf.status()[k]["away"])
+        assert (after := buf.status()[shard])["node"] == before["node"] and after["pid"] != before["pid"]
+    (folder / "stop").touch()
+    results = ray.get(actors)
+    assert all(acknowledged.stop == end for acknowledged, end in results)
+    found = stored(folder, "k")
+    assert found["a", 0] == list(results[0][0]) and sorted(found["b", 1]) == [*results[1][0], *results[2][0]]
+
+
+class Actor:
+    def __init__(self, buf):
+        self.buf = buf
+
+    def size(self):
+        return len(self.buf)
+
+
+def lose_a_node(buf, cluster):
+    writer = buf.writer()
+    writer._shunned[0] = time.monotonic() + 1  # so that it begins on the other node
+    writer.add(steps(0))
+    writer.flush()
+    size, buf._cluster.timeout = len(buf), 3
+    os.kill(pid := buf.status()[1]["pid"], signal.SIGSTOP)  # first it goes silent, as behind a broken switch
+    with pytest.warns(ShardWarning, match="shard 1.*GetTimeoutError"):
+        assert len(buf) < size
+    writer.add(steps(1))
+    began = time.monotonic()
+    with pytest.raises(ShardUnavailableError, match="shard 1") as caught:
+        writer.flush()
+    assert time.monotonic() - began < 10 and "last 1 steps" in caught.value.__notes__[0]
+    writer.add(steps(2))
+    writer.close()
+    assert (writer.stored, writer.in_doubt) == (2, 1)
+    with pytest.warns(ShardWarning, match="shard 1"):
+        assert not buf.locate(buf.sample(99).ids)[0].any()
+    with pytest.raises(ShardUnavailableError, match="shard 1"):
+        buf.flush()
+    cluster.kill("b")
+    os.kill(pid, signal.SIGKILL)
+    cluster.start("b")
+    eventually(lambda: len(buf) == size + 1)
+
+    buf._cluster.timeout = 60
+    ray.kill(buf._cluster.keeper, no_restart=False)  # which takes the shards with it
+    time.sleep(1)
+    buf.add(steps(3))
+    buf.flush()
+    eventually(lambda: len(buf) == size + 2)
+    return size + 2
+
+
+def test_failures(tmp_path):
+    with offline.ray_cluster(tmp_path, "a", "b") as cluster:
+        buf = ShardedReplayBuffer("$DISK/k", timeout=60)
+        kill_shards_under_load(buf, tmp_path)
+        size = lose_a_node(buf, cluster)
+        assert ray.get(ray.remote(Actor).remote(buf).size.remote()) == size
+    with offline.ray_cluster(tmp_path, "b") as cluster:
+        with pytest.raises(StoreNotFoundError, match=r"shards \[0\] of the 2"):
+            ShardedReplayBuffer("$DISK/k")
+        with pytest.raises(StoreNotFoundError, match="no node has"):
+            ShardedReplayBuffer("$DISK/other", mode="r+")
+        cluster.start("a")
+        with ShardedReplayBuffer("$DISK/k") as buf:
+            assert len(buf) == size
+        for path in tmp_path.glob("*/k/shard-*"):
+            shutil.rmtree(path)
+        with pytest.raises(StoreNotFoundError, match=r"shards \[0, 1\]"):
+            ShardedReplayBuffer("$DISK/k")
+        assert not list(tmp_path.glob("*/k/shard-*"))

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+
+from mmreplay import ReplayBuffer
+from mmreplay.errors import BusyError, NotLiveError
+from mmreplay.integrations.ray import disks, journal
+from mmreplay.integrations.ray.shard import Parcel, Shard
+from mmreplay.schema import flatten
+
+from ...helpers import numbers, start, steps
+from ...store.faults import AtCall, kill
+
+FAMILY = disks.Family("f", 1, 8)
+
+
+def parcel(lo, hi):
+    return Parcel(lo, flatten(steps(range(lo, hi))), np.zeros(hi - lo, int), np.zeros(hi - lo, bool), [])
+
+
+def test_a_parcel_sent_again_after_a_kill_at_any_point_is_stored_once(fast):
+    def child(root, n):
+        shard = Shard(root, FAMILY, 0)
+        shard.join(7, {})
+        shard.append(7, 1, parcel(0, 3))
+        with AtCall(n, kill):
+            shard.append(7, 1, parcel(3, 17))  # it overflows, so it appears a chunk at a time
+
+    stops = set()
+    for n in range(0, 10_000, 5):
+        disks.create(root := str(fast / str(n)), FAMILY, 0, {"split": 8})
+        (process := start(child, root, n)).join()
+        stops.add((shard := Shard(root, FAMILY, 0)).ids().stop)
+        assert shard.append(7, 1, parcel(20, 22)) <= 17  # out of turn
+        assert [shard.append(7, 1, parcel(*span)) for span in [(3, 17), (3, 17), (0, 3), (17, 20)]] == [17, 17, 17, 20]
+        shard.close()
+        with ReplayBuffer(f"{root}/shard-000", mode="r") as buf:
+            assert buf.stop == 20 and numbers(buf) == list(range(12, 20))
+        if not process.exitcode:
+            break
+    assert len(stops) > 2
+
+
+def test_one_server_at_a_time_and_no_memory_across_a_reboot(path, monkeypatch):
+    disks.create(str(path), FAMILY, 0, {})
+    (shard := Shard(str(path), FAMILY, 0)).join(7, {})
+    monkeypatch.setattr(journal, "_WAIT_SECONDS", 0)
+    with pytest.raises(BusyError, match="another Ray cluster"):
+        Shard(str(path), FAMILY, 0)
+    shard.close()
+    monkeypatch.setattr(journal, "host", lambda: "rebooted")
+    with pytest.raises(NotLiveError, match="has restarted"):
+        Shard(str(path), FAMILY, 0).append(7, 1, parcel(0, 3))
