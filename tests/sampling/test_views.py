@@ -91,7 +91,7 @@ def test_rare_windows_are_found_without_a_scan_each_call(path, prioritized, monk
     table, rows = buf._store.reader.table, []
     take, take_range = table.take, table.take_range
     monkeypatch.setattr(table, "take", lambda names, ids, out: (rows.append(ids.size), take(names, ids, out))[1])
-    monkeypatch.setattr(table, "take_range", lambda names, lo, hi: (rows.append(hi - lo), take_range(names, lo, hi))[1])
+    monkeypatch.setattr(table, "take_range", lambda n, lo, hi, out: (rows.append(hi - lo), take_range(n, lo, hi))[1])
     assert set(buf.sample(64, **options).ids) == {1000, 1001, 1002, 300_000} and sum(rows) < 5000
 
 

@@ -84,11 +84,10 @@ def test_idle_handles_let_go_of_expired_chunks(path, encoding):
     assert numbers(reader, encoding) == list(range(60, 80))
 
 
-def test_5000_chunks_with_256_descriptors(path, monkeypatch):
+def test_5000_chunks_with_256_descriptors(fast):
     def child():
-        monkeypatch.setattr(os, "fsync", lambda fd: None)
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        buf = ReplayBuffer(path, split=2)
+        buf = ReplayBuffer(fast, split=2)
         buf.extend(steps(range(10_000)))
         buf.flush()
         for _ in range(3):
