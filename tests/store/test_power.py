@@ -9,15 +9,15 @@ from mmreplay import Prioritized, ReplayBuffer, Window
 from mmreplay.store.store import Store
 
 from ..helpers import create, ext4_image, mounted, numbers, start, steps
-from .faults import AtCall, Disk, kill
+from .disk import Disk
+from .faults import AtCall, kill
 
 
 @pytest.fixture
 def disk(fast, monkeypatch):
     monkeypatch.setattr(Store, "keep", lambda self: None)  # no commit but those asked for, so that runs repeat
-    (fast / "disk").mkdir()
-    yield (disk := Disk(fast / "disk", monkeypatch))
-    disk.close()
+    with Disk(fast / "disk") as disk:
+        yield disk
 
 
 def assert_survived(path, encoding, flushed, written, capacity):
@@ -72,7 +72,7 @@ def test_a_cut_at_each_point_of(fast, disk, operation, encoding="pooled-zstd"):
 
     class Cutting(AtCall):
         def step(self):
-            if self.left and rng.random() < 0.3:
+            if self.left and rng.random() < (0.3 if operation == "flush" else 0.08):
                 self.left = 0
                 disk.cut(image := fast / f"after{len(images)}", rng)
                 images.append(image)

@@ -1,0 +1,45 @@
+"""Many laps of the ring, after which nothing may have grown."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+from benchmarks.harness import disk_use, private_memory
+
+from mmreplay import Prioritized, ReplayBuffer, Window
+from tests.helpers import SCHEMAS, assert_whole, create, steps
+
+_CAPACITY, _SPLIT = 4000, 500
+# For each measure: how much larger it may be late than early, as a factor and then a sum.
+_SLACK = {"seconds": (1.5, 0), "maps": (1, 20), "descriptors": (1, 2), "memory": (1, 4e6), "disk": (1.1, 0)}
+
+
+def _lap(buf: ReplayBuffer, reader: ReplayBuffer, encoding: str) -> list[float]:
+    began, per = time.process_time(), Prioritized(buf)
+    for _ in range(_CAPACITY // 200):
+        buf.extend(steps(range(buf.stop, buf.stop + 180), encoding))
+        for _ in range(20):
+            buf.add(steps(buf.stop, encoding))
+        per.update(buf.sample(32, selector=per, view=Window(4)).ids, np.arange(32))
+        assert_whole(reader.sample(64), encoding)
+    seconds = time.process_time() - began
+    buf.snapshot(buf.path.with_name(f"{encoding}-snapshot"))
+    assert reader.verify() == _CAPACITY
+    maps = len(Path("/proc/self/maps").read_text().splitlines())
+    return [seconds, maps, len(os.listdir("/proc/self/fd")), private_memory(), disk_use(buf.path)]
+
+
+def run(folder: Path, seed: int, count: int) -> str:
+    """Compares the median of the second tenth of the laps with that of the last."""
+    lines, tenth = [], max(2, count // 10)
+    for encoding in SCHEMAS:
+        with create(folder / encoding, encoding, capacity=_CAPACITY, split=_SPLIT, seed=seed) as buf:
+            with ReplayBuffer(buf.path, mode="r") as reader:
+                laps = np.array([_lap(buf, reader, encoding) for _ in range(count)])
+        early, late = np.median(laps[tenth : 2 * tenth], axis=0), np.median(laps[-tenth:], axis=0)
+        figures = [f"{name} {a:.4g} to {b:.4g}" for name, a, b in zip(_SLACK, early, late, strict=True)]
+        for figure, (factor, more), a, b in zip(figures, _SLACK.values(), early, late, strict=True):
+            assert b <= a * factor + more, f"{encoding}: {figure}"
+        lines.append(f"\n  {encoding}: {', '.join(figures)}")
+    return f"{count} laps in each encoding{''.join(lines)}"
