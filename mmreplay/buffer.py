@@ -17,10 +17,11 @@ from .batch import Batch
 from .errors import DamageError
 from .optional import require
 from .prefetch import Prefetcher, batches
+from .progress import bar
 from .sampling import episodes, gather
 from .sampling.draw import Selector, View
 from .sampling.steps import Steps
-from .schema import Array, Field, declare, flatten, whole_number
+from .schema import Array, Field, declare, end_names, flatten, whole_number
 from .seeds import Seeds
 from .store.layout import default_split
 from .store.locks import writers
@@ -68,10 +69,10 @@ class ReplayBuffer:
             raise ValueError(f"got seed={seed!r}, expected None or an integer of 0 or more")
         if split is not None and (split := whole_number(split, "split")) > MAX_SPLIT:
             raise ValueError(f"got split={split}, expected at most {MAX_SPLIT}")
-        if ends is not None:
-            ends = tuple(flatten(dict.fromkeys([ends] if isinstance(ends, str) else ends), paths=True))
         capacity = None if capacity is None else whole_number(capacity, "capacity")
-        self._store = store = Store(_absolute(path), mode, Meta(capacity, split, ends, declare(schema or {})))
+        self._store = store = Store(
+            _absolute(path), mode, Meta(capacity, split, end_names(ends), declare(schema or {}))
+        )
         self._finalizer = weakref.finalize(self, store.close)
         self._local = threading.local()
         # What the store has been through goes into the stream, so that a resumed run does not repeat its draws.
@@ -250,7 +251,7 @@ class ReplayBuffer:
         return Path(self._store.root)
 
     @property
-    def writers(self) -> int:
+    def num_writers(self) -> int:
         """How many handles, in all processes, have the store open to write."""
         return len(writers(self._store.root))
 
@@ -258,12 +259,13 @@ class ReplayBuffer:
     def closed(self) -> bool:
         return self._store.closed
 
-    def verify(self, progress: Callable[[int], object] | None = None) -> int:
+    def verify(self, *, progress: bool | None = False) -> int:
         """Check all live steps against their checksums, and return how many there were.
 
-        Raises a `DamageError` whose `damage` lists the ids at fault. `progress` is called with each further count.
+        Raises a `DamageError` whose `damage` lists the ids at fault. `progress=None` shows a bar on a terminal.
         """
-        count, damage = self._store.reader.verify(progress)
+        with bar("Checking", len(self), progress) as advance:
+            count, damage = self._store.reader.verify(advance)
         if damage:
             more = f"; and {len(damage) - 10} more" if len(damage) > 10 else ""
             raise DamageError(f"{self.path} is damaged: {'; '.join(map(str, damage[:10]))}{more}", damage)

@@ -183,6 +183,13 @@ def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
     return declared
 
 
+def end_names(ends: str | Iterable[str] | None) -> tuple[str, ...] | None:
+    """A user's `ends=`, checked."""
+    if ends is None:
+        return None
+    return tuple(flatten(dict.fromkeys([ends] if isinstance(ends, str) else ends), paths=True))
+
+
 def select(schema: Iterable[str], wanted: str | Iterable[str]) -> tuple[str, ...]:
     """The fields that `wanted` names. A group's name stands for all of the fields in it."""
     known = list(schema)

@@ -25,6 +25,13 @@ def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[st
     return {**step, **fields}
 
 
+def ended_by(block: Mapping[str, Any], ends: Sequence[str], count: int) -> Array:
+    ended = np.zeros(count, bool)
+    for name in ends:
+        np.logical_or(ended, block[name].reshape(count), out=ended)
+    return ended
+
+
 class _Streams:
     _appender: Appender
 
@@ -53,10 +60,8 @@ class _Streams:
     def _conform(self, leaves: Mapping[str, Any], count: int) -> tuple[dict[str, Any], Array]:
         if self._session is not self._store.session:
             self._bind(leaves, count)
-        block, ended = conform_steps(leaves, self._appender.layout.fields, count), np.zeros(count, bool)
-        for name in self._appender.meta.ends or ():
-            np.logical_or(ended, block[name].reshape(count), out=ended)
-        return block, ended
+        block = conform_steps(leaves, self._appender.layout.fields, count)
+        return block, ended_by(block, self._appender.meta.ends or (), count)
 
     def _end(self, streams: Sequence[Stream]) -> None:
         self._store.require_open()
@@ -65,16 +70,20 @@ class _Streams:
                 if stream.position:
                     self._appender.end_episode(stream)
 
+    def close(self) -> None:
+        """End the open episodes, as the end of a `with` block does. The buffer stays open."""
+        if not self._store.closed:
+            self._end(self._streams)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._store.closed:
-            self._end(self._streams)
+        self.close()
 
 
 class Writer(_Streams):
-    """One stream of episodes, from `ReplayBuffer.writer`. Leaving its `with` block ends the open episode."""
+    """One stream of episodes, from `ReplayBuffer.writer`."""
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> int:
         """Store one step, and return its id."""
@@ -122,24 +131,24 @@ class VectorWriter(_Streams):
             ids[picked] = np.arange(stored.start, stored.stop)
         return ids
 
-    def extend(self, steps: Mapping[str, Any], envs: npt.ArrayLike, *, last: npt.ArrayLike | None = None) -> range:
+    def extend(self, steps: Mapping[str, Any], envs: npt.ArrayLike, *, ended: npt.ArrayLike | None = None) -> range:
         """Store steps in any interleaving, and return their ids. `envs` has the number of each step's environment.
 
-        The mask `last` ends episodes where no flag does.
+        The mask `ended` ends episodes where no flag does.
         """
         session, leaves, owners = self._store.writing(), flatten(steps), as_ids(envs)
         count = count_steps(leaves)
         if owners.shape != (count,) or (count and not 0 <= owners.min() <= owners.max() < self._count):
             raise ValueError(f"got envs={owners!r:.60}, expected {count} numbers below {self._count}")
-        if last is not None and np.shape(last) != (count,):
-            raise ValueError(f"got last= of shape {np.shape(last)}, expected {count} bools")
+        if ended is not None and np.shape(ended) != (count,):
+            raise ValueError(f"got ended= of shape {np.shape(ended)}, expected {count} bools")
         if not count:
             return range(session.stop, session.stop)
-        block, ended = self._conform(leaves, count)
+        block, flagged = self._conform(leaves, count)
         streams = [self._streams[at] for at in (owners[:1] if (owners == owners[0]).all() else owners).tolist()]
-        ids = self._appender.extend(streams, block, ended if last is None else ended | np.asarray(last, bool))
-        for stream in dict.fromkeys(streams) if last is not None else ():
-            if not stream.position and not ended[stream.last - ids.start]:
+        ids = self._appender.extend(streams, block, flagged if ended is None else flagged | np.asarray(ended, bool))
+        for stream in dict.fromkeys(streams) if ended is not None else ():
+            if not stream.position and not flagged[stream.last - ids.start]:
                 self._appender.end_episode(stream)
         return ids
 

@@ -124,7 +124,7 @@ def _make(
         alike = capacity == "same" and not (recipe.schema or recipe.derive)
         options = {
             "capacity": first.capacity if capacity == "same" else capacity,
-            "split": split or (first.split if alike and first.stop else None),
+            "split": first.split if split is None and alike and first.stop else split,
             "ends": first.ends
             and [names.get(name, name) for name in first.ends if name in names or name in recipe.derive],
         }
@@ -157,8 +157,7 @@ def _require_alike(buffers: list[ReplayBuffer], recipe: _Recipe) -> None:
 
 def _pour(source: ReplayBuffer, target: ReplayBuffer, recipe: _Recipe, progress: bool | None) -> None:
     if recipe.salvage:
-        with bar("Checking", len(source), progress) as advance:
-            runs, table, target.attrs["salvage"] = survey(source, advance)
+        runs, table, target.attrs["salvage"] = survey(source, progress)
     else:
         start, table = source.start, source.episodes()
         runs = [range(start, 1 << 62)]
@@ -179,7 +178,7 @@ def _pour(source: ReplayBuffer, target: ReplayBuffer, recipe: _Recipe, progress:
             leaves = flatten(batch)
             steps = {new: leaves[name] for name, new in names.items()}
             steps.update({name: function(batch) for name, function in recipe.derive.items()})
-            stored = writer.extend(nest(steps), slots[rows], last=batch.ids == table["last_id"][rows])
+            stored = writer.extend(nest(steps), slots[rows], ended=batch.ids == table["last_id"][rows])
             Prioritized(target).update(stored, Prioritized(source).priorities(batch.ids))
             advance(len(stored))
 

@@ -6,14 +6,13 @@ import numpy as np
 
 from ..buffer import ReplayBuffer
 from ..errors import DamageError
-from ..progress import Advance
 from ..schema import Array, flatten
 
 _BLOCK = 1 << 16
 _NAMED = 1000
 
 
-def survey(buf: ReplayBuffer, advance: Advance) -> tuple[list[range], dict[str, Array], dict[str, Any]]:
+def survey(buf: ReplayBuffer, progress: bool | None) -> tuple[list[range], dict[str, Array], dict[str, Any]]:
     """The runs of sound ids, a table of the episodes that lie whole in them, and an account of the rest.
 
     Damaged steps cannot say whose they are. So an episode is also left out if no flag ends it, its writer is not seen
@@ -21,7 +20,7 @@ def survey(buf: ReplayBuffer, advance: Advance) -> tuple[list[range], dict[str, 
     """
     ids, damage = buf.ids, []
     try:
-        buf.verify(advance)
+        buf.verify(progress=progress)
     except DamageError as error:
         damage = error.damage
     sound, at = [], ids.start

@@ -54,7 +54,7 @@ def describe(buf: ReplayBuffer) -> dict[str, Any]:
         "capacity": buf.capacity,
         "split": buf.split,
         "ends": buf.ends,
-        "writers": buf.writers,
+        "writers": buf.num_writers,
         "bytes": _disk_use(buf.path),
         "fields": fields,
         "pools": pools,

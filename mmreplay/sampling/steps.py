@@ -9,7 +9,6 @@ import numpy as np
 from ..errors import NotLiveError
 from ..schema import Array, select
 from ..store.layout import EPISODE, LINKS, NEXT, POSITION, PREV
-from ..store.locks import writers
 from ..store.reader import Reader
 from ..values import as_ids
 
@@ -111,7 +110,7 @@ class Steps:
     def _is_open(self, ids: Array) -> Array:
         """Whether a living writer may yet go on from these steps."""
         hints = self._hints(ids)
-        return np.isin(-hints, list(writers(self._path))) | ((hints >= self.stop) & (hints <= self._reader.cursor()))
+        return np.isin(-hints, self._reader.tokens()) | ((hints >= self.stop) & (hints <= self._reader.cursor()))
 
     def _follow(self, ids: Array, length: int, across: bool, backward: bool = False) -> Array:
         """A lone writer or a vector of environments spaces its steps evenly, so guess that, and check in one read.

@@ -109,18 +109,14 @@ class Tree:
         if priorities.view(np.uint32).max() > _LARGEST_BITS:  # negative, huge or NaN: a power cut may garble any
             priorities = _sane(priorities)
         if not (0 < self._alpha < 1 and self._eps > 1e-30):
-            return self._masses(priorities)
+            return mass_of(priorities, self._alpha, self._eps)
         priorities += self._eps
         np.log(priorities, out=priorities)
         priorities *= self._alpha
         return np.exp(priorities, out=priorities).astype(float)
 
-    def _masses(self, priorities: Array) -> Array:
-        masses: Array = (priorities.astype(float) + self._eps) ** self._alpha
-        return masses
-
     def exact_masses(self, steps: Steps, ids: Array) -> Array:
-        return self._masses(_sane(steps._column(PRIORITY, ids)))
+        return mass_of(steps._column(PRIORITY, ids), self._alpha, self._eps)
 
     def propose(self, steps: Steps, count: int, rng: np.random.Generator) -> Array:
         """Up to `count` ids, each in proportion to its mass. Each level has its own random number."""
@@ -161,6 +157,11 @@ class Tree:
         lacking = waiting[2] - (np.count_nonzero(chains >= 0, axis=1) - 1)[which]
         may_grow = (across | (hints < 0) | (hints >= steps.stop))[which]
         return waiting[0, lacking <= 0], np.stack([waiting[0], lasts[which], lacking])[:, (lacking > 0) & may_grow]
+
+
+def mass_of(priorities: Array, alpha: float, eps: float) -> Array:
+    masses: Array = (_sane(priorities).astype(float) + eps) ** alpha
+    return masses
 
 
 def _sane(priorities: Array) -> Array:

@@ -64,6 +64,10 @@ class Reader:
         """Where the writers are by now, which may be past `stop`."""
         return self._words[STOP] if self._following else self.stop
 
+    def tokens(self) -> list[int]:
+        """Those of the living writers."""
+        return list(writers(self.path))
+
     def _move(self, stop: int) -> None:
         if not ORDERED and self._following:
             order_after_appends(self.path)

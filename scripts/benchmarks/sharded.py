@@ -40,7 +40,7 @@ def ahead(call: Any, count: int) -> None:
 
 
 def run(folder: Path) -> Iterator[Row]:
-    with offline.ray_cluster(folder, "a"), ShardedReplayBuffer(folder / "images", 1, 20_000) as buf:
+    with offline.ray_cluster(folder, "a"), ShardedReplayBuffer(folder / "images", capacity=20_000) as buf:
         images = make_images(1000)
         ray.cloudpickle.register_pickle_by_value(__import__(__name__, fromlist=["Bare"]))
         bare = ray.remote(Bare).remote()
@@ -74,7 +74,7 @@ def run(folder: Path) -> Iterator[Row]:
         calls = {"ours": lambda: (buf.extend(images), buf._own_writer().flush())}
         took = in_turns({**calls, "bare": lambda: ahead(partial(bare.take.remote, parcel), 8)}, 3)
         yield Row("one shard, writing 28 KB steps, each", took["ours"] / 1000, "a bare actor", took["bare"] / 1024)
-        with ShardedReplayBuffer(folder / "small", 1) as one, ShardedReplayBuffer(folder / "wide", 4, 400_000) as four:
+        with ShardedReplayBuffer(folder / "small") as one, ShardedReplayBuffer(folder / "wide", shards=4) as four:
             for target in (one, four):
                 target.extend(make_steps(400_000))
                 target.flush()

@@ -95,8 +95,9 @@ class Crew:
         try:
             self._work(*arguments)
         except Exception:
-            if not self.ledger.doomed[0]:  # on a disk that was shut down, anything may fail
-                raise
+            if self.ledger.doomed[0]:  # on a disk that was shut down, anything may fail
+                os._exit(0)
+            raise
 
     def _work(self, role: str, n: int, rng: np.random.Generator) -> None:
         ledger, encoding, path = self.ledger, self.encoding, self.folder / "store"

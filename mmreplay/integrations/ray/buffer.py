@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from ...prefetch import Prefetcher
 from ...prioritized import Prioritized
 from ...sampling.draw import View
 from ...sampling.gather import frozen
-from ...schema import Array, Field, declare, flatten, nest, whole_number
+from ...schema import Array, Field, declare, end_names, flatten, nest, whole_number
 from ...values import as_ids, conform_update
 from ...writer import merged
 from .calls import Cluster, on_node, this_node
@@ -29,7 +30,8 @@ from .sampler import SHIFT, Sampler, assemble
 from .shard import Query
 from .writer import ShardedVectorWriter, ShardedWriter
 
-_keepers: dict[str, Any] = {}  # Ray ends an actor when the handle that made it is dropped
+_PROCESS = secrets.token_hex(8)
+_keepers: list[Any] = []  # those that this process made, once for each open handle: Ray ends one that is dropped
 
 
 class ShardedReplayBuffer:
@@ -39,16 +41,16 @@ class ShardedReplayBuffer:
     go round the nodes that have `resource`, by default one on each. `capacity` is the total. `split`, `schema`, `ends`
     and `mode` are those of `ReplayBuffer`. `timeout` is how many seconds a call waits for a shard.
 
-    Pass the handle to tasks and actors as you like. The shards are served until all handles made by this constructor
-    are closed, or the process that made the first one ends.
+    Pass the handle to tasks and actors as you like. The shards belong to the first process that opens them. They are
+    served until it ends, or closes the handles that it constructed.
     """
 
     def __init__(
         self,
         root: str | os.PathLike[str],
+        *,
         shards: int | None = None,
         capacity: int | None = None,
-        *,
         split: int | None = None,
         schema: Mapping[str, Any] | None = None,
         ends: Names = None,
@@ -67,20 +69,20 @@ class ShardedReplayBuffer:
             raise ValueError(f"got timeout={timeout}, expected a number of seconds above 0")
         capacity = None if capacity is None else whole_number(capacity, "capacity")
         entropy = None if seed is None else whole_number(seed, "seed", 0)
-        options = {"split": split, "schema": declare(schema or {}), "ends": frozen(ends)}
+        options = {"split": split, "schema": declare(schema or {}), "ends": end_names(ends)}
         if not ray.is_initialized():
             raise RuntimeError("Ray is not running here: call ray.init() first, to say which cluster has the shards")
         root = os.path.normpath(root) if root[0] in "~$" else os.path.abspath(root)
         named = {"name": root, "namespace": "mmreplay", "get_if_exists": True, "max_restarts": -1}
-        keeper = on_node(Keeper, this_node(), **named).remote(root)
+        keeper = on_node(Keeper, this_node(), **named).remote(root, _PROCESS)
         starting = Cluster(root, keeper, [], 4 * START_SECONDS)
+        if starting.ask_keeper("owner") == _PROCESS:
+            _keepers.append(keeper)
         try:
-            family, actors, taken, users = starting.ask_keeper("open", shards, capacity, mode, resource, options)
+            family, actors, taken = starting.ask_keeper("open", shards, capacity, mode, resource, options)
         except BaseException:
-            _release(starting, 0)
+            _release(starting)
             raise
-        if users == 1:
-            _keepers[root] = keeper
         self._attach(Cluster(root, keeper, actors, timeout), family)
         self._rng, self._opened = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(taken,))), True
 
@@ -119,6 +121,11 @@ class ShardedReplayBuffer:
         self._local.writer = writer
         return writer
 
+    def _catch_up(self) -> None:
+        """What this thread has added counts in what it reads next."""
+        if writer := getattr(self._local, "writer", None):
+            writer.flush()
+
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Through this thread's own writer, as are `extend` and `end_episode`."""
         self._own_writer().add(step, **fields)
@@ -152,6 +159,7 @@ class ShardedReplayBuffer:
         copy: bool = True,
     ) -> Batch:
         """As `ReplayBuffer.sample`, from the shards that answer. With `copy=False` the arrays may be read-only."""
+        self._catch_up()
         return self._request(batch_size, replace, fields, selector, view, rng, copy)()
 
     def _request(
@@ -178,6 +186,9 @@ class ShardedReplayBuffer:
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
     ) -> Prefetcher[Batch]:
         """As `ReplayBuffer.batches`. Another `prefetch` batches are under way at the shards."""
+        if unknown := options.keys() - {"replace", "fields", "selector", "view", "rng", "copy"}:
+            raise TypeError(f"got {sorted(unknown)}, expected options of sample()")
+        self._catch_up()
         requests: collections.deque[Callable[[], Batch]] = collections.deque()
 
         def make() -> Batch:
@@ -247,6 +258,7 @@ class ShardedReplayBuffer:
     # What is there
 
     def __len__(self) -> int:
+        self._catch_up()
         return sum(map(len, self._cluster.ask_present(lambda _, actor: actor.ids.remote()).values()))
 
     @property
@@ -291,7 +303,7 @@ class ShardedReplayBuffer:
             if not ray.is_initialized():
                 return
             if self._opened:
-                stack.callback(_release, self._handle, 1)
+                stack.callback(_release, self._handle)
                 stack.callback(self._handle.ask_present, lambda _, actor: actor.flush.remote())
             for writer in list(self._writers):
                 stack.callback(writer.close)
@@ -303,8 +315,10 @@ class ShardedReplayBuffer:
         self.close()
 
 
-def _release(cluster: Cluster, users: int) -> None:
-    with contextlib.suppress(ReplayError):
-        if cluster.ask_keeper("release", users):
+def _release(cluster: Cluster) -> None:
+    if cluster.keeper in _keepers:
+        _keepers.remove(cluster.keeper)
+        if cluster.keeper not in _keepers:
+            with contextlib.suppress(ReplayError):
+                cluster.ask_keeper("close")
             ray.kill(cluster.keeper)
-            _keepers.pop(cluster.root, None)

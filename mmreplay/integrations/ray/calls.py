@@ -114,6 +114,7 @@ class Cluster:
                 self.away[shard] = result
             else:
                 results[shard] = result
+                self.away.pop(shard, None)
         return results
 
     def ask_present(self, call: Callable[[int, Any], Any]) -> dict[int, Any]:

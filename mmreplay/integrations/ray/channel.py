@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...ordered import row_bytes
-from ...schema import Array, Field
+from ...schema import Array
 from ...store.live import random_word
+from ...store.meta import Meta
 from .calls import Away, Cluster, answer
 from .shard import Parcel
 
@@ -19,16 +20,16 @@ _PARCEL_BYTES = 4 << 20
 class Channel:
     """Gathers steps into parcels, and keeps each until the shard has acknowledged it."""
 
-    def __init__(self, cluster: Cluster, shard: int, schema: dict[str, Field], streams: int, size: int) -> None:
-        self._cluster, self._shard, self._schema, self._streams = cluster, shard, schema, streams
-        self._size = max(1, min(size, _PARCEL_BYTES // sum(map(row_bytes, schema.values()))))
+    def __init__(self, cluster: Cluster, shard: int, layout: Meta, streams: int, size: int) -> None:
+        self._cluster, self._shard, self._schema, self._streams = cluster, shard, layout.fields, streams
+        self._size = max(1, min(size, _PARCEL_BYTES // sum(map(row_bytes, self._schema.values()))))
         self._name = random_word()
         self.taken = self.stored = 0
         self.in_flight: collections.deque[tuple[Parcel, Any]] = collections.deque()
         self._cut: set[int] = set()
         self._cut_sent = True
         self._begin()
-        cluster.ask_each([shard], lambda _, actor: actor.join.remote(self._name, schema))
+        cluster.ask_each([shard], lambda _, actor: actor.join.remote(self._name, layout))
 
     def _begin(self) -> None:
         size, self._held = self._size, 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ...buffer import ReplayBuffer
 from ...errors import NotAStoreError, StoreNotFoundError
 from ...store import files
+from ...store.meta import Meta
 
 NOTE = "shard"
 _MANIFEST = "shards.json"
@@ -25,12 +26,13 @@ class Family(NamedTuple):
 
 
 class Found(NamedTuple):
-    """A shard. Nodes that share a filesystem see the same `inode`."""
+    """A shard. Nodes that share a filesystem see the same `inode` and `stop`."""
 
     family: Family
     shard: int
     inode: int
     stop: int
+    meta: Meta
 
 
 def local_root(root: str) -> str:
@@ -59,14 +61,14 @@ def survey(root: str) -> tuple[Family | None, list[Found]]:
     for path in (f"{folder}/{name}" for name in names if re.fullmatch(r"shard-\d+", name)):
         try:
             with ReplayBuffer(path, mode="r") as buf:
-                note, stop = buf.attrs.get(NOTE), buf.stop
+                meta, _, stop = buf._state()
         except StoreNotFoundError:
             continue
-        if not note and not stop:  # its creation was cut off
+        if not (note := meta.attrs.get(NOTE)) and not stop:  # its creation was cut off
             continue
         if not isinstance(note, dict) or path != shard_path(root, note.get("index", -1)):
             raise NotAStoreError(f"{path} has the note {NOTE}={note!r:.100}, expected that of this shard")
-        found.append(Found(_family(note, path), note["index"], os.stat(path).st_ino, stop))
+        found.append(Found(_family(note, path), note["index"], os.stat(path).st_ino, stop, meta))
     manifest = files.read(f"{folder}/{_MANIFEST}")
     return None if manifest is None else _family(manifest, f"{folder}/{_MANIFEST}"), found
 

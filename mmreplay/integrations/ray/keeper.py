@@ -12,6 +12,7 @@ from ...errors import NotAStoreError, ReplayError, SchemaError, StoreExistsError
 from ...schema import Field
 from ...store.layout import fix
 from ...store.meta import Meta
+from ...store.opening import agree
 from . import disks
 from .calls import Away, ShardUnavailableError, answer, on_node, this_node
 from .disks import Family, Found
@@ -23,6 +24,9 @@ _SEARCH_SECONDS = 1
 _PING_SECONDS = 2
 _LAP = 1_000_000  # without a capacity
 _LEASE = 10_000
+
+Places = dict[int, list[tuple[str, Found]]]
+"""For each shard, the nodes that see it."""
 
 
 def _nodes(resource: str | None = None) -> list[str]:
@@ -44,25 +48,28 @@ class Keeper:
     """All that it knows is on the disks, so it starts again from them if it is killed."""
 
     _family: Family
+    _meta: Meta
 
-    def __init__(self, root: str) -> None:
-        self._root, self._users, self._mutex = root, 0, threading.Lock()
+    def __init__(self, root: str, owner: str) -> None:
+        self._root, self._owner, self._mutex = root, owner, threading.Lock()
         self._actors: list[Any] = []
-        self._layout: Meta | None = None
+        self._closed = False
 
     def _resume(self) -> None:
         """If a handle calls before any `open`, this is a restart."""
         if not self._actors:
             family, places, _ = self._search()
-            if family is None:
+            if family is None or not places:
                 raise StoreNotFoundError(f"no living node has the buffer at {self._root} any more")
-            self._users = 1
             self._serve(family, places)
+
+    def owner(self) -> str:
+        return self._owner
 
     def open(
         self, shards: int | None, capacity: int | None, mode: str, resource: str, options: dict[str, Any]
-    ) -> tuple[Family, list[Any], int, int]:
-        """Returns the family, its actors, how many steps it has taken, and how many handles have it open."""
+    ) -> tuple[Family, list[Any], int]:
+        """Returns the family, its actors, and how many steps it has taken."""
         family, places, used = (self._family, {}, True) if self._actors else self._search()
         if family and used:
             if mode == "x":
@@ -73,7 +80,8 @@ class Keeper:
         elif mode == "r+":
             raise StoreNotFoundError(f'no node has a buffer at {self._root}, and mode="r+" does not create one')
         else:
-            family, places = self._create(shards, capacity, resource, options, places)
+            family = self._create(shards, capacity, resource, options, places)
+            places = self._search()[1]
         if not self._actors:
             if missing := sorted(set(range(family.shards)) - places.keys()):
                 raise StoreNotFoundError(
@@ -81,14 +89,15 @@ class Keeper:
                     f"{len(_nodes())} living nodes: start their nodes, or copy their folders to one"
                 )
             self._serve(family, places)
-        _results([state.agree.remote(options) for state in self.states() if not isinstance(state, Away)])
-        self._leave_manifests()
-        self._users += 1
-        return family, self._actors, sum(self._loads), self._users
+            _results([actor.ids.remote() for actor in self._actors])
+            self._leave_manifests()
+        wanted = Meta(None, options["split"], options["ends"], options["schema"])
+        self._meta = agree(self._root, self._meta, wanted)
+        return family, self._actors, sum(self._loads)
 
-    def _search(self) -> tuple[Family | None, dict[int, list[tuple[str, Found]]], bool]:
-        """The family, the nodes that see each shard, and whether the creation was ever completed."""
-        nodes, places = _nodes(), dict[int, list[tuple[str, Found]]]()
+    def _search(self) -> tuple[Family | None, Places, bool]:
+        """The family, where its shards are, and whether the creation was ever completed."""
+        nodes, places = _nodes(), Places()
         surveys = _results([on_node(disks.survey, node).remote(self._root) for node in nodes])
         families = {manifest for manifest, _ in surveys if manifest}
         used = bool(families)
@@ -99,10 +108,6 @@ class Keeper:
                 places.setdefault(found.shard, []).append((node, found))
         if used and len(families) > 1:
             raise NotAStoreError(f"the nodes hold different buffers at {self._root}: {sorted(map(tuple, families))}")
-        for shard, seen in places.items():
-            if len({found.inode for _, found in seen}) > 1:
-                nodes = [node for node, _ in seen]
-                raise NotAStoreError(f"shard {shard} of {self._root} has copies on the nodes {nodes}, expected one")
         return next(iter(families), None), places, used
 
     def _create(
@@ -111,8 +116,8 @@ class Keeper:
         capacity: int | None,
         resource: str,
         options: dict[str, Any],
-        begun: dict[int, list[tuple[str, Found]]],
-    ) -> tuple[Family, dict[int, list[tuple[str, Found]]]]:
+        begun: Places,
+    ) -> Family:
         if not (nodes := _nodes(resource)):
             raise ValueError(f"got resource={resource!r}, which no living node has")
         family = Family(secrets.token_hex(8), shards or len(nodes), capacity)
@@ -120,14 +125,17 @@ class Keeper:
             raise ValueError(f"got capacity={capacity}, expected at least one step for each of {family.shards} shards")
         homes = [begun[k][0][0] if k in begun else nodes[k % len(nodes)] for k in range(family.shards)]
         _results([on_node(disks.create, node).remote(self._root, family, k, options) for k, node in enumerate(homes)])
-        return family, {k: [(node, Found(family, k, 0, 0))] for k, node in enumerate(homes)}
+        return family
 
     def _leave_manifests(self) -> None:
         for call in [on_node(disks.leave_manifest, node).remote(self._root, self._family) for node in _nodes()]:
             with contextlib.suppress(OSError, ValueError):  # a node without shards need not have the folder
                 answer(call, time.monotonic() + START_SECONDS)
 
-    def _serve(self, family: Family, places: dict[int, list[tuple[str, Found]]]) -> None:
+    def _serve(self, family: Family, places: Places) -> None:
+        for seen in places.values():
+            self._require_one(seen)
+        self._meta = max((seen[0][1].meta for seen in places.values()), key=lambda meta: meta.fixed)
         self._family, self._loads = family, [0] * family.shards
         self._homes, self._actors = [""] * family.shards, [None] * family.shards
         self._away = {k: Away("it is on no living node", True) for k in range(family.shards) if k not in places}
@@ -135,7 +143,13 @@ class Keeper:
             self._start(shard, places[shard])
         threading.Thread(target=self._watch, daemon=True).start()
 
+    def _require_one(self, seen: list[tuple[str, Found]]) -> None:
+        if len({(found.inode, found.stop) for _, found in seen}) > 1:
+            shard, nodes = seen[0][1].shard, [node for node, _ in seen]
+            raise NotAStoreError(f"shard {shard} of {self._root} has copies on the nodes {nodes}, expected one")
+
     def _start(self, shard: int, seen: list[tuple[str, Found]]) -> None:
+        self._require_one(seen)
         node, found = min(seen, key=lambda place: self._homes.count(place[0]))
         self._homes[shard], self._loads[shard] = node, found.stop
         self._actors[shard] = on_node(Shard, node, max_restarts=-1).remote(self._root, self._family, shard)
@@ -155,7 +169,7 @@ class Keeper:
                 if (dead := [k for k, why in self._away.items() if why.for_good]) and time.monotonic() > search_at:
                     family, places, _ = self._search()
                     with self._mutex:
-                        for shard in places.keys() & dead if family == self._family and self._users else ():
+                        for shard in places.keys() & dead if family == self._family and not self._closed else ():
                             self._start(shard, places[shard])
                     search_at = time.monotonic() + _SEARCH_SECONDS
             time.sleep(_WATCH_SECONDS)
@@ -171,14 +185,10 @@ class Keeper:
 
     def layout(self, proposal: dict[str, Field] | None) -> Meta:
         """The schema, and the fields that end episodes. The first proposal fixes them for all shards."""
-        if self._layout is None:
-            if not (present := [state for state in self.states() if not isinstance(state, Away)]):
-                raise ShardUnavailableError(f"all shards of {self._root} are away")
-            meta: Meta = max(_results([actor.layout.remote() for actor in present]), key=lambda one: one.fixed)
-            if not meta.fixed and proposal is None:
-                return meta
-            self._layout = meta if meta.fixed else fix(meta, proposal or {})
-        return self._layout
+        self._resume()
+        if proposal and not self._meta.fixed:
+            self._meta = fix(self._meta, proposal)
+        return self._meta
 
     def lease(self, node: str, spent: dict[int, int], shunned: list[int]) -> tuple[int, Any, int] | None:
         """Where a writer on `node` is to begin its episodes: a shard, its actor, and for how many steps.
@@ -203,13 +213,10 @@ class Keeper:
         for shard, steps in spent.items():
             self._loads[shard] = max(0, self._loads[shard] + steps)
 
-    def release(self, users: int) -> bool:
-        """Returns whether the last user has gone, and the stores are closed."""
+    def close(self) -> None:
         with self._mutex:
-            self._users -= users
-        if self._users <= 0 and self._actors:
-            deadline = time.monotonic() + START_SECONDS
-            for call in [state.close.remote() for state in self.states() if not isinstance(state, Away)]:
-                with contextlib.suppress(ReplayError, OSError):  # the caller's flush has raised that already
-                    answer(call, deadline)
-        return self._users <= 0
+            self._closed = True
+        deadline = time.monotonic() + 5 * _PING_SECONDS
+        for call in [actor.close.remote() for k, actor in enumerate(self._actors) if k not in self._away]:
+            with contextlib.suppress(ReplayError, OSError):  # the caller's flush has raised that already
+                answer(call, deadline)

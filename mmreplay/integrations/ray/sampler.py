@@ -73,7 +73,8 @@ class Sampler:
         cluster, (shares, calls) = self._cluster, request
         deadline, tries = cluster.deadline(), 0
         while True:
-            answers: dict[int, Answer] = cluster.collect(calls, deadline)
+            awaited = {shard: call for shard, call in calls.items() if shard not in cluster.away}
+            answers: dict[int, Answer] = cluster.collect(awaited, deadline)
             if answers:
                 others = list(self._known.items())[-15:]
                 self._known = {**dict(others), _key(query): {k: Answer(*one[:2]) for k, one in answers.items()}}

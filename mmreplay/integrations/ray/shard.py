@@ -9,14 +9,16 @@ from ray import cloudpickle
 
 from ...batch import Batch
 from ...buffer import ReplayBuffer
-from ...errors import NotEnoughStepsError, NotLiveError, StoreNotFoundError
+from ...errors import NotEnoughStepsError, StoreNotFoundError
 from ...prioritized import Prioritized
 from ...sampling.draw import View
 from ...sampling.steps import Steps
-from ...schema import Array, Field, flatten, nest
+from ...sampling.tree import mass_of
+from ...schema import Array, flatten, nest
 from ...store.meta import Meta
 from ...writer import VectorWriter
 from . import disks
+from .calls import ShardUnavailableError
 from .journal import Journal
 
 _PROBES = 8192
@@ -66,8 +68,7 @@ class _Fits(NamedTuple):
 
 
 def _masses(per: Prioritized, ids: Array | range) -> Array:
-    masses: Array = (per.priorities(ids).astype(float) + per.eps) ** per.alpha
-    return masses
+    return mass_of(per.priorities(ids), per.alpha, per.eps)
 
 
 class Shard:
@@ -88,22 +89,15 @@ class Shard:
     def status(self) -> dict[str, Any]:
         return {"path": self._path, "pid": os.getpid(), "ids": self._buf.ids}
 
-    def layout(self) -> Meta:
-        return Meta(ends=self._buf.ends, fields=self._buf.schema, fixed=self._buf.stop > 0)
-
-    def agree(self, options: dict[str, Any]) -> None:
-        """Raises as `ReplayBuffer` does. Before the first step, it declares."""
-        ReplayBuffer(self._path, mode="r+", **options).close()
-
-    def join(self, writer: int, schema: dict[str, Field]) -> None:
-        if not self._buf.stop:
-            self.agree({"schema": schema})
+    def join(self, writer: int, layout: Meta) -> None:
+        if not self._buf.stop:  # declare what the keeper has fixed for all shards
+            ReplayBuffer(self._path, split=layout.split, schema=layout.fields, ends=layout.ends, mode="r+").close()
         self._journal.join(writer)
 
     def append(self, writer: int, streams: int, parcel: Parcel) -> int:
         """Store what is new in `parcel`, unless an earlier one is lacking. Returns the writer's count of steps."""
         if (count := self._journal.counts.get(writer)) is None:
-            raise NotLiveError(f"the host of {self._path} has restarted, and may have lost steps since the last flush")
+            raise ShardUnavailableError(f"the host of {self._path} has restarted, and may have lost unflushed steps")
         if (target := self._writers.get(writer)) is None:
             target = self._writers[writer] = self._buf.vector_writer(streams)
         if parcel.offset == count and parcel.cut:
@@ -112,7 +106,7 @@ class Shard:
             steps, stop = nest({name: rows[done:] for name, rows in parcel.steps.items()}), self._buf.stop
             self._journal.announce(writer, stop, len(parcel.envs) - done)
             try:
-                target.extend(steps, parcel.envs[done:], last=parcel.last[done:])
+                target.extend(steps, parcel.envs[done:], ended=parcel.last[done:])
             finally:
                 self._journal.record(writer, count + min(self._buf.stop - stop, len(parcel.envs) - done))
         return self._journal.counts[writer]
@@ -129,7 +123,8 @@ class Shard:
         mass: float = per.total_mass() if per else len(buf)
         try:
             if mass and hasattr(query.view, "fits") and not self._alone:
-                mass *= self._fraction(query, per, mass)
+                whole, mass = mass, 0  # and so it stays, if the view fits nowhere
+                mass = whole * self._fraction(query, per, whole)
             if not count:
                 return Answer(mass, len(buf))
             # Ray has copied the last batch away by now, and filling it again is quicker than fresh memory.
@@ -138,7 +133,7 @@ class Shard:
             options: dict[str, Any] = {"replace": query.replace, "fields": query.fields, "view": query.view}
             batch = buf.sample(count, selector=per, out=out, rng=rng, **options)
         except NotEnoughStepsError as error:
-            return Answer(mass if count else 0, len(buf), refusal=str(error))
+            return Answer(mass, len(buf), refusal=str(error))
         self._spare = key, batch
         masses = _masses(per, batch.ids) if per else None
         return Answer(mass, len(buf), (flatten(batch), batch.extras()), masses)

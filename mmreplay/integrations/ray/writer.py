@@ -17,8 +17,9 @@ import ray
 from ...errors import ClosedError, ReplayError
 from ...packing import Packer, packer
 from ...schema import Array, Field, flatten, whole_number
+from ...store.meta import Meta
 from ...values import check_names, conform, count_steps, encode_text, infer
-from ...writer import merged, pick_envs, pick_steps
+from ...writer import ended_by, merged, pick_envs, pick_steps
 from .calls import Away, Cluster, ShardWarning, this_node
 from .channel import Channel
 
@@ -45,14 +46,17 @@ class _Streams:
     def __init__(self, cluster: Cluster, count: int, batch_steps: int, max_in_flight: int) -> None:
         self._size, self._most = whole_number(batch_steps, "batch_steps"), whole_number(max_in_flight, "max_in_flight")
         self._cluster, self._count, self._mutex = cluster, count, threading.RLock()
-        self._schema: dict[str, Field] = {}
+        self._layout = Meta()
+        self._error: BaseException | None = None  # met while the caller was away, and kept for its next call
         self._channels: dict[int, Channel] = {}
         self._homes = [-1] * count  # the shard of each environment's open episode
         self._shard, self._spent = -1, collections.Counter[int]()  # where episodes begin; steps beyond the leases
         self._shunned: dict[int, float] = {}
         self._stored = self._in_doubt = 0
         self._due, self.closed = time.monotonic() + _SEND_SECONDS, False
+        self._taken = 0
         self._all.add(self)
+        threading.Thread(target=_tend_idle, args=[weakref.ref(self)], name="mmreplay-writer", daemon=True).start()
 
     @property
     def stored(self) -> int:
@@ -64,19 +68,30 @@ class _Streams:
         """How many steps were given up after an error. Each of them is stored once or not at all."""
         return self._in_doubt
 
-    def _conform(self, leaves: Mapping[str, Any], leading: tuple[int, ...]) -> tuple[dict[str, Array], Array]:
+    def _require_open(self) -> None:
         if self.closed:
             raise ClosedError(f"this writer to {self._cluster.root} is closed")
-        if not self._schema:
+
+    def _raise_kept(self) -> None:
+        if error := self._error:
+            self._error = None
+            raise error
+
+    def _conform(self, leaves: Mapping[str, Any], leading: tuple[int, ...]) -> tuple[dict[str, Array], Array]:
+        self._require_open()
+        if not self._layout.fixed:
             if not (layout := self._cluster.ask_keeper("layout", None)).fixed:
                 _conformed(leaves, proposal := infer(leaves, layout.fields, len(leading)), leading)
                 layout = self._cluster.ask_keeper("layout", proposal)
-            self._ends, self._schema = layout.ends, layout.fields
-        steps = _conformed(leaves, self._schema, leading)
-        ended = np.zeros(leading or 1, bool)
-        for name in self._ends:
-            np.logical_or(ended, steps[name].reshape(len(ended)), out=ended)
-        return steps, ended
+            self._layout = layout
+        steps = _conformed(leaves, self._layout.fields, leading)
+        return steps, ended_by(steps, self._layout.ends or (), leading[0] if leading else 1)
+
+    def _abandon(self, envs: list[int], lost: int, error: BaseException) -> None:
+        """A call failed with steps still to take, so its episodes would go on after a gap."""
+        self._cut(envs)
+        self._in_doubt += lost
+        error.add_note(f"{lost} steps of this call were not taken, and their episodes have ended.")
 
     def _home(self, env: int) -> int:
         if self._homes[env] < 0:
@@ -99,7 +114,7 @@ class _Streams:
         self._spent[shard] = -steps
         if shard not in self._channels:
             with self._guard(shard):
-                self._channels[shard] = Channel(cluster, shard, self._schema, self._count, self._size)
+                self._channels[shard] = Channel(cluster, shard, self._layout, self._count, self._size)
         self._shard = shard
 
     @contextlib.contextmanager
@@ -126,6 +141,7 @@ class _Streams:
             channel.put(steps, slice(some.start, some.stop) if isinstance(some, range) else some, envs[some])
             at += len(some)
             self._spent[shard] += len(some)
+            self._taken += len(some)
 
     def _send(self, channel: Channel) -> None:
         deadline = self._cluster.deadline()
@@ -139,6 +155,7 @@ class _Streams:
 
     def _tend(self) -> None:
         """Send full parcels. Now and then, see the earlier ones acknowledged, and send those that are not full."""
+        self._raise_kept()
         if late := time.monotonic() > self._due:
             self._await_all()
             self._due = time.monotonic() + _SEND_SECONDS
@@ -152,7 +169,7 @@ class _Streams:
             while channel.in_flight:
                 self._await(shard, deadline)
 
-    def _end(self, envs: list[int]) -> None:
+    def _cut(self, envs: list[int]) -> None:
         with self._mutex:
             for env in envs:
                 if self._homes[env] >= 0:
@@ -162,24 +179,34 @@ class _Streams:
     def flush(self) -> None:
         """Wait until every step is acknowledged: it can be sampled, and it survives a kill of its shard."""
         with self._mutex:
-            for channel in list(self._channels.values()):
-                if channel.unsent:
-                    self._send(channel)
-            self._await_all()
+            if not self.closed:
+                self._raise_kept()
+                self._drain()
+
+    def _drain(self) -> None:
+        for channel in list(self._channels.values()):
+            if channel.unsent:
+                self._send(channel)
+        self._await_all()
 
     def close(self) -> None:
         """Flush, and end the open episodes. It also happens when the writer is dropped, and at exit."""
         with self._mutex:
-            if not self.closed:
-                self.closed = True
+            if self.closed:
+                return
+            self.closed, errors = True, [self._error] if self._error else []
+            for _ in range(len(self._channels)):  # a shard that fails must not cost the others their steps
                 try:
-                    self.flush()
-                finally:
-                    self.flush()  # a shard that failed must not cost the others their steps
-                    deadline, self._stored = self._cluster.deadline(), self.stored
-                    while self._channels:
-                        self._channels.popitem()[1].leave(deadline)
-                    self._cluster.keeper.settle.remote(dict(self._spent))
+                    self._drain()
+                    break
+                except (ReplayError, OSError) as error:
+                    errors.append(error)
+            deadline, self._stored = self._cluster.deadline(), self.stored
+            while self._channels:
+                self._channels.popitem()[1].leave(deadline)
+            self._cluster.keeper.settle.remote(dict(self._spent))
+            if errors:
+                raise errors[0]
 
     def __enter__(self) -> Self:
         return self
@@ -202,6 +229,21 @@ class _Streams:
         return type(self), (self._cluster, self._count, self._size, self._most)
 
 
+def _tend_idle(reference: "weakref.ref[_Streams]") -> None:
+    """A writer that is not being called must not sit on its steps."""
+    while True:
+        time.sleep(_SEND_SECONDS / 2)
+        if (writer := reference()) is None or writer.closed or not ray.is_initialized():
+            return
+        with writer._mutex:
+            try:
+                if not writer.closed:
+                    writer._tend()
+            except Exception as error:
+                writer._error = error.with_traceback(None)
+        del writer
+
+
 @atexit.register
 def _close_all() -> None:
     for writer in list(_Streams._all):
@@ -216,19 +258,22 @@ class ShardedWriter(_Streams):
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         if self._pack is None or self.closed:
             self._write(*self._conform(flatten(merged(step, fields)), ()))
-            if self._pack is None and not any(field.text for field in self._schema.values()):
-                self._pack = packer(self._schema, self._ends)
+            if self._pack is None and not any(field.text for field in self._layout.fields.values()):
+                self._pack = packer(self._layout.fields, self._layout.ends or ())
             return
         rows, ended = self._pack(merged(step, fields))
         with self._mutex:
-            shard = self._home(0)
-            channel = self._channels[shard]
-            if not channel.room:
-                self._send(channel)
-            channel.put_packed(rows)
+            try:
+                shard = self._home(0)
+                if not (channel := self._channels[shard]).room:
+                    self._send(channel)
+                channel.put_packed(rows)
+            except BaseException as error:
+                self._abandon([0], 1, error)
+                raise
             self._spent[shard] += 1
             self._homes[0] = -1 if ended else shard
-            if not channel.room or time.monotonic() > self._due:
+            if not channel.room or self._error or time.monotonic() > self._due:
                 self._tend()
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
@@ -238,16 +283,22 @@ class ShardedWriter(_Streams):
     def _write(self, steps: dict[str, Array], ended: Array) -> None:
         with self._mutex:
             lo, count, stops, envs = 0, len(ended), ended.nonzero()[0] + 1, np.zeros(len(ended), np.int32)
-            while lo < count:  # as far as the first end of an episode after the lease has run out
-                shard = self._home(0)
-                at = stops.searchsorted(lo + max(1, -self._spent[shard]))
-                hi = int(stops[at]) if at < len(stops) else count
-                self._put(shard, steps, range(lo, hi), envs)
-                self._homes[0], lo = -1 if ended[hi - 1] else shard, hi
+            goal = self._taken + count
+            try:
+                while lo < count:  # as far as the first end of an episode after the lease has run out
+                    shard = self._home(0)
+                    at = stops.searchsorted(lo + max(1, -self._spent[shard]))
+                    hi = int(stops[at]) if at < len(stops) else count
+                    self._put(shard, steps, range(lo, hi), envs)
+                    self._homes[0], lo = -1 if ended[hi - 1] else shard, hi
+            except BaseException as error:
+                self._abandon([0], goal - self._taken, error)
+                raise
             self._tend()
 
     def end_episode(self) -> None:
-        self._end([0])
+        self._require_open()
+        self._cut([0])
 
 
 class ShardedVectorWriter(_Streams):
@@ -261,12 +312,18 @@ class ShardedVectorWriter(_Streams):
             return
         block, ended = self._conform(leaves, (len(picked),))
         with self._mutex:
-            homes, envs = np.array([self._home(env) for env in picked]), np.array(picked)
-            for shard in set(homes.tolist()):
-                self._put(shard, block, np.flatnonzero(homes == shard), envs)
+            goal = self._taken + len(picked)
+            try:
+                homes, envs = np.array([self._home(env) for env in picked]), np.array(picked)
+                for shard in set(homes.tolist()):
+                    self._put(shard, block, np.flatnonzero(homes == shard), envs)
+            except BaseException as error:
+                self._abandon(picked, goal - self._taken, error)
+                raise
             for env in envs[ended].tolist():
                 self._homes[env] = -1
             self._tend()
 
     def end_episode(self, where: npt.ArrayLike | None = None) -> None:
-        self._end(pick_envs(where, self._count))
+        self._require_open()
+        self._cut(pick_envs(where, self._count))

@@ -115,7 +115,7 @@ def sampling(folder):
     with pytest.raises(StoreExistsError):
         ShardedReplayBuffer("$DISK/s", mode="x")
     with pytest.raises(SchemaError, match="shards=3"):
-        ShardedReplayBuffer("$DISK/s", 3)
+        ShardedReplayBuffer("$DISK/s", shards=3)
     with ShardedReplayBuffer("$DISK/s") as second:
         buf.close()
         assert (second.capacity, len(second)) == (1000, 41)
@@ -127,7 +127,7 @@ def sampling(folder):
 
 def writing(folder):
     root = folder / "shared/w"  # which both nodes see
-    with ShardedReplayBuffer(root, 3, 300, schema={"value": Field(mutable=True)}) as buf:
+    with ShardedReplayBuffer(root, shards=3, capacity=300, schema={"value": Field(mutable=True)}) as buf:
         with pytest.raises(SchemaError, match="'done' ends episodes"):
             buf.add(value=0.0, done=[1, 2])
         value = np.zeros(())
@@ -162,12 +162,36 @@ def writing(folder):
         assert again.shards == 3 and len(again) > 280
 
 
+def beginnings():
+    with ShardedReplayBuffer("$DISK/b", capacity=40) as buf:
+        buf.extend(n=range(10))
+        assert buf.wait(10, 0) == 10  # a thread reads its own writes
+        with pytest.raises(SchemaError, match="'n'"):
+            ShardedReplayBuffer("$DISK/b", schema={"n": Field(dtype="float32")})
+
+        @ray.remote(resources={"b": 1})
+        def captured():  # Ray keeps the function, so this handle is never dropped
+            buf.extend(n=range(100, 120))
+
+        ray.get(captured.remote())
+        assert buf.wait(30, 30) == 30 and set(buf.sample(999, view=Window(8))["n"][:, 0] >= 100) == {False, True}
+        with buf.writer() as writer:
+            writer._shunned[1] = np.inf
+            for n in range(20):  # these push the only long episode out of shard 0
+                writer.extend(n=[n])
+                writer.end_episode()
+        assert buf.sample(99, view=Window(8))["n"].min() >= 100
+        with pytest.raises(ClosedError):
+            writer.end_episode()
+
+
 def test_sampling_and_writing(tmp_path):
     with pytest.raises(RuntimeError, match="ray.init"):
         ShardedReplayBuffer(tmp_path)
     with offline.ray_cluster(tmp_path, "a", "b"):
         sampling(tmp_path)
         writing(tmp_path)
+        beginnings()
 
 
 def act(buf, first, stop_file):
@@ -205,10 +229,12 @@ class Actor:
 
 
 def lose_a_node(buf, cluster):
-    writer = buf.writer()
-    writer._shunned[0] = time.monotonic() + 1  # so that it begins on the other node
-    writer.add(steps(0))
-    writer.flush()
+    writer, torn = buf.writer(), buf.writer(batch_steps=4, max_in_flight=1)
+    for one in (writer, torn):
+        one._shunned[0] = np.inf  # so that it begins on the other node
+        one.add(steps(0))
+        one.flush()
+        one._shunned.clear()
     size, buf._cluster.timeout = len(buf), 3
     os.kill(pid := buf.status()[1]["pid"], signal.SIGSTOP)  # first it goes silent, as behind a broken switch
     with pytest.warns(ShardWarning, match="shard 1.*GetTimeoutError"):
@@ -221,6 +247,16 @@ def lose_a_node(buf, cluster):
     writer.add(steps(2))
     writer.close()
     assert (writer.stored, writer.in_doubt) == (2, 1)
+    torn.extend(steps(range(1, 5), ended=[0, 0, 0, 1]))  # in flight to the silent shard
+    torn._spent[1] = 0
+    with pytest.raises(ShardUnavailableError):
+        torn.extend(steps(range(20, 30), ended=[0] * 10))  # held up on its way to the sound one
+    torn.add(steps(40))
+    torn.close()
+    assert (torn.stored, torn.in_doubt) == (6, 10)
+    with ReplayBuffer(cluster.folder / "a/k/shard-000", mode="r") as shard:
+        assert shard.episodes()["length"][-2:].tolist() == [4, 1]
+    size += 5
     with pytest.warns(ShardWarning, match="shard 1"):
         assert not buf.locate(buf.sample(99).ids)[0].any()
     with pytest.raises(ShardUnavailableError, match="shard 1"):
@@ -239,6 +275,7 @@ def lose_a_node(buf, cluster):
     return size + 2
 
 
+@pytest.mark.timeout(480)
 def test_failures(tmp_path):
     with offline.ray_cluster(tmp_path, "a", "b") as cluster:
         buf = ShardedReplayBuffer("$DISK/k", timeout=60)

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from mmreplay import ReplayBuffer
-from mmreplay.errors import BusyError, NotLiveError
-from mmreplay.integrations.ray import disks, journal
+from mmreplay.errors import BusyError
+from mmreplay.integrations.ray import ShardUnavailableError, disks, journal
 from mmreplay.integrations.ray.shard import Parcel, Shard
 from mmreplay.schema import flatten
+from mmreplay.store.meta import Meta
 
 from ...helpers import numbers, start, steps
 from ...store.faults import AtCall, kill
@@ -20,7 +21,7 @@ def parcel(lo, hi):
 def test_a_parcel_sent_again_after_a_kill_at_any_point_is_stored_once(fast):
     def child(root, n):
         shard = Shard(root, FAMILY, 0)
-        shard.join(7, {})
+        shard.join(7, Meta())
         shard.append(7, 1, parcel(0, 3))
         with AtCall(n, kill):
             shard.append(7, 1, parcel(3, 17))  # it overflows, so it appears a chunk at a time
@@ -42,11 +43,11 @@ def test_a_parcel_sent_again_after_a_kill_at_any_point_is_stored_once(fast):
 
 def test_one_server_at_a_time_and_no_memory_across_a_reboot(path, monkeypatch):
     disks.create(str(path), FAMILY, 0, {})
-    (shard := Shard(str(path), FAMILY, 0)).join(7, {})
+    (shard := Shard(str(path), FAMILY, 0)).join(7, Meta())
     monkeypatch.setattr(journal, "_WAIT_SECONDS", 0)
     with pytest.raises(BusyError, match="another Ray cluster"):
         Shard(str(path), FAMILY, 0)
     shard.close()
     monkeypatch.setattr(journal, "host", lambda: "rebooted")
-    with pytest.raises(NotLiveError, match="has restarted"):
+    with pytest.raises(ShardUnavailableError, match="has restarted"):
         Shard(str(path), FAMILY, 0).append(7, 1, parcel(0, 3))
