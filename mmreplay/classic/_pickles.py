@@ -4,8 +4,10 @@ import codecs
 import contextlib
 import importlib
 import inspect
+import io
+import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,12 +20,13 @@ _PLAIN = {
     "builtins": ("set", "frozenset", "list", "tuple", "dict", "complex", "bytes", "bytearray"),
     "collections": ("OrderedDict", "deque"),
     "datetime": ("datetime", "date", "time", "timedelta", "timezone"),
-    "numpy": ("dtype",),
     "numpy._core.multiarray": ("scalar",),
     "numpy._core.numeric": ("_frombuffer",),
 }
 # Pickles only pass `ndarray` as an argument. Called, it would take any bytes for pointers to objects.
 _NDARRAY = object()
+_PIECE = 1 << 24
+_ENCODING = "latin1"  # how numpy reads the arrays that Python 2 wrote
 
 
 def _admit(module: str, name: str) -> Any:
@@ -34,6 +37,8 @@ def _admit(module: str, name: str) -> Any:
         return found if isinstance(found, type) else lambda *args: found(*args)
     if (place, name) == ("numpy", "ndarray"):
         return _NDARRAY
+    if (place, name) == ("numpy", "dtype"):
+        return lambda spec, *_: np.dtype(spec, copy=True)
     if (place, name) == ("numpy._core.multiarray", "_reconstruct"):
         return lambda *_: np.empty(0, np.int8)
     if (place, name) == ("_codecs", "encode"):
@@ -44,16 +49,73 @@ def _admit(module: str, name: str) -> Any:
     )
 
 
-class _Restricted(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _admit(module, name)
+def _dtype_state(dtype: np.dtype[Any], state: Any) -> Any:
+    """numpy believes a pickled dtype's sizes and flags. So make the dtype anew, and take the state from that."""
+    _, order, subarray, names, fields, size, _, _, *more = state
+    if names is not None:
+        formats, offsets = ([fields[name][at] for name in names] for at in (0, 1))
+        sound = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    elif subarray is not None:
+        sound = np.dtype(subarray)
+    elif dtype.kind in "mM":
+        unit, count = more[0][1][:2]
+        sound = np.dtype(f"{order}{dtype.kind}8[{count}{unit if isinstance(unit, str) else unit.decode()}]")
+    else:
+        sound = dtype.newbyteorder(order)
+    if (sound.kind, sound.itemsize) != (dtype.kind, dtype.itemsize):
+        raise ValueError(f"the dtype {dtype} has the state of {sound}")
+    return sound.__reduce__()[2]
 
 
-class _Joblib(pickle._Unpickler):
-    """joblib writes an array's bytes between the opcodes, right after a wrapper that describes them."""
+class _Bounded:
+    """A file of which `read` takes no more memory than there are bytes, whatever length a pickle claims."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._read, self.readline = file.read, file.readline
+
+    def read(self, size: int) -> bytes:
+        if size <= _PIECE:
+            return self._read(size)
+        data = io.BytesIO()
+        while piece := self._read(min(size - data.tell(), _PIECE)):
+            data.write(piece)
+        return data.getvalue()
+
+
+class _Restricted(pickle._Unpickler):
+    """Python's unpickler, since the one in C hands numpy any state, and fills a memo as large as any index it reads."""
 
     dispatch = pickle._Unpickler.dispatch.copy()
     stack: list[Any]
+    read: Callable[[int], bytes]
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(_Bounded(file), encoding=_ENCODING)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _admit(module, name)
+
+    def _build(self) -> None:
+        target, state = self.stack[-2:]
+        if isinstance(target, np.dtype):
+            self.stack[-1] = _dtype_state(target, state)
+        elif isinstance(target, np.ndarray):
+            shape, dtype, _, data = state[-4:]
+            if target.size or len(data) != math.prod(shape) * (1 if dtype.hasobject else dtype.itemsize):
+                raise ValueError(f"an array's data does not fill its shape, {shape}")
+        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
+
+    def _bytearray(self) -> None:
+        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+    dispatch[pickle.BUILD[0]] = _build  # type: ignore[assignment]
+    dispatch[pickle.BYTEARRAY8[0]] = _bytearray  # type: ignore[assignment]
+
+
+class _Joblib(_Restricted):
+    """joblib writes an array's bytes between the opcodes, right after a wrapper that describes them."""
+
+    dispatch = _Restricted.dispatch.copy()
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -69,7 +131,7 @@ class _Joblib(pickle._Unpickler):
         )
 
     def _build(self) -> None:
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
+        super()._build()
         found = self.stack[-1]
         if found.__class__ is not self._stand_in:
             return
@@ -97,8 +159,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def _load(file: IO[bytes], trust: bool) -> Any:
-    # latin1 is how numpy reads the arrays that Python 2 wrote.
-    return (pickle.Unpickler if trust else _Restricted)(file, encoding="latin1").load()
+    return pickle.load(file, encoding=_ENCODING) if trust else _Restricted(file).load()
 
 
 def load_pickle(path: Path, trust: bool) -> Any:

@@ -1,5 +1,7 @@
 """Diffusion Policy: a zarr v2 group, often zipped, of data/<key> and meta/episode_ends."""
 
+import math
+import re
 import shutil
 import zipfile
 from contextlib import ExitStack
@@ -16,6 +18,7 @@ from .source import MARKER, Column, Marker, Options, Source, starts_with
 from .table import read_table
 
 _ENDS = "meta/episode_ends/"
+_CHUNK = re.compile(r"(c[./])?\d+([./]\d+)*")
 
 
 def _prefix(path: Path) -> str | None:
@@ -41,8 +44,8 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         group = zarr.open_group(store, path=_prefix(path), mode="r", use_consolidated=False)
     nodes: Any = group
     arrays = {name: node for name, node in nodes["data"].members(max_depth=None) if isinstance(node, zarr.Array)}
-    columns = {name: _column(name, arrays[name], options) for name in sorted(arrays)}
-    ends = _column(_ENDS, nodes[_ENDS], options)
+    columns = {name: _column(name, arrays[name], path, options) for name in sorted(arrays)}
+    ends = _column(_ENDS, nodes[_ENDS], path, options)
     # Its `state` is one of several observations, so it keeps that name.
     source = read_table(
         columns, options, Marker.loads(group.attrs.get(MARKER)), ends.read(0, ends.shape[0]), states=False
@@ -51,7 +54,19 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     return source
 
 
-def _column(name: str, array: Any, options: Options) -> Column:
+def _absent(array: Any, path: Path) -> int:
+    """How many chunks are not stored. zarr would try each that the shape claims, which may be billions."""
+    if path.is_dir():
+        folder = path / array.path
+        keys = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    else:
+        with zipfile.ZipFile(path) as archive:
+            prefix = f"{array.path}/"
+            keys = [name.removeprefix(prefix) for name in set(archive.namelist()) if name.startswith(prefix)]
+    return max(0, int(array.nchunks) - sum(bool(_CHUNK.fullmatch(key)) for key in keys))
+
+
+def _column(name: str, array: Any, path: Path, options: Options) -> Column:
     """It keeps what it has decoded of a chunk, which may be many blocks long."""
     if not options.excludes(name):
         metadata = array.metadata.to_dict()
@@ -61,12 +76,8 @@ def _column(name: str, array: Any, options: Options) -> Column:
         ):
             raise DatasetError(f"{name!r} is pickled, which could run code: pass trust=True, or exclude=[{name!r}]")
         # zarr leaves out a chunk that is all fill value. That is likely of flags and rewards, and not of wider rows.
-        if (
-            array.size > array.shape[0]
-            and not options.fill_missing
-            and not array.shards
-            and (absent := array.nchunks - array.nchunks_initialized)
-        ):
+        dense = math.prod(array.shape[1:]) > 1 or (name == _ENDS and array.nchunks > 1)
+        if dense and not options.fill_missing and not array.shards and (absent := _absent(array, path)):
             raise DatasetError(
                 f"{name!r} lacks {absent} of its {array.nchunks} chunks; fill_missing=True fills them in"
             )

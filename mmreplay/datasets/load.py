@@ -16,7 +16,7 @@ from ..output import AnyPath, new_store
 from ..progress import bar
 from ..schema import nest, whole_number
 from . import classic, d4rl, diffusion, dqn, minari, npz, parquet
-from .source import Options, Source
+from .source import Options, Source, check_text
 from .table import FLAGS
 
 READERS = {
@@ -84,7 +84,7 @@ def import_dataset(
         del first
         while block is not None:
             try:
-                writer.extend(nest(block.fields), np.zeros(len(block.last), int), last=block.last)
+                writer.extend(nest(block.fields), np.zeros(len(block.last), int), ended=block.last)
             except SchemaError as error:
                 raise DatasetError(
                     f"cannot import {origin}, from step {buf.stop}: {error}; see schema=, rename=, exclude="
@@ -139,7 +139,11 @@ def _blaming(source: Path) -> Iterator[None]:
 
 def _blamed(source: Path, blocks: Iterator[Block]) -> Iterator[Block]:
     with _blaming(source):
-        yield from (block for block in blocks if len(block.last))
+        for block in blocks:
+            for name, rows in block.fields.items():
+                check_text(name, rows)
+            if len(block.last):
+                yield block
 
 
 def _with_next_obs(blocks: Iterator[Block], *, drop: bool) -> Iterator[Block]:

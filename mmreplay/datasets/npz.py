@@ -14,7 +14,7 @@ from ..errors import DatasetError
 from ..ordered import Block
 from ..schema import Array
 from .export import Export
-from .source import MARKER, Column, Marker, Options, Source, natural, starts_with
+from .source import MARKER, Column, Marker, Options, Source, check_text, natural, starts_with
 from .table import read_table
 
 _STOPS = "episode_ends"
@@ -40,6 +40,7 @@ def stream(name: str, opener: Callable[[], IO[bytes]], trust: bool) -> Column:
     if dtype.hasobject or not shape or (fortran and len(shape) > 1):
         file.seek(0)
         whole = npy.read_array(file, allow_pickle=trust)
+        check_text(name, whole)
         if dtype.hasobject and shape:
             whole = whole if whole.size and isinstance(whole.flat[0], str) else np.array(whole.tolist())
         return Column(whole.shape, whole.itemsize, lambda lo, hi: whole[lo:hi] if shape else whole)

@@ -2,13 +2,17 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..errors import DatasetError
 from ..ordered import Block
-from ..schema import Array
+from ..schema import Array, flatten
 
 MARKER = "mmreplay"
 
@@ -61,7 +65,21 @@ class Marker(NamedTuple):
 
     @staticmethod
     def loads(text: Any) -> "Marker | None":
-        return None if text is None else Marker(**json.loads(text))
+        if text is None:
+            return None
+        names, ends, attrs = marker = Marker(**json.loads(text))
+        if not (isinstance(names, dict) and isinstance(ends, list) and isinstance(attrs, dict)):
+            raise DatasetError(f"its {MARKER!r} entry is {text!r:.200}, expected names, ends and attrs")
+        flatten(dict.fromkeys([*names.values(), *ends]), paths=True)  # refuses a name that no field can have
+        return marker
+
+
+def check_text(name: str, rows: Array) -> None:
+    """numpy takes any 32 bits for a letter, and then makes a str that Python cannot handle."""
+    if rows.dtype.kind == "U":
+        letters = np.frombuffer(rows.tobytes(), f"{rows.dtype.byteorder}u4")
+        if letters.max(initial=0) > sys.maxunicode:
+            raise DatasetError(f"{name!r} is damaged: its text is not Unicode")
 
 
 def natural(path: Path | str) -> list[Any]:

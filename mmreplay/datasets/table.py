@@ -54,6 +54,9 @@ def field_names(
         fields[name] = (marker.names[name] if marker else name) if group is None else groups[group] + name[len(group) :]
     if len(set(fields.values())) < len(fields):
         raise DatasetError(f"two arrays would become one field in {fields}: part them with rename= or exclude=")
+    parents = {field[:at] for field in fields.values() for at, letter in enumerate(field) if letter == "/"}
+    if both := sorted(parents & set(fields.values())):
+        raise DatasetError(f"{both[0]!r} would be a field and a group of fields: part them with rename= or exclude=")
     return fields
 
 

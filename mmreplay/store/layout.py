@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import Damage, DamageError, SchemaError
 from ..schema import BOOKKEEPING, DEFAULT_ENDS, Field
-from .meta import Meta
+from .meta import Meta, check_ends
 
 LINKS = f"{BOOKKEEPING}/links"
 CHECK = f"{BOOKKEEPING}/check"
@@ -23,6 +23,7 @@ EPISODE, POSITION, PREV = range(3)  # the columns of LINKS
 INT64 = np.dtype(np.int64)
 DEFAULT_SPLIT = 100_000
 CHUNK_BYTES = 256 << 20
+MAX_FRAMES = 4096  # of one step in one pool: a chunk may have a file, and a map, for each
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +126,11 @@ class Layout:
             )
         shape, dtype, codec = next(iter(kinds.values()))
         width = sum(math.prod(stack_shape(field)) for field in members.values())
+        if width > MAX_FRAMES:
+            raise SchemaError(
+                f"the fields {list(members)} put {width} frames a step in pool {name!r}, expected at most "
+                f"{MAX_FRAMES}; is stack_axis the axis of the stack?"
+            )
         group = f"{BOOKKEEPING}/pools/{name}"
         frames = Column(self.root, f"{group}/frames", self.split, np.dtype(dtype), shape, codec, width=width)
         return Pool(name, frames, Column(self.root, f"{group}/end", self.split, INT64), members)
@@ -165,13 +171,7 @@ def default_split(capacity: int | None, row_bytes: int = 1) -> int:
 def fix(meta: Meta, fields: dict[str, Field]) -> Meta:
     """`meta` with the schema that the first step gave, and with the defaults that depend on it."""
     ends = tuple(name for name in DEFAULT_ENDS if name in fields) if meta.ends is None else meta.ends
-    for name in ends:
-        field = fields.get(name)
-        if field is None or field.shape not in ((), (1,)) or field.text or field.pool or field.codec:
-            raise SchemaError(
-                f"field {name!r} ends episodes, so it must be one raw flag a step, but got {field or 'no such field'}; "
-                "ends= names the fields that end episodes, and may be empty"
-            )
+    check_ends(ends, fields)
     widest = max(math.prod(f.shape or ()) * np.dtype(f.dtype).itemsize for f in fields.values())
     split = meta.split or default_split(meta.capacity, max(widest, 1))
     fixed = replace(meta, fields=fields, ends=ends, split=split, fixed=True)

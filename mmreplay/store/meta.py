@@ -3,17 +3,19 @@
 import json
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from ..errors import DamageError, FormatVersionError
+from ..errors import DamageError, FormatVersionError, SchemaError
 from ..schema import BOOKKEEPING, Field, check_name, declare, whole_number
 from . import files
 
 FORMAT = 1
 MAX_SPLIT = 1 << 31
 MAX_BYTES = 16 << 20
+_MANY_CHUNKS = 4096
 CONTROL = f"{BOOKKEEPING}/control"
 
 
@@ -67,7 +69,8 @@ def load(root: str) -> Meta:
             if document.pop("checksum") != _checksum(document):
                 raise ValueError("its checksum does not match")
             del document["format"]
-            return _parse(document)
+            _require_chunks(root, meta := _parse(document))
+            return meta
     except FileNotFoundError:
         raise DamageError(f"the metadata file {path} is missing") from None
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -87,10 +90,29 @@ def _parse(document: dict[str, Any]) -> Meta:
     if (meta.fixed or meta.split is not None) and whole_number(meta.split, "split") > MAX_SPLIT:
         raise ValueError(f"split is {meta.split}")
     complete = meta.fields and all(f.shape is not None and f.dtype is not None for f in meta.fields.values())
-    if not (
-        complete and meta.ends is not None and set(meta.ends) <= set(meta.fields) if meta.fixed else meta.stop == 0
-    ):
+    if not (complete and meta.ends is not None if meta.fixed else meta.stop == 0):
         raise ValueError("the schema is not complete")
+    if meta.fixed:
+        check_ends(meta.ends or (), meta.fields)
     if not (isinstance(meta.attrs, dict) and 0 <= meta.max_priority <= 3.4028234663852886e38):
         raise ValueError("attrs or max_priority is not valid")
     return meta
+
+
+def _require_chunks(root: str, meta: Meta) -> None:
+    """Readers take memory and time for each live chunk, so a claim of very many is believed only if they are there."""
+    if meta.split is None or (count := (meta.stop - meta.start_at(meta.stop)) // meta.split) <= _MANY_CHUNKS:
+        return
+    links = Path(root, BOOKKEEPING, "links")
+    if not (links / f"c.{(meta.stop - 1) // meta.split}.0").exists() and len(list(links.glob("c.*"))) < count // 2:
+        raise ValueError(f"stop is {meta.stop}, but most of the {count} chunks before it do not exist")
+
+
+def check_ends(ends: tuple[str, ...], fields: dict[str, Field]) -> None:
+    for name in ends:
+        flag = fields.get(name)
+        if flag is None or flag.shape not in ((), (1,)) or flag.text or flag.pool or flag.codec:
+            raise SchemaError(
+                f"field {name!r} ends episodes, so it must be one raw flag a step, but got {flag or 'no such field'}; "
+                "ends= names the fields that end episodes, and may be empty"
+            )

@@ -18,6 +18,7 @@ from .raw import Ring, as_bytes, open_chunk
 
 _ENTRY = struct.Struct("<QQ")
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_BEST_RATIO = {"zstd": 1 << 15, "lz4": 1 << 8}  # what the formats allow: 128 KiB from 4 bytes, and 255 bytes from 1
 
 
 @functools.cache
@@ -45,7 +46,7 @@ def _claimed_size(name: str, data: bytes | memoryview) -> int:
 
 def _decode_text(column: Column, data: bytes | memoryview) -> list[str]:
     if column.codec:
-        if _claimed_size(column.codec, data) > 1 << 31:
+        if _claimed_size(column.codec, data) > min(1 << 31, len(data) * _BEST_RATIO[column.codec]):
             raise ValueError("its header claims too much")
         data = codec(column.codec).decode(data)
     items, at = [], 4
@@ -59,16 +60,17 @@ def _decode_text(column: Column, data: bytes | memoryview) -> list[str]:
 
 
 def decode(column: Column, ids: Sequence[int], stored: Sequence[bytes | memoryview]) -> Array:
-    rows = np.empty((len(ids), *column.shape), object if column.text else column.dtype)
+    """It takes memory for the rows only once the stored bytes bear out the column's shape."""
+    shape = (len(ids), *column.shape)
     if not ids:
-        return rows
+        return np.empty(shape, object if column.text else column.dtype)
     try:
         if column.text:
-            rows.reshape(-1)[:] = [item for data in stored for item in _decode_text(column, data)]
-            return rows
+            return np.array([item for data in stored for item in _decode_text(column, data)], object).reshape(shape)
         assert column.codec is not None
         if any(_claimed_size(column.codec, data) != column.row_bytes for data in stored):
             raise ValueError("its header gives another size")
+        rows = np.empty(shape, column.dtype)
         if column.codec == "zstd":  # in one call: each gives up the GIL, and may wait 5 ms to get it back
             codec("zstd").decode(b"".join(stored), as_bytes(rows))
         else:

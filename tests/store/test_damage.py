@@ -1,11 +1,13 @@
 import os
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from mmreplay import ReplayBuffer
-from mmreplay.errors import DamageError
+from mmreplay import Field, ReplayBuffer
+from mmreplay.errors import DamageError, SchemaError
+from mmreplay.store import meta
 
 from ..helpers import assert_whole, chunk_file, create, flip, steps
 
@@ -69,3 +71,40 @@ def test_verify_names_the_very_step(path):
     flip(chunk_file(path, "n", 1), 2 * 8)
     ids, error = named(path)
     assert ids == {6} and "id 6: the checksum" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [({"stop": 10**6}, "do not exist"), ({"stop": 2**61}, "do not exist"), ({"ends": ("text",)}, "one raw flag")],
+)
+@pytest.mark.parametrize("mode", "ra")
+def test_metadata_that_cannot_be_true(path, change, told, mode):
+    with ReplayBuffer(path, split=4) as buf:
+        buf.add(text="a")
+    meta.save(str(path), replace(meta.load(str(path)), **change))
+    with pytest.raises(DamageError, match=rf"meta\.json.*{told}"):
+        ReplayBuffer(path, mode=mode)
+
+
+@pytest.mark.parametrize(("value", "length"), [("a", 2**50), (np.uint8(1), 2**30)])
+def test_a_shard_must_bear_out_its_shape_before_memory_is_taken(path, value, length):
+    with ReplayBuffer(path, schema={"x": Field(codec="zstd")}) as buf:
+        buf.add(x=[value])
+        field = Field(length, buf.schema["x"].dtype, codec="zstd")
+    meta.save(str(path), replace(meta.load(str(path)), fields={"x": field}))
+    with ReplayBuffer(path, mode="r") as buf, pytest.raises(DamageError, match="'x'.*does not decode"):
+        buf.sample(1000)
+
+
+@pytest.mark.parametrize("codec", ["zstd", "lz4"])
+def test_text_that_compresses_best_is_not_taken_for_damage(path, codec):
+    with ReplayBuffer(path, schema={"x": Field(dtype=str, codec=codec)}) as buf:
+        buf.add(x=(text := "a" * (1 << 25)))
+        assert buf.get([0])["x"][0] == text
+
+
+def test_a_pool_refuses_too_many_frames_a_step(path):
+    with ReplayBuffer(path, schema={"x": Field(pool="p", stack_axis=0)}) as buf:
+        with pytest.raises(SchemaError, match="5000 frames a step"):
+            buf.add(x=np.zeros((5000, 2)))
+        assert not len(buf)

@@ -1,0 +1,80 @@
+"""Small valid stores and datasets, for the fuzzer to damage."""
+
+import gzip
+import io
+import json
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import joblib
+import numpy as np
+
+from mmreplay import Field, ReplayBuffer, export_dataset
+from mmreplay.optional import require
+from mmreplay.store import meta
+
+SCHEMA = {
+    "zstd": Field(codec="zstd"),
+    "lz4": Field(codec="lz4"),
+    "packed": Field(dtype=str, codec="lz4"),
+    "stack": Field(pool="packed", stack_axis=0, codec="zstd"),
+    "planes": Field(pool="raw", stack_axis=-1),
+    "value": Field(mutable=True),
+}
+EXPORTS = {"d4rl": "a.hdf5", "minari": "a-v0", "diffusion-policy": "a.zarr", "npz": "a.npz", "parquet": "a.parquet"}
+
+
+def step(n: int) -> dict[str, Any]:
+    """One with a field in each encoding."""
+    frames = np.arange(n, n + 2, dtype=np.uint8).repeat(80).reshape(2, 80)
+    texts = {"text": f"step {n}", "packed": "step " * (n + 30)}
+    arrays = {"zstd": frames, "lz4": frames, "stack": frames, "planes": frames[:, :3].T}
+    return {**texts, **arrays, "next_obs": n, "value": 0.5, "reward": float(n), "terminated": n % 7 == 6}
+
+
+def make(folder: Path) -> None:
+    """A folder for each sample. A dataset's has one entry, which is to be imported."""
+    for name in ("store", "crashed"):
+        with ReplayBuffer(folder / name, 18, 4, schema=SCHEMA) as buf:
+            writers = buf.writer(), buf.writer()
+            for n in range(20):
+                writers[n % 3 == 0].add(step(n))
+            buf.extend({key: np.array([step(20)[key], step(21)[key]]) for key in step(0)})
+    meta.save(str(folder / "crashed"), replace(meta.load(str(folder / "crashed")), stop=17))
+
+    t = np.arange(12)
+    obs, action, reward, done = np.stack([t, -t], 1).astype(np.float32), t % 3, t / 2, t % 6 == 5
+    with ReplayBuffer(folder / "plain") as buf:
+        buf.extend(obs=obs, action=action, reward=reward, terminated=done, note=t.astype(str))
+        for format, name in EXPORTS.items():
+            export_dataset(buf, folder / format / name, format, progress=False)
+        export_dataset(buf, folder / "diffusion-zip/a.zip", progress=False)
+
+    def put(name: str, data: bytes = b"") -> Path:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+        return folder / name
+
+    space = json.dumps({"type": "Box", "shape": [2]})
+    put("minari-arrow/data/metadata.json", json.dumps({"data_format": "arrow", "observation_space": space}).encode())
+    episode = {"observations": list(obs), "actions": action, "rewards": reward, "terminations": t == 10}
+    table = require("pyarrow", "datasets").table(episode)
+    require("pyarrow.dataset", "datasets").write_dataset(table, folder / "minari-arrow/data/0", format="arrow")
+
+    stored = {"observation": obs, "action": action, "reward": reward, "terminal": done}
+    for name, rows in {"add_count": np.array(15), **{f"$store$_{k}": v for k, v in stored.items()}}.items():
+        np.save(data := io.BytesIO(), rows)
+        put(f"dqn-replay/logs/{name}_ckpt.0.gz", gzip.compress(data.getvalue(), mtime=0))
+
+    columns: dict[str, Any] = {"state": obs, "action": action, "reward": reward, "nstate": obs + 1, "done": done}
+    np.save(put("classic-offline/data.npy"), np.array(columns))
+    for name, rows in zip(("state", "action", "reward", "next_state", "mask"), columns.values(), strict=True):
+        rows.dump(put(f"classic-tensor/old/{name}_imitations.dat"))
+    keyed = [({"n": n, "x": obs[n]}, [n], {"n": n + 1, "x": obs[n]}, n == 5) for n in range(12)]
+    put("classic-keyed/memory_1", pickle.dumps({"capacity": 12, "position": 6, "buffer": keyed}))
+    steps = list(zip(*columns.values(), strict=True))
+    for at, compress in enumerate((0, 3)):
+        part = {"start_buffer": 6 * at, "buffer": steps[6 * at : 6 * at + 6], "num": 12, "capacity": 12, "split": 6}
+        joblib.dump(part, put(f"classic-split/old/memory_{at}.pkl"), compress)
