@@ -9,6 +9,7 @@ if sys.byteorder != "little":
 
 from . import errors
 from .analysis.copying import copy, merge
+from .analysis.stats import FieldStats
 from .batch import Batch
 from .buffer import ReplayBuffer
 from .datasets.load import import_dataset
@@ -34,6 +35,7 @@ __all__ = [
     "Episodes",
     "Epochs",
     "Field",
+    "FieldStats",
     "Hindsight",
     "Mix",
     "NStep",

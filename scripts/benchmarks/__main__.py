@@ -10,6 +10,8 @@ from pathlib import Path
 
 import offline
 
+from . import chart
+
 GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis", "sharded"]
 OPT_IN = ["beyond_ram"]
 
@@ -19,6 +21,7 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", help=f"by default {' '.join(GROUPS)}; on request {' '.join(OPT_IN)}")
     parser.add_argument("--dir", default=".", help="a folder on the disk to measure")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    parser.add_argument("--chart", type=Path, help="also draw the ratios to other buffers in this file")
     options = parser.parse_args()
     offline.enter()
     if unknown := set(options.groups) - {*GROUPS, *OPT_IN}:
@@ -34,6 +37,8 @@ def main() -> None:
                 rows.append({"group": group, **asdict(row)})
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
+    if options.chart:
+        chart.draw(rows, options.chart)
 
 
 if __name__ == "__main__":

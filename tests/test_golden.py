@@ -1,0 +1,159 @@
+"""Stores that earlier releases wrote must open, whole. `python -m tests.test_golden` adds those of a new format."""
+
+import json
+import os
+import struct
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numcodecs
+import numpy as np
+import pytest
+import xxhash
+
+from mmreplay import Field, Prioritized, ReplayBuffer, Window
+from mmreplay.schema import flatten
+from mmreplay.store.meta import FORMAT
+
+from .helpers import assert_same, finish, start
+
+GOLDEN = Path(__file__).with_name("golden")
+ENCODINGS = {
+    "raw": {},
+    "zstd": {"codec": "zstd"},
+    "lz4": {"codec": "lz4"},
+    "pooled": {"pool": "p", "stack_axis": 0},
+    "pooled-zstd": {"pool": "p", "stack_axis": -1, "codec": "zstd"},
+}
+STORES = sorted(GOLDEN.glob("*.zip"))
+
+
+def steps(ids):
+    """What the stores hold, so it must never change."""
+    n = np.array(ids)
+    frames = (n[:, None, None] + np.arange(4)[:, None] + np.arange(4)).astype(np.uint8)
+    return {
+        "value": n / 4,
+        "obs": {"image": frames},
+        "next_obs": {"image": frames + 1},
+        "note": np.array([f"é{k}" * (k % 3) for k in ids], object),
+        "reward": n.astype(np.float32),
+        "done": n % 5 == 4,
+    }
+
+
+def write(path, encoding):
+    """Wrapped, from two writers, and killed with three steps after the commit."""
+    image = Field(**ENCODINGS[encoding])
+    schema = {"obs/image": image, "next_obs/image": image, "value": Field(mutable=True)}
+    buf = ReplayBuffer(path, 12, 8, schema={**schema, "note": Field(dtype=str, codec=image.codec)})
+    buf.extend(steps(range(15)))
+    buf.writer().extend(steps(range(15, 18)))
+    Prioritized(buf).update([10, 12], [3, 0.5])
+    buf.attrs["env"] = "Golden-v0"
+    buf.flush()
+    for n in range(18, 21):
+        buf.extend(steps([n]))
+    os._exit(0)
+
+
+@pytest.fixture(params=STORES, ids=lambda file: file.stem)
+def store(request, tmp_path):
+    with zipfile.ZipFile(request.param) as archive:
+        archive.extractall(tmp_path)
+    return tmp_path
+
+
+def test_this_format_has_its_stores():
+    assert {f"{FORMAT}-{name}" for name in ENCODINGS} <= {file.stem for file in STORES}
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+def test_it_opens_whole_and_takes_steps(store, mode):
+    with ReplayBuffer(store, mode=mode) as buf:
+        assert (buf.ids, buf.verify(), dict(buf.attrs)) == (range(9, 21), 12, {"env": "Golden-v0"})
+        assert_same(buf.get(buf.ids), steps(buf.ids))
+        assert Prioritized(buf).priorities([9, 10, 12, 20]).tolist() == [1, 3, 0.5, 3]
+        assert buf.episodes()["first_id"].tolist() == [5, 10, 15, 18, 20]
+        assert buf.get(13, view=Window(4, across_episodes=True)).step_ids.tolist() == [13, 14, 18, 19]
+        if mode == "a":
+            buf.extend(steps(range(21, 26)))
+            assert_same(buf.get(buf.ids), steps(range(14, 26)))
+            assert buf.verify() == 12 and buf.to_zarr()["reward"][14:].tolist() == list(range(14, 26))
+
+
+class PlainReader:
+    """Only what docs/format.md says, and nothing of the package."""
+
+    def __init__(self, root):
+        self.root, self.meta = root, json.loads((root / "_mmreplay/control/meta.json").read_text())
+        self.split, self.fields = self.meta["split"], self.meta["fields"]
+
+    def stored(self, name, row, size=None):
+        (file,) = (self.root / name).glob(f"c.{row // self.split}*")
+        data, at = file.read_bytes(), row % self.split
+        offset, length = (at * size, size) if size else struct.unpack_from("<QQ", data, at * 16)
+        return data[offset : offset + length]
+
+    def number(self, name, row):
+        return int.from_bytes(self.stored(f"_mmreplay/{name}", row, 8), "little")
+
+    def forms(self, field):
+        """The number of references, the shape of a row or frame, and its size if it is raw."""
+        shape = list(field["shape"])
+        count = shape.pop(field["stack_axis"]) if "stack_axis" in field else 1
+        raw = "codec" not in field and field["dtype"] != "str"
+        return count, shape, int(np.prod(shape)) * np.dtype(field["dtype"]).itemsize if raw else None
+
+    def cell(self, name, i):
+        count, _, size = self.forms(field := self.fields[name])
+        return self.stored(name, i, 8 * count if "pool" in field else size)
+
+    def value(self, name, i):
+        def decode(data):
+            data = {"zstd": numcodecs.Zstd(), "lz4": numcodecs.Blosc()}[codec].decode(data) if codec else data
+            return bytes(data)[8:].decode() if dtype == "str" else np.frombuffer(data, dtype).reshape(shape)
+
+        _, shape, size = self.forms(field := self.fields[name])
+        codec, dtype = field.get("codec"), field["dtype"]
+        if "pool" not in field:
+            return decode(self.cell(name, i))
+        refs, frames = np.frombuffer(self.cell(name, i), "<i8"), f"_mmreplay/pools/{field['pool']}/frames"
+        return np.stack([decode(self.stored(frames, ref, size)) for ref in refs], field["stack_axis"])
+
+    def checksum(self, ids):
+        pools = dict.fromkeys(field["pool"] for field in self.fields.values() if "pool" in field)
+        parts = [self.stored("_mmreplay/links", i, 24) for i in ids]
+        parts += [self.stored(f"_mmreplay/pools/{pool}/end", i, 8) for pool in pools for i in ids]
+        parts += [self.cell(name, i) for name, field in self.fields.items() if "mutable" not in field for i in ids]
+        for pool in pools:
+            forms = [self.forms(field) for field in self.fields.values() if field.get("pool") == pool]
+            first = ids[0] * sum(count for count, _, _ in forms)
+            first = self.number(f"pools/{pool}/end", ids[0] - 1) if ids[0] % self.split else first
+            frames = range(first, self.number(f"pools/{pool}/end", ids[-1]))
+            parts += [self.stored(f"_mmreplay/pools/{pool}/frames", ref, forms[0][2]) for ref in frames]
+        return xxhash.xxh3_64_intdigest(b"".join(parts), ids[0]) or 1
+
+
+def test_the_format_page_is_enough_for_another_reader(store):
+    reader, first = PlainReader(store), 8
+    rest = {key: value for key, value in reader.meta.items() if key != "checksum"}
+    assert reader.meta["checksum"] == xxhash.xxh3_64_hexdigest(json.dumps(rest, separators=(",", ":")).encode())
+    assert reader.meta["stop"] == 18 and (store / "_mmreplay/control/live").read_bytes()[:8] == struct.pack("<q", 21)
+    for i in range(first, 21):
+        for name, rows in flatten(steps([i])).items():
+            np.testing.assert_array_equal(reader.value(name, i), rows[0])
+        if check := reader.number("check", i):
+            assert check == reader.checksum(range(first, i + 1))
+            first = i + 1
+    assert first == 21
+
+
+if __name__ == "__main__":
+    for encoding in ENCODINGS:
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(GOLDEN / f"{FORMAT}-{encoding}.zip", "x") as out:
+            finish(start(write, folder, encoding))
+            for file in sorted(Path(folder).rglob("*")):
+                if file.name != "reserve":  # random filler
+                    out.write(file, file.relative_to(folder), zipfile.ZIP_DEFLATED)
