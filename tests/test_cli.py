@@ -18,6 +18,13 @@ NASTY = "<script>[bold]$x_{$\x1b[31m"
 COMMAND = [sys.executable, "-m", "mmreplay"]
 
 
+def interruptible(*args, **options):
+    """Starts the command. In a shell's background job, it would inherit an ignored SIGINT."""
+    return subprocess.Popen(
+        [*COMMAND, *args], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
+    )
+
+
 @pytest.fixture
 def run(tmp_path, path):
     """Runs the command beside a store of 6 episodes of 5 steps, in which episode `k` returns `5 k`."""
@@ -74,12 +81,24 @@ def test_moving(run, path):
     assert ReplayBuffer(path.with_name("back"), mode="r").schema["obs"].stack_axis == 0
 
 
+def test_a_forgotten_output_replaces_no_source(run, path):
+    assert run("merge", "store", "store", "twice", "--json")["steps"] == 60
+    before = contents(path.with_name("twice"))
+    assert "with -o" in run("merge", "store", "twice", "--force", status=2)
+    assert contents(path.with_name("twice")) == before
+
+
+def test_min_return_needs_a_reward(run):
+    run("copy", "store", "bare", "--fields", "action")
+    assert "named reward" in run("copy", "bare", "good", "--min-return", "1", status=2)
+
+
 def test_report_and_play(run, tmp_path):
     run("report", "store", "-o", "run.html")
     page = (tmp_path / "run.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page and not re.search(r"https?:|\x1b", page)
     assert "Best: episode 25" in page and "1 NaN values, first at the ids [7]" in page and page.count("<img") == 15
-    run("play", "store", "--episode", "best", "-o", "best.gif")
+    run("play", "store", "--episode", "best", "-o", "best.gif", "--fps", "0.001")
     run("play", "store", "--episode", "7", "--field", "action", "-o", "chart.gif")
     with Image.open(tmp_path / "best.gif") as best, Image.open(tmp_path / "chart.gif") as chart:
         assert best.n_frames == chart.n_frames == 5 and best.convert("L").getpixel((0, 0)) == 25 * 8
@@ -94,7 +113,14 @@ def test_report_and_play(run, tmp_path):
         (["stats", "store", "--fields", "typo"], "unknown field 'typo'"),
         (["copy", "store", "b", "--encode", "obs=gzip"], "expected FIELDS="),
         (["copy", "store", "store", "--force"], "neither holds"),
-        (["export", "store", "a.csv"], "--format"),
+        (["export", "store", "a.csv"], "no --format"),
+        (["copy", "store", "b", "--encode", "zstd"], "expected FIELDS="),
+        (["copy", "store", "b", "--rename", "obs=a,text=b"], "a --rename for each"),
+        (["copy", "store", "b", "--episodes", "0-5"], "joined by commas"),
+        (["copy", "store", "b", "--split", "0"], "--split 0"),
+        (["episodes", "store", "--head", "1", "--tail", "1"], "only one of"),
+        (["report", "store", "-o", "run.pdf"], ".html"),
+        (["play", "store", "--episode", "first"], "best, worst or last"),
         (["play", "store", "--episode", "99"], "id 99"),
     ],
 )
@@ -104,20 +130,19 @@ def test_a_mistake_is_one_line(run, tmp_path, args, message):
 
 def test_watch(path):
     buf = ReplayBuffer(path)
-    with subprocess.Popen(
-        [*COMMAND, "info", path, "--watch", "--json", "--interval", "0.1"], stdout=subprocess.PIPE
-    ) as watch:
+    with interruptible("info", path, "--watch", "--json", "--interval", "0.1", stdout=subprocess.PIPE) as watch:
         assert json.loads(watch.stdout.readline())["steps_per_second"] == 0
         buf.extend(x=np.arange(100))
         assert next(facts for line in watch.stdout if (facts := json.loads(line))["stop"])["steps_per_second"] > 0
         watch.send_signal(signal.SIGINT)
+        watch.stdout.read()  # closing the pipe first could end it another way
     assert watch.returncode == 0
 
 
 def test_ctrl_c_leaves_no_half_output(tmp_path, path):
     with ReplayBuffer(path) as buf:
         buf.extend(x=np.arange(200_000))
-    with subprocess.Popen([*COMMAND, "copy", path, tmp_path / "b", "--split", "10"], stderr=subprocess.PIPE) as copy:
+    with interruptible("copy", path, tmp_path / "b", "--split", "10", stderr=subprocess.PIPE) as copy:
         until(lambda: list(tmp_path.glob(".b.*/new/x/c.5")))
         copy.send_signal(signal.SIGINT)
         assert copy.stderr.read() == b""

@@ -83,5 +83,7 @@ def play(buf: ReplayBuffer, episode: int, path: Path, name: str | None, fps: flo
         frames = pictures(buf, name, ids, 256)
     else:
         frames = list(_moving_chart(buf, name, ids, buf.links(ids)["position"]))
-    frames[0].save(path, save_all=True, append_images=frames[1:], duration=max(20, round(1000 / fps)), loop=0)
+    # In milliseconds. Browsers slow down shorter frames, and the formats have 16 bits for the time.
+    duration = round(min(max(20, 1000 / fps), 60_000))
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=duration, loop=0)
     return len(frames)

@@ -14,7 +14,6 @@ from ..buffer import ReplayBuffer
 from ..errors import DamageError, NotLiveError
 from ..optional import require
 from ..ordered import BLOCK_BYTES, in_order
-from ..progress import bar
 from ..schema import Array
 from . import frames
 from .stats import FieldStats
@@ -142,8 +141,7 @@ def report(buf: ReplayBuffer, progress: bool | None = None) -> str:
     require("matplotlib", "analysis")
     info, warnings, sections, stats = describe(buf), [], list[str](), dict[str, FieldStats]()
     try:
-        with bar("Checking", len(buf), progress) as advance:
-            buf.verify(advance)
+        buf.verify(progress=progress)
     except DamageError as error:
         warnings = [f"Damaged: {found}." for found in error.damage[:20]]
         warnings.append("Nothing is drawn from a damaged store. `mmreplay copy --salvage` keeps its sound episodes.")

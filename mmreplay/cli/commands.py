@@ -17,7 +17,6 @@ from ..datasets.load import import_dataset
 from ..datasets.save import export_dataset
 from ..errors import DamageError, NotEnoughStepsError, StoreExistsError
 from ..output import new_file
-from ..progress import bar
 from ..schema import Array, Field
 from ..store.opening import is_store
 from .printing import print_json, table
@@ -65,6 +64,8 @@ def info(args: Namespace) -> None:
 
 
 def episodes(args: Namespace) -> None:
+    if bool(args.head) + bool(args.tail) + args.all > 1:
+        raise ValueError("expected only one of --head, --tail and --all")
     with _open(args) as buf:
         columns = buf.episodes(reward=args.reward)
     order = np.argsort(columns[args.sort], kind="stable")
@@ -98,8 +99,8 @@ def stats(args: Namespace) -> None:
 
 def verify(args: Namespace) -> int:
     try:
-        with _open(args) as buf, bar("Checking", len(buf), None) as advance:
-            count = buf.verify(advance)
+        with _open(args) as buf:
+            count = buf.verify(progress=None)
     except DamageError as error:
         if not error.damage:
             raise
@@ -142,7 +143,11 @@ def copy(args: Namespace) -> None:
             if unknown := sorted(set(args.episodes) - set(columns["first_id"].tolist())):
                 raise ValueError(f"got the episodes {unknown}, expected first_ids that `mmreplay episodes` lists")
             mask &= np.isin(columns["first_id"], args.episodes)
-        return mask if args.min_return is None else mask & (columns["return"] >= args.min_return)
+        if args.min_return is not None:
+            if len(mask) and np.isnan(columns["return"]).all():
+                raise ValueError("got --min-return, but no episode has a return: that takes a field named reward")
+            mask &= columns["return"] >= args.min_return
+        return mask
 
     if args.salvage and args.min_return is not None:
         raise ValueError(
@@ -161,6 +166,9 @@ def copy(args: Namespace) -> None:
 def merge(args: Namespace) -> None:
     if args.output is None:
         *args.stores, args.output = args.stores
+        # With -o forgotten, --force would replace a store that was meant as a source.
+        if not args.stores or is_store(str(Path(args.output).expanduser())):
+            raise ValueError("name the output with -o: the last STORE stands in for it only if it is new")
     _made(args, copying.merge(args.stores, args.output, fields=args.fields, **_store_options(args)))
 
 
@@ -177,6 +185,8 @@ def export(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
+    if Path(args.output).suffix.lower() in (".pdf", ".png", ".md", ".json"):
+        raise ValueError(f"got the output {args.output}, expected an .html file")
     with _open(args) as buf, new_file(args.output, [buf.path], args.force) as file:
         file.write_text(make_report(buf), "utf-8")
     _done(args, f"Wrote {args.output}", path=args.output)

@@ -1,6 +1,7 @@
 """Arguments, and errors as one line."""
 
 import argparse
+import contextlib
 import os
 import re
 import signal
@@ -17,7 +18,7 @@ from ..errors import DamageError, ReplayError
 from ..schema import CODECS
 from . import commands
 
-_OPTIONS = "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields"
+_OPTIONS = "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,9 +28,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < 1e18:
-            raise argparse.ArgumentTypeError(f"got {text}, expected more than 0")
-        return value
+        with contextlib.suppress(ValueError):
+            if 0 < (value := kind(text)) < 1e18:
+                return value
+        raise argparse.ArgumentTypeError(
+            f"got {text!r}, expected {'an integer' if kind is int else 'a number'} above 0"
+        )
 
     return number
 
@@ -39,12 +43,15 @@ def _names(text: str) -> list[str]:
 
 
 def _ids(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected integers joined by commas") from None
 
 
 def _pair(text: str) -> list[str]:
-    if len(parts := text.split("=", 1)) != 2:
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected OLD=NEW")
+    if len(parts := text.split("=", 1)) != 2 or re.search(",.*=", parts[1]):
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected OLD=NEW, with a --rename for each field")
     return parts
 
 
@@ -52,9 +59,9 @@ def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
     names, _, how = text.rpartition("=")
     options: dict[str, Any] = {}
     for word in how.split("+"):
-        if word in CODECS:
+        if names and word in CODECS:
             options["codec"] = word
-        elif match := re.fullmatch(r"pool(?::(-?\d+))?", word):
+        elif names and (match := re.fullmatch(r"pool(?::(-?\d+))?", word)):
             options.update(pool=names.split(",")[0].replace("/", "."), stack_axis=match[1] and int(match[1]))
         elif word != "raw" or not names:
             raise argparse.ArgumentTypeError(
@@ -64,7 +71,10 @@ def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
 
 
 def _episode(text: str) -> int | str:
-    return text if text in ("best", "worst", "last") else int(text)
+    try:
+        return text if text in ("best", "worst", "last") else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected an id, or best, worst or last") from None
 
 
 def parser() -> argparse.ArgumentParser:
@@ -110,17 +120,17 @@ def parser() -> argparse.ArgumentParser:
         return add
 
     fields: dict[str, Any] = {"type": _names, "metavar": "A,B", "help": "only these fields or groups"}
-    rename: dict[str, Any] = {"type": _pair, "action": "append", "metavar": "OLD=NEW"}
+    rename: dict[str, Any] = {"type": _pair, "action": "append", "metavar": "OLD=NEW", "help": "once for each field"}
 
     add = command(commands.info, "what a store holds", "runs/a", "runs/a --watch")
     add("--watch", action="store_true", help="keep showing it, with steps a second, until Ctrl-C")
-    add("--interval", type=_positive(float), default=1.0, metavar="SECONDS")
+    add("--interval", type=_positive(float), default=1.0, metavar="SECONDS", help="of --watch; 1 by default")
 
     add = command(commands.episodes, "the episode table", "runs/a", "runs/a --sort return --head 5")
-    add("--sort", choices=["first_id", "last_id", "length", "return"], default="first_id")
+    add("--sort", choices=["first_id", "last_id", "length", "return"], default="first_id", help="smallest first")
     add("--head", type=_positive(int), metavar="N", help="the first N")
     add("--tail", type=_positive(int), metavar="N", help="the last N; by default 40, or all with --json")
-    add("--all", action="store_true")
+    add("--all", action="store_true", help="every episode")
     add("--reward", metavar="FIELD", help="the field to sum for the return")
 
     add = command(commands.stats, "statistics of each field", "runs/a", "runs/a --fields obs --json")
@@ -147,15 +157,15 @@ def parser() -> argparse.ArgumentParser:
     add("--fields", **fields)
     add("--rename", **rename)
     add("--episodes", type=_ids, metavar="I,J", help="only the episodes with these first ids")
-    add("--min-return", type=float, metavar="R")
-    add("--min-length", type=int, default=0, metavar="N")
+    add("--min-return", type=float, metavar="R", help="only the episodes with at least this return")
+    add("--min-length", type=int, default=0, metavar="N", help="only the episodes with at least N steps")
     add("--salvage", action="store_true", help="leave out the episodes that damage touches")
 
     add = command(
         commands.merge, "join stores into a new one", "runs/a runs/b -o runs/both", takes=[], makes_store=True
     )
     add("stores", nargs="+", metavar="STORE")
-    add("-o", "--output", help="by default the last STORE")
+    add("-o", "--output", help="by default the last STORE, if it is new")
     add("--fields", **fields)
 
     add = command(
@@ -190,19 +200,19 @@ def parser() -> argparse.ArgumentParser:
     add("--format", choices=WRITERS, help="by default it follows from the suffix")
 
     add = command(commands.report, "one HTML page about a run", "runs/a -o run.html", writes=True)
-    add("-o", "--output", default="report.html")
+    add("-o", "--output", default="report.html", help="by default report.html")
 
     add = command(commands.play, "one episode as an animation", "runs/a --episode worst -o worst.gif", writes=True)
-    add("-o", "--output", default="episode.gif")
+    add("-o", "--output", default="episode.gif", help="a .gif, .webp or .png; by default episode.gif")
     add("--episode", type=_episode, default="last", help="an id in it, or best, worst or last (the default)")
     add("--field", help="by default an image, or else obs")
-    add("--fps", type=_positive(float), default=20)
+    add("--fps", type=_positive(float), default=20, help="frames a second, up to 50; 20 by default")
     return top
 
 
 def _say(message: object) -> None:
     """In the command's terms, where the library names its own arguments."""
-    text = str(message).replace("overwrite=True", "--force")
+    text = str(message).replace("overwrite=True", "--force").replace("format=None", "no --format")
     text = re.sub(
         rf"\b({_OPTIONS})=(True|\[[^]]*]|\{{[^}}]*}})?", lambda match: f"--{match[1].replace('_', '-')} ", text
     )
