@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..errors import NotLiveError, SchemaError
+from ..errors import DamageError, NotLiveError, SchemaError
 from ..schema import Array
-from ..store.layout import EPISODE, LINKS
+from ..store.layout import EPISODE, LINKS, Column
 from .steps import Steps
 
 ENDS = np.array(["cut short", "open", "truncated", "terminated"])
@@ -87,13 +87,22 @@ def _ends(steps: Steps, lasts: Array) -> Array:
 def ids_of(steps: Steps, step: int) -> Array | range:
     """The live ids of the episode that `step` is a live step of, or the expired first one."""
     if step >= steps.start:
-        step = int(steps.links(np.array([step]))["episode"][0])
+        if (first := int(steps.links(np.array([step]))["episode"][0])) > step:
+            raise _bad_link(steps, step)
+        step = first
     ids = np.array([step if step >= steps.start else _first_live(steps, step)])
     while True:
         chain = steps._follow(ids[-1:], min(4 * len(ids) + 64, _BLOCK), False)[0]
+        if (back := chain[1:][(chain[1:] >= 0) & (chain[1:] <= chain[:-1])]).size:  # a circle would never end
+            raise _bad_link(steps, int(back[0]))
         ids = np.append(ids, chain[1:][chain[1:] >= 0])
         if chain[-1] < 0:
             return range(ids[0], ids[-1] + 1) if ids[-1] - ids[0] == len(ids) - 1 else ids
+
+
+def _bad_link(steps: Steps, step: int) -> DamageError:
+    links: Column = steps._table.layout.stepped[LINKS]
+    return links.damaged(step // links.split, "links a step to a later one", range(step, step + 1))
 
 
 def _first_live(steps: Steps, episode: int) -> int:

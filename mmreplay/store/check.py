@@ -121,7 +121,7 @@ def _recompute(layout: Layout, bounds: Array) -> list[int]:
     parts = [_part(column, bounds) for column in layout.checked]
     for pool in layout.pools:
         ends = np.append(end_before(pool, lo), read_range(pool.end, lo, hi)[bounds[1:] - lo - 1])
-        if (np.diff(ends) < 0).any() or ends[-1] > hi * pool.frames.width:
+        if (ends[1:] < ends[:-1]).any() or ends[-1] > hi * pool.frames.width:
             raise pool.end.damaged(lo // layout.split, "points outside its chunk")
         parts.append(_part(pool.frames, ends))
     return checksums(parts, bounds[:-1].tolist())

@@ -108,3 +108,28 @@ def test_a_pool_refuses_too_many_frames_a_step(path):
         with pytest.raises(SchemaError, match="5000 frames a step"):
             buf.add(x=np.zeros((5000, 2)))
         assert not len(buf)
+
+
+def overwrite(file, at, number):
+    words = np.fromfile(file, np.int64)
+    words[at] = number
+    words.tofile(file)
+
+
+def test_a_pools_end_so_low_that_a_difference_overflows(path):
+    with ReplayBuffer(path, split=4, schema={"x": Field(pool="p")}) as buf:
+        for n in range(4):
+            buf.add(x=[n, n])
+    overwrite(path / "_mmreplay/pools/p/end/c.0", 1, -(2**63))
+    assert 1 in named(path)[0]
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(("step", "column", "number"), [(0, 2, 3), (2, 0, 3), (2, 0, 2**62)])
+def test_links_that_go_in_a_circle_or_forward(path, step, column, number):
+    with ReplayBuffer(path, split=4) as buf:
+        buf.extend(x=range(4))
+    overwrite(path / "_mmreplay/links/c.0.0", 3 * step + column, number)
+    overwrite(path / "_mmreplay/links/c.0.0", 1, 1)  # so that no episode starts on the way
+    with ReplayBuffer(path, mode="r") as buf, pytest.raises(DamageError, match="links"):
+        buf.episode(2)
