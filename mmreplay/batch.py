@@ -1,7 +1,7 @@
 """What sampling returns."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -31,6 +31,11 @@ class Batch(dict[str, Any]):
     """`Hindsight`: true where the goal was replaced."""
     source: Array | None = None
     """`Mix`: the index of the buffer that each row came from."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        error = KeyError(key)
+        error.add_note(f"It is batch.{key}." if key in self.extras() else f"The fields are {list(self)}.")
+        raise error
 
     @staticmethod
     def concatenate(batches: "Sequence[Batch]") -> "Batch":

@@ -178,8 +178,8 @@ def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
     for name, field in declared.items():
         if not isinstance(field, Field):
             raise SchemaError(f"the schema has {field!r} for {name!r}, expected a mmreplay.Field")
-        if (group := name.rpartition("/")[0]) in declared:
-            raise SchemaError(f"the schema has {group!r} as a field, and as the group of {name!r}")
+        for group in declared.keys() & {name[:at] for at, letter in enumerate(name) if letter == "/"}:
+            raise SchemaError(f"the schema has {group!r} as a field, and as a group of {name!r}")
     return declared
 
 

@@ -61,9 +61,10 @@ def ray_cluster(folder: Path, *names: str) -> Iterator[LocalCluster]:
 
     cluster = LocalCluster(folder)
     try:
-        for name in names:
-            cluster.start(name)
+        cluster.start(names[0])
         ray.init(cluster._cluster.address, logging_level="error", log_to_driver=False)
+        for name in names[1:]:
+            cluster.start(name)
         yield cluster
     finally:
         ray.shutdown()

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 from mmreplay import Field, ReplayBuffer
 from mmreplay.errors import SchemaError
@@ -30,18 +29,6 @@ def test_inference(tmp_path, many):
     other = ReplayBuffer(tmp_path / "b")
     other.add(reward=np.float64(0.1))
     assert other.schema["reward"].dtype == np.float64
-
-
-def test_tensors_and_array_likes(path):
-    class Like:
-        def __array__(self, dtype=None, copy=None):
-            return np.array([5, 6], np.float32)
-
-    buf, tracked = ReplayBuffer(path), torch.tensor([1.0, 2.0], requires_grad=True)
-    for value in (tracked, tracked.bfloat16() + 2, Like(), list(tracked + 6), np.arange(9, 13.0)[::2]):
-        buf.add(x=value)
-    buf.extend(x=[tracked])
-    assert buf.get(buf.ids)["x"].tolist() == [[1, 2], [3, 4], [5, 6], [7, 8], [9, 11], [1, 2]]
 
 
 def test_one_number_may_have_an_axis_or_none(path):

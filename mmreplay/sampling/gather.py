@@ -19,6 +19,13 @@ def frozen(fields: str | Iterable[str] | None) -> tuple[str, ...] | None:
     return None if fields is None else (fields,) if isinstance(fields, str) else tuple(fields)
 
 
+def require_protocols(selector: object, view: object) -> None:
+    if view is not None and (isinstance(view, type) or not hasattr(view, "read")):
+        raise TypeError(f"got view={view!r}, expected an instance of a view, such as Window(8) or NStep(3)")
+    if selector is not None and (isinstance(selector, type) or not hasattr(selector, "select")):
+        raise TypeError(f"got selector={selector!r}, expected an instance of a selector, such as Prioritized(buf)")
+
+
 def sample(
     steps: Steps,
     size: int,
@@ -28,6 +35,8 @@ def sample(
     view: View | None,
     out: Batch | None,
 ) -> Batch:
+    if view is not None or selector is not None:
+        require_protocols(selector, view)
     if not (count := len(steps)):
         raise NotEnoughStepsError(f"cannot sample {size} from {steps._path}: it is empty")
     if selector is None and replace and (view is None or not hasattr(view, "fits")):
@@ -78,6 +87,7 @@ def get(
     ids = steps._require_live(ids)
     if view is None:
         return _batch(steps, ids if isinstance(ids, range) else ids.copy(), fields, None, out)
+    require_protocols(None, view)
     ids = as_ids(ids).copy()
     if not (fit := Draw(steps, ids.size, True, view).fits(ids.ravel())).all():
         raise NotEnoughStepsError(f"{view} does not fit at id {ids.ravel()[~fit][0]} of {steps._path}")

@@ -27,7 +27,7 @@ def is_store(root: str) -> bool:
         return False
     if BOOKKEEPING in entries:
         raise DamageError(f"the metadata file {control(root, 'meta.json')} is missing")
-    raise NotAStoreError(f"{root} holds {sorted(entries)[:3]}, expected a mmreplay store or an empty folder")
+    raise NotAStoreError(f"{root} holds {sorted(entries)[:3]}, expected a mmreplay store, or nothing to make one")
 
 
 def create(root: str, wanted: Meta) -> None:

@@ -49,9 +49,16 @@ def as_bytes(rows: Array) -> memoryview:
     return rows.reshape(-1).view(np.uint8).data
 
 
+def _empty_rows(column: Column, count: int, first: int) -> Array:
+    """A damaged schema may claim any shape, so a file must bear it out before much memory is taken."""
+    if count * column.row_bytes > _FOLIO:
+        open_chunk(column, first // column.split).close()
+    return np.empty((count, *column.shape), column.dtype)
+
+
 def read_range(column: Column, lo: int, hi: int, out: Array | None = None) -> Array:
     """Consecutive rows, by plain reads: the kernel reads ahead, and nothing stays mapped."""
-    rows = np.empty((hi - lo, *column.shape), column.dtype) if out is None else out
+    rows = _empty_rows(column, hi - lo, lo) if out is None else out
     for chunk, first, stop in runs(lo, hi, column.split):
         with open_chunk(column, chunk) as file:
             file.read_into(as_bytes(rows[first - lo : stop - lo]), first % column.split * column.row_bytes)
@@ -95,7 +102,7 @@ class RawRows:
     def take(self, ids: Array, index: Array, out: Array | None = None) -> Array:
         if self._complete is self.ring.live or self._map(ids):
             return self._array.take(index, 0, out, "clip")
-        rows = np.empty((ids.size, *self.column.shape), self.column.dtype)
+        rows = _empty_rows(self.column, ids.size, int(ids.max(initial=0)))
         for file, at, offset in self._visit(ids.ravel()):
             file.read_into(as_bytes(rows[at : at + 1]), offset)
         rows = rows.reshape(ids.shape + self.column.shape)

@@ -1,7 +1,9 @@
 """Many laps of the ring, after which nothing may have grown."""
 
+import contextlib
 import os
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ from tests.helpers import SCHEMAS, assert_whole, create, steps
 
 _CAPACITY, _SPLIT = 4000, 500
 # For each measure: how much larger it may be late than early, as a factor and then a sum.
-_SLACK = {"seconds": (1.5, 0), "maps": (1, 20), "descriptors": (1, 2), "memory": (1, 4e6), "disk": (1.1, 0)}
+_SLACK = {"seconds": (1.25, 0), "maps": (1, 20), "descriptors": (1, 2), "memory": (1, 4e6), "disk": (1.1, 0)}
 
 
 def _lap(buf: ReplayBuffer, reader: ReplayBuffer, encoding: str) -> list[float]:
@@ -24,20 +26,28 @@ def _lap(buf: ReplayBuffer, reader: ReplayBuffer, encoding: str) -> list[float]:
         per.update(buf.sample(32, selector=per, view=Window(4)).ids, np.arange(32))
         assert_whole(reader.sample(64), encoding)
     seconds = time.process_time() - began
-    buf.snapshot(buf.path.with_name(f"{encoding}-snapshot"))
+    buf.snapshot(buf.path.with_name(f"{buf.path.name}-snapshot"))
     assert reader.verify() == _CAPACITY
     maps = len(Path("/proc/self/maps").read_text().splitlines())
     return [seconds, maps, len(os.listdir("/proc/self/fd")), private_memory(), disk_use(buf.path)]
 
 
+@contextlib.contextmanager
+def _laps(path: Path, encoding: str, seed: int) -> Iterator[Callable[[], list[float]]]:
+    buf = create(path, encoding, capacity=_CAPACITY, split=_SPLIT, seed=seed)
+    with buf, ReplayBuffer(path, mode="r") as reader:
+        yield lambda: _lap(buf, reader, encoding)
+
+
 def run(folder: Path, seed: int, count: int) -> str:
-    """Compares the median of the second tenth of the laps with that of the last."""
+    """Compares the second tenth of the laps with the last; for speed, further laps in turns with a young store's."""
     lines, tenth = [], max(2, count // 10)
     for encoding in SCHEMAS:
-        with create(folder / encoding, encoding, capacity=_CAPACITY, split=_SPLIT, seed=seed) as buf:
-            with ReplayBuffer(buf.path, mode="r") as reader:
-                laps = np.array([_lap(buf, reader, encoding) for _ in range(count)])
-        early, late = np.median(laps[tenth : 2 * tenth], axis=0), np.median(laps[-tenth:], axis=0)
+        with _laps(folder / encoding, encoding, seed) as lap:
+            laps = np.array([lap() for _ in range(count)])
+            early, late = np.median(laps[tenth : 2 * tenth], axis=0), np.median(laps[-tenth:], axis=0)
+            with _laps(folder / f"young-{encoding}", encoding, seed) as young:
+                early[0], late[0] = np.median([(young()[0], lap()[0]) for _ in range(11)][2:], axis=0)
         figures = [f"{name} {a:.4g} to {b:.4g}" for name, a, b in zip(_SLACK, early, late, strict=True)]
         for figure, (factor, more), a, b in zip(figures, _SLACK.values(), early, late, strict=True):
             assert b <= a * factor + more, f"{encoding}: {figure}"

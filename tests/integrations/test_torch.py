@@ -101,3 +101,15 @@ def rank_main(path, rank):
 def test_ranks_share_out_a_pass(buf, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     finish(*[start(rank_main, buf.path, rank, method="spawn") for rank in range(2)])
+
+
+def test_tensors_and_array_likes(path):
+    class Like:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([5, 6], np.float32)
+
+    buf, tracked = ReplayBuffer(path), torch.tensor([1.0, 2.0], requires_grad=True)
+    for value in (tracked, tracked.bfloat16() + 2, Like(), list(tracked + 6), np.arange(9, 13.0)[::2]):
+        buf.add(x=value)
+    buf.extend(x=[tracked])
+    assert buf.get(buf.ids)["x"].tolist() == [[1, 2], [3, 4], [5, 6], [7, 8], [9, 11], [1, 2]]

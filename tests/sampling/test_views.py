@@ -191,3 +191,13 @@ def test_the_episode_table_over_many_blocks(path):
     keys, counts = np.unique(buf.links(buf.ids)["episode"], return_counts=True)
     assert (table["first_id"] == keys).all() and (table["length"] == counts).all() and (table["return"] == counts).all()
     assert len(buf.episode(0).ids) == 70_000
+
+
+def test_what_is_no_view_or_selector_is_named(path):
+    buf = ReplayBuffer(path)
+    buf.add(x=1)
+    for name, value in [("view", Window), ("view", 3), ("selector", Prioritized), ("selector", Window(1))]:
+        with pytest.raises(TypeError, match=f"got {name}="):
+            buf.sample(1, **{name: value})
+    with pytest.raises(KeyError, match="batch.weights"):
+        buf.sample(1, selector=Prioritized(buf))["weights"]

@@ -133,3 +133,18 @@ def test_links_that_go_in_a_circle_or_forward(path, step, column, number):
     overwrite(path / "_mmreplay/links/c.0.0", 1, 1)  # so that no episode starts on the way
     with ReplayBuffer(path, mode="r") as buf, pytest.raises(DamageError, match="links"):
         buf.episode(2)
+
+
+def test_a_shape_that_the_chunks_do_not_bear_out_takes_no_memory(path):
+    with ReplayBuffer(path) as buf:
+        buf.extend(x=np.zeros(10_000))
+    meta.save(str(path), replace(meta.load(str(path)), fields={"x": Field(2**27, float)}))
+    with ReplayBuffer(path, mode="r") as buf:
+        for ids in (buf.ids, np.arange(10_000)):
+            with pytest.raises(DamageError, match="field 'x'"):
+                buf.get(ids)
+
+
+def test_a_field_cannot_be_a_group_too(path):
+    with pytest.raises(SchemaError, match="'a' as a field"):
+        ReplayBuffer(path, schema={"a": Field(), "a/b/c": Field()})

@@ -19,7 +19,7 @@ from ...errors import ClosedError, NotLiveError, ReplayError
 from ...prefetch import Prefetcher
 from ...prioritized import Prioritized
 from ...sampling.draw import View
-from ...sampling.gather import frozen
+from ...sampling.gather import frozen, require_protocols
 from ...schema import Array, Field, declare, end_names, flatten, nest, whole_number
 from ...values import as_ids, conform_update
 from ...writer import merged
@@ -174,6 +174,7 @@ class ShardedReplayBuffer:
     ) -> Callable[[], Batch]:
         """Ask for a batch. Returns a function that waits for it."""
         root, size, stream = self._cluster.root, whole_number(batch_size, "batch_size"), rng or self._rng
+        require_protocols(None, view)
         if selector is not None:
             owner = selector.buffer if isinstance(selector, Prioritized) else None
             if not isinstance(owner, ShardedReplayBuffer) or owner._family != self._family:

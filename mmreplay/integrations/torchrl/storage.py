@@ -1,4 +1,4 @@
-"""A storage and a writer for TorchRL's replay buffers.
+"""The storage.
 
 TorchRL addresses the slots of a ring, and a store has ids that only grow. Slots are worked out from the live ids on
 each use, so there is no cursor to save or lose. Underscored methods that nothing here calls are hooks that TorchRL
@@ -6,31 +6,20 @@ calls and has no public name for.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Mapping
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
+import torch
+from tensordict import TensorDict, is_tensor_collection
+from torchrl import data as rl  # type: ignore[import-untyped]
 
-from .. import optional
-from ..buffer import ReplayBuffer
-from ..errors import SchemaError
-from ..schema import Array, flatten, nest, whole_number
-from ..writer import Writer
-
-optional.require("torchrl", "torchrl")
-
-import torch  # noqa: E402
-from tensordict import NonTensorStack, TensorDict, is_tensor_collection  # noqa: E402
-from tensordict.utils import is_non_tensor  # noqa: E402
-from torchrl import data as rl  # type: ignore[import-untyped]  # noqa: E402
-
-__all__ = ["Columns", "DiskStorage", "DiskWriter"]
-
-Key = str | tuple[str, ...]
+from ...buffer import ReplayBuffer
+from ...schema import Array, flatten, nest, whole_number
+from .columns import Columns
+from .convert import Key, as_tensor, as_tree, name_of, same
 
 _ENDS = ("next/done", "next/terminated", "next/truncated")
-_TRAJECTORY = "collector/traj_ids"
 _ORIGIN = "torchrl_origin"  # the note that has the id of the first step in slot 0
 _GROUPS = "torchrl_groups"  # the note that has the batch axes of nested TensorDicts, such as one over agents
 
@@ -66,8 +55,8 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
             and not (os.path.isdir(at := os.path.expanduser(path)) and os.listdir(at))
         ):
             raise ValueError(unbounded)
-        fields = {_name(key): field for key, field in (schema or {}).items()}
-        flags = None if ends is None else [_name(key) for key in (ends if isinstance(ends, list) else [ends])]
+        fields = {name_of(key): field for key, field in (schema or {}).items()}
+        flags = None if ends is None else [name_of(key) for key in (ends if isinstance(ends, list) else [ends])]
         self.buffer = ReplayBuffer(path, capacity, split, schema=fields, ends=flags, mode=mode)
         if (capacity := self.buffer.capacity) is None:
             self.buffer.close()
@@ -155,7 +144,7 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
 
     def _read(self, ids: Array, fields: str | None = None) -> Any:
         leaves = flatten(self.buffer.get(ids, fields=fields))
-        steps = TensorDict(nest({name: _tensor(rows) for name, rows in leaves.items()}), ids.shape, device="cpu")
+        steps = TensorDict(nest({name: as_tensor(rows) for name, rows in leaves.items()}), ids.shape, device="cpu")
         if self._groups is None and ids.size:
             self._groups = self.buffer.attrs.get(_GROUPS, {})
         for name, axes in (self._groups or {}).items():
@@ -181,8 +170,8 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     def _delimit(self, name: str, column: Any, live: range) -> Any:
         """`column`, and if a slice sampler finds trajectories by it, with every break that the store knows of."""
         slicers = self._slicers()
-        numbers = any(s.traj_key is not None and _name(s.traj_key) == name for s in slicers)
-        flags = any(_name(key) == name for s in slicers for key in s.end_keys or [s.end_key] if key is not None)
+        numbers = any(s.traj_key is not None and name_of(s.traj_key) == name for s in slicers)
+        flags = any(name_of(key) == name for s in slicers for key in s.end_keys or [s.end_key] if key is not None)
         if not (numbers or flags):
             return column
         if self._cuts is None or self._cuts[0] != live:
@@ -214,13 +203,13 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         fixed = [name for name in leaves if name in schema and not schema[name].mutable]
         stored = flatten(self.buffer.get(ids, fields=fixed)) if fixed else {}
         # `update` refuses whatever else is not mutable, before it changes anything.
-        changed = {name: rows for name, rows in leaves.items() if name not in stored or not _same(stored[name], rows)}
+        changed = {name: rows for name, rows in leaves.items() if name not in stored or not same(stored[name], rows)}
         if changed:
             self.buffer.update(ids, changed)
             self._bump_mutation_revision()
 
     def _leaves(self, data: Any) -> dict[str, Any]:
-        leaves = flatten(_tree(data))
+        leaves = flatten(as_tree(data))
         if any(isinstance(owner, rl.TensorDictReplayBuffer) for owner in self._owners):
             leaves.pop("index", None)  # it writes this into whatever it is given, and into every sample
         return leaves
@@ -233,9 +222,9 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
             if flags and self.buffer.ends is None:  # only opening a store can declare them
                 ReplayBuffer(self.buffer.path, ends=flags, mode="r+").close()
             self._groups = {
-                _name(key): list(group.batch_size[1:])
+                name_of(key): list(group.batch_size[1:])
                 for key, group in steps.items(include_nested=True)
-                if is_tensor_collection(group) and group.batch_dims > 1 and _name(key) not in leaves
+                if is_tensor_collection(group) and group.batch_dims > 1 and name_of(key) not in leaves
             }
             if self._groups != self.buffer.attrs.get(_GROUPS, {}):
                 self.buffer.attrs[_GROUPS] = self._groups
@@ -282,196 +271,3 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"DiskStorage({str(self.buffer.path)!r}, {self.max_size})"
-
-
-class Columns:
-    """`storage[:]`: the steps that were live then, in slot order, of which only the keys asked for are read.
-
-    Reads return copies. `set_`, `set_at_`, `update_` and assignment write to the store, or raise.
-    """
-
-    def __init__(self, storage: DiskStorage, live: range) -> None:
-        self._storage, self._live = storage, live
-        self.shape = self.batch_size = torch.Size([len(live)])
-
-    def _ids(self, index: Any = Ellipsis) -> Array:
-        return self._storage._ids(index, self._live)
-
-    def __len__(self) -> int:
-        return len(self._live)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[slot] for slot in range(len(self)))
-
-    def keys(self, include_nested: bool = False, leaves_only: bool = False) -> list[Key]:
-        names = self._storage.buffer.schema if self._live else {}
-        outline = TensorDict(nest(dict.fromkeys(names, torch.zeros(()))))
-        return list(outline.keys(include_nested, leaves_only))
-
-    def __contains__(self, key: Key) -> bool:
-        group = f"{_name(key)}/"
-        return bool(self._live) and any(f"{name}/".startswith(group) for name in self._storage.buffer.schema)
-
-    def get(self, key: Key, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
-
-    def __getitem__(self, item: Any) -> Any:
-        if not _is_key(item):
-            return self._storage._read(self._ids(item))
-        if item not in self:
-            raise KeyError(f"got the key {item!r}, expected one of {self.keys(True, True)}")
-        name = _name(item)
-        column = self._storage._read(self._ids(), name)[tuple(name.split("/"))]
-        return self._storage._delimit(name, column, self._live)
-
-    def to_tensordict(self) -> Any:
-        """Every field, in memory."""
-        return self[...]
-
-    def __setitem__(self, item: Any, value: Any) -> None:
-        if _is_key(item):
-            self.set_(item, value)
-        else:
-            self._storage._update(self._ids(item), self._storage._leaves(value))
-
-    def set_(self, key: Key, value: Any) -> Self:
-        return self.set_at_(key, value, ...)
-
-    def set_at_(self, key: Key, value: Any, index: Any) -> Self:
-        self._storage._update(self._ids(index), flatten(_tree({tuple(_name(key).split("/")): value})))
-        return self
-
-    def update_(self, values: Any, clone: bool = False, *, keys_to_update: Iterable[Key] | None = None) -> Self:
-        """Write the fields of `values`, or those under `keys_to_update`. They are copied whatever `clone` says."""
-        leaves = self._storage._leaves(values)
-        if keys_to_update is not None:
-            groups = tuple(f"{_name(key)}/" for key in keys_to_update)
-            leaves = {name: rows for name, rows in leaves.items() if f"{name}/".startswith(groups)}
-        self._storage._update(self._ids(), leaves)
-        return self
-
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"[:] of a DiskStorage reads one key at a time, and has no {name!r}: rb[: len(rb)] copies every step "
-            "into a TensorDict"
-        )
-
-
-class DiskWriter(rl.Writer):  # type: ignore[misc]
-    """Appends to a `DiskStorage`, after its newest step, as one stream of episodes.
-
-    A change of ("collector", "traj_ids") ends an episode, as the storage's `ends` do.
-    """
-
-    _storage: DiskStorage
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._stream: Writer | None = None
-        self._trajectory: Array | None = None
-        self._counted = 0
-
-    def register_storage(self, storage: Any) -> None:
-        if not isinstance(storage, DiskStorage):
-            raise TypeError(f"a DiskWriter got a {type(storage).__name__}, expected a DiskStorage")
-        storage._slicers()
-        super().register_storage(storage)
-        self._stream = None
-
-    def add(self, data: Any) -> int:
-        """Store one step, a TensorDict or a dict of tensors, and return its slot."""
-        return int(self._append(_steps(data, 0).unsqueeze(0)))
-
-    def extend(self, data: Any) -> torch.Tensor:
-        """Store consecutive steps, stacked or in a list, and return their slots."""
-        if isinstance(data, list):
-            return self._append(torch.stack([_steps(step, 0) for step in data])) if data else torch.arange(0)
-        return self._append(_steps(data, 1))
-
-    def _append(self, steps: Any) -> torch.Tensor:
-        storage = self._storage
-        if not (count := len(steps)):
-            return torch.arange(0)
-        stream = self._stream = self._stream or storage.buffer.writer()
-        leaves = storage._leaves(steps)
-        storage._prepare(steps, leaves)
-        numbers = np.asarray(leaves.get(_TRAJECTORY, np.zeros(count))).reshape(count, -1)
-        starts = np.flatnonzero((numbers[1:] != numbers[:-1]).any(1)) + 1
-        slots = []
-        for start, stop in pairwise([0, *starts.tolist(), count]):
-            if self._trajectory is not None and not np.array_equal(self._trajectory, numbers[start]):
-                stream.end_episode()
-            ids = stream.extend(nest({name: rows[start:stop] for name, rows in leaves.items()}))
-            self._trajectory = numbers[start].copy()
-            slots.append(storage._announce(ids))
-        return torch.cat(slots)
-
-    @property
-    def _write_count(self) -> int:
-        return self._counted + self._storage._live().stop - self._storage._origin
-
-    def _empty(self, empty_write_count: bool = True) -> None:
-        self._counted = 0 if empty_write_count else self._write_count
-
-    def _no_checkpoint(self, *_: object, **__: object) -> NoReturn:
-        raise NotImplementedError("a DiskWriter has no dumps, loads or state_dict: it resumes from its store")
-
-    dumps = loads = state_dict = load_state_dict = _no_checkpoint
-
-
-def _is_key(item: object) -> bool:
-    return isinstance(item, str) or (isinstance(item, tuple) and bool(item) and all(map(_is_key, item)))
-
-
-def _name(key: Any) -> str:
-    """The store's name for a key: "next/done" for ("next", "done")."""
-    if not _is_key(key):
-        raise TypeError(f"got the key {key!r}, expected a string or a tuple of strings")
-    return key if isinstance(key, str) else "/".join(map(_name, key))
-
-
-def _steps(data: Any, axes: int) -> Any:
-    """`data` as a TensorDict with `axes` batch axes."""
-    if isinstance(data, dict):
-        data = TensorDict(data)
-        data.auto_batch_size_(axes)
-    if not isinstance(data, Mapping) or not is_tensor_collection(data):
-        raise TypeError(f"got a {type(data).__name__}, expected a TensorDict or a dict of tensors")
-    steps: Any = data
-    if steps.batch_dims != axes:
-        raise SchemaError(
-            f"got the batch size {list(steps.batch_size)}, expected [] for add and [steps] for extend, in every field; "
-            "for [environments, time], extend with data.reshape(-1)"
-        )
-    return steps
-
-
-def _tree(data: Any) -> dict[str, Any]:
-    """A TensorDict or dict as nested dicts of what a store takes, less the groups that are empty."""
-    if not isinstance(data, Mapping):
-        raise TypeError(f"got a {type(data).__name__}, expected a TensorDict or a dict of tensors")
-    tree: dict[str, Any] = {}
-    for key, value in data.items():
-        if isinstance(value, torch.Tensor):
-            value = value.detach().cpu()
-        elif is_non_tensor(value):
-            value = np.array(value.tolist(), object)
-        elif isinstance(value, Mapping) and not (value := _tree(value)):
-            continue
-        *groups, last = key if isinstance(key, tuple) else [key]
-        node = tree
-        for group in groups:
-            node = node.setdefault(group, {})
-        node[last] = value
-    return tree
-
-
-def _tensor(rows: Any) -> Any:
-    rows = np.asarray(rows)
-    if rows.dtype.kind in "biufc":
-        return torch.from_numpy(rows)
-    return NonTensorStack.from_list(rows.tolist()) if rows.ndim else rows.item()
-
-
-def _same(stored: Any, given: Any) -> bool:
-    return np.array_equal(stored, given, equal_nan=np.asarray(stored).dtype.kind in "fc")

@@ -1,0 +1,71 @@
+"""Between TorchRL's keys and TensorDicts, and a store's names and arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import NonTensorStack, TensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
+
+from ...errors import SchemaError
+
+Key = str | tuple[str, ...]
+
+
+def is_key(item: object) -> bool:
+    return isinstance(item, str) or (isinstance(item, tuple) and bool(item) and all(map(is_key, item)))
+
+
+def name_of(key: Any) -> str:
+    """The store's name for a key: "next/done" for ("next", "done")."""
+    if not is_key(key):
+        raise TypeError(f"got the key {key!r}, expected a string or a tuple of strings")
+    return key if isinstance(key, str) else "/".join(map(name_of, key))
+
+
+def as_steps(data: Any, axes: int) -> Any:
+    """`data` as a TensorDict with `axes` batch axes."""
+    if isinstance(data, dict):
+        data = TensorDict(data)
+        data.auto_batch_size_(axes)
+    if not isinstance(data, Mapping) or not is_tensor_collection(data):
+        raise TypeError(f"got a {type(data).__name__}, expected a TensorDict or a dict of tensors")
+    steps: Any = data
+    if steps.batch_dims != axes:
+        raise SchemaError(
+            f"got the batch size {list(steps.batch_size)}, expected [] for add and [steps] for extend, in every field; "
+            "for [environments, time], extend with data.reshape(-1)"
+        )
+    return steps
+
+
+def as_tree(data: Any) -> dict[str, Any]:
+    """A TensorDict or dict as nested dicts of what a store takes, less the groups that are empty."""
+    if not isinstance(data, Mapping):
+        raise TypeError(f"got a {type(data).__name__}, expected a TensorDict or a dict of tensors")
+    tree: dict[str, Any] = {}
+    for key, value in data.items():
+        if isinstance(value, torch.Tensor):
+            value = value.detach().cpu()
+        elif is_non_tensor(value):
+            value = np.array(value.tolist(), object)
+        elif isinstance(value, Mapping) and not (value := as_tree(value)):
+            continue
+        *groups, last = key if isinstance(key, tuple) else [key]
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+        node[last] = value
+    return tree
+
+
+def as_tensor(rows: Any) -> Any:
+    rows = np.asarray(rows)
+    if rows.dtype.kind in "biufc":
+        return torch.from_numpy(rows)
+    return NonTensorStack.from_list(rows.tolist()) if rows.ndim else rows.item()
+
+
+def same(stored: Any, given: Any) -> bool:
+    return np.array_equal(stored, given, equal_nan=np.asarray(stored).dtype.kind in "fc")
