@@ -66,8 +66,7 @@ class Appender:
                     checked = b"".join(rows)
                 head = self._head
                 row = step - head.base
-                for target, data in zip(head.targets, rows):  # noqa: B905 - the rest of the targets follow
-                    target[row] = data
+                head.put(row, rows)
                 head.check[row] = xxh3_64_intdigest(checked, step) or 1
                 head.next[row] = self._open
                 head.priority[row] = self._priority[0]

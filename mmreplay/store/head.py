@@ -1,7 +1,8 @@
 """The chunk that is being filled, in every column."""
 
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -25,8 +26,9 @@ class Head:
         self.base = step - row
         self._sinks = {name: self._sink(column, chunk, row) for name, column in layout.stepped.items()}
         self._frame_sinks: dict[str, RawSink | ShardSink] = {}
-        self.targets: list[Any] = [_target(sink) for sink in self._sinks.values()]
-        """For each column, something that takes `target[row] = stored bytes`."""
+        targets = [_target(sink) for name, sink in self._sinks.items() if name not in (CHECK, NEXT, PRIORITY)]
+        self.put: Callable[[int, list[bytes]], None] = _putter(len(targets))(*targets)
+        """Takes a row's number, and its stored bytes for each column but the next three."""
         self.check, self.next, self.priority = (
             _words(self._sinks[name], code) for name, code in ((CHECK, "Q"), (NEXT, "q"), (PRIORITY, "f"))
         )
@@ -93,6 +95,15 @@ class Head:
             if self.base * pool.frames.width < end <= step * pool.frames.width:
                 return end
         return end_before(pool, step)
+
+
+@functools.cache
+def _putter(count: int) -> Any:
+    """Written out, as one assignment to `count` targets takes half the time of a loop over them."""
+    names = [f"t{at}" for at in range(count)]
+    source = f"def bind({', '.join(names)}):\n def put(row, rows): {'[row], '.join(names)}[row], = rows\n return put"
+    exec(source, known := dict[str, Any]())
+    return known["bind"]
 
 
 def _target(sink: RawSink | ShardSink) -> Any:

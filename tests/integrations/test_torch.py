@@ -10,6 +10,7 @@ from mmreplay.integrations.torch import EpochDataset, ReplayDataset, sample, to_
 from ..helpers import create, finish, start, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+FORK = {"multiprocessing_context": "fork"}  # importing TorchRL makes the default spawn, which is slow
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_on_a_gpu(buf):
 def test_each_worker_and_pass_has_its_own_stream(buf, persistent):
     def run(rank=0):
         dataset = ReplayDataset(buf, 8, count=4, seed=1, rank=rank, world_size=2)
-        loader = DataLoader(dataset, batch_size=None, num_workers=4, persistent_workers=persistent)
+        loader = DataLoader(dataset, batch_size=None, num_workers=4, persistent_workers=persistent, **FORK)
         return [tuple(batch["ids"].tolist()) for _ in range(2) for batch in loader]
 
     draws = run()
@@ -62,8 +63,8 @@ def test_each_worker_and_pass_has_its_own_stream(buf, persistent):
     "options",
     [
         {},
-        {"num_workers": 3},
-        {"num_workers": 3, "persistent_workers": True},
+        {"num_workers": 3, **FORK},
+        {"num_workers": 3, "persistent_workers": True, **FORK},
         {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"},
     ],
 )
