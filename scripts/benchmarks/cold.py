@@ -36,7 +36,7 @@ def run(folder: Path) -> Iterator[Row]:
     rl, _ = peers.torchrl(rows, folder / "torchrl", STEPS)
     times: dict[str, list[float]] = {"ours": [], "TorchRL": []}
     read = []
-    for _ in range(9):
+    for _ in range(10):
         unmap_pages(folder)
         evict(folder)
         times["TorchRL"].append(timed(lambda: rl.sample(256)))
@@ -44,6 +44,7 @@ def run(folder: Path) -> Iterator[Row]:
             before = bytes_read()
             times["ours"].append(timed(lambda: buf.sample(256)))
             read.append(bytes_read() - before)
-    ours, theirs = map(statistics.median, times.values())
+    # The first round also reads the program's own code from the disk.
+    ours, theirs = (statistics.median(some[1:]) for some in times.values())
     yield Row("`sample(256)` of 28 KB rows, uncached, first batch", ours, "TorchRL", theirs, better_by=10)
-    yield Row("bytes read for it", max(read), "asked for", 256 * (ROW + 4), "B", at_most=1.3)
+    yield Row("bytes read for it", max(read[1:]), "asked for", 256 * (ROW + 4), "B", at_most=1.3)
