@@ -104,7 +104,7 @@ def _shape(shape: Any) -> tuple[int, ...]:
 def _dtype(dtype: Any) -> np.dtype[Any]:
     try:
         found: np.dtype[Any] = np.dtype(dtype)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):
         raise SchemaError(f"got the dtype {dtype!r}, which numpy does not know") from None
     if found.kind in "UT":
         return TEXT

@@ -139,3 +139,9 @@ def test_limits(path):
             buf.add(step)
     buf.add({f"f{i}": i for i in range(1000)})
     assert buf.sample(1)["f999"] == 999
+
+
+@pytest.mark.parametrize("dtype", ["i4,(", "(-1,)i4", "nonsense"])
+def test_a_dtype_that_numpy_cannot_parse(dtype):
+    with pytest.raises(SchemaError, match="got the dtype"):
+        Field(dtype=dtype)

@@ -43,8 +43,12 @@ class Crew:
         self._births = 0
 
     def __enter__(self) -> Self:
-        self.start()
-        self.await_progress()
+        try:
+            self.start()
+            self.await_progress()
+        except BaseException:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:

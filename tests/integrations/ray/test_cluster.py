@@ -1,5 +1,6 @@
 """On a real cluster of two nodes, "a" and "b". Starting actors is slow, so each test tells a long story."""
 
+import multiprocessing
 import os
 import shutil
 import signal
@@ -25,15 +26,7 @@ from mmreplay.integrations.ray import ShardedReplayBuffer, ShardUnavailableError
 
 from ...helpers import ROOT, SCHEMAS, assert_frequencies, assert_whole, numbers, steps
 
-pytestmark = pytest.mark.filterwarnings(  # Ray's own
-    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning", "ignore::FutureWarning:ray"
-)
 ENCODING = "pooled-zstd"
-
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'scripts'}")
 
 
 def write(buf, spans, encoding="raw"):
@@ -185,7 +178,7 @@ def beginnings():
             writer.end_episode()
 
 
-def test_sampling_and_writing(tmp_path):
+def sampling_and_writing(tmp_path):
     with pytest.raises(RuntimeError, match="ray.init"):
         ShardedReplayBuffer(tmp_path)
     with offline.ray_cluster(tmp_path, "a", "b"):
@@ -275,8 +268,7 @@ def lose_a_node(buf, cluster):
     return size + 2
 
 
-@pytest.mark.timeout(480)
-def test_failures(tmp_path):
+def failures(tmp_path):
     with offline.ray_cluster(tmp_path, "a", "b") as cluster:
         buf = ShardedReplayBuffer("$DISK/k", timeout=60)
         kill_shards_under_load(buf, tmp_path)
@@ -295,3 +287,14 @@ def test_failures(tmp_path):
         with pytest.raises(StoreNotFoundError, match=r"shards \[0, 1\]"):
             ShardedReplayBuffer("$DISK/k")
         assert not list(tmp_path.glob("*/k/shard-*"))
+
+
+@pytest.mark.timeout(480)
+@pytest.mark.parametrize("story", [sampling_and_writing, failures])
+def test_on_two_nodes(tmp_path, monkeypatch, story):
+    """In a process of its own: one that has run Ray cannot fork safely any more, and other tests fork."""
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'scripts'}", prepend=":")
+    (process := multiprocessing.get_context("spawn").Process(target=story, args=[tmp_path])).start()
+    process.join(450)
+    process.kill()
+    assert process.exitcode == 0

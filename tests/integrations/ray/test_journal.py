@@ -30,6 +30,7 @@ def test_a_parcel_sent_again_after_a_kill_at_any_point_is_stored_once(fast):
     for n in range(0, 10_000, 5):
         disks.create(root := str(fast / str(n)), FAMILY, 0, {"split": 8})
         (process := start(child, root, n)).join()
+        assert process.exitcode in (0, -9)
         stops.add((shard := Shard(root, FAMILY, 0)).ids().stop)
         assert shard.append(7, 1, parcel(20, 22)) <= 17  # out of turn
         assert [shard.append(7, 1, parcel(*span)) for span in [(3, 17), (3, 17), (0, 3), (17, 20)]] == [17, 17, 17, 20]
