@@ -35,6 +35,7 @@ def _lap(buf: ReplayBuffer, reader: ReplayBuffer, encoding: str) -> list[float]:
 @contextlib.contextmanager
 def _laps(path: Path, encoding: str, seed: int) -> Iterator[Callable[[], list[float]]]:
     buf = create(path, encoding, capacity=_CAPACITY, split=_SPLIT, seed=seed)
+    buf.add(steps(0, encoding))  # so that no lap ends at a chunk's border, where an idle writer closes its files
     with buf, ReplayBuffer(path, mode="r") as reader:
         yield lambda: _lap(buf, reader, encoding)
 
