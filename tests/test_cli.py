@@ -11,7 +11,7 @@ from PIL import Image
 
 from mmreplay import Field, ReplayBuffer
 
-from .helpers import chunk_file, contents, flip
+from .helpers import chunk_file, contents, flip, python
 from .store.test_processes import until
 
 NASTY = "<script>[bold]$x_{$\x1b[31m"
@@ -147,3 +147,26 @@ def test_ctrl_c_leaves_no_half_output(tmp_path, path):
         copy.send_signal(signal.SIGINT)
         assert copy.stderr.read() == b""
     assert copy.returncode == 130 and os.listdir(tmp_path) == ["store"]
+
+
+def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost():
+    code = """
+        import signal, sys, time
+        from mmreplay.cli import commands, main
+
+        class Hit:
+            def __del__(self):
+                raise KeyboardInterrupt
+
+        def info(args):
+            Hit()
+            time.sleep(60)
+
+        commands.info, sys.argv = info, ["mmreplay", "info", "a"]
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            main.main()
+        except SystemExit as end:
+            print(end.code)
+    """
+    assert python(code) == "130\n"

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -219,9 +220,18 @@ def _say(message: object) -> None:
     print(f"mmreplay: {printable(re.sub(r' +(?=[ ,;)]|$)', '', text))}", file=sys.stderr)
 
 
+def _unraisable(lost: Any) -> None:
+    """Python drops a Ctrl-C that lands in a finalizer, so send it again."""
+    if lost.exc_type is KeyboardInterrupt:
+        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+    else:
+        sys.__unraisablehook__(lost)
+
+
 def main() -> NoReturn:
     args = parser().parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half an output is cleared away
+    sys.unraisablehook = _unraisable
     warnings.showwarning = lambda message, *_, **__: _say(message)
     try:
         status = args.run(args)

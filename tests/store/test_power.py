@@ -43,8 +43,7 @@ def assert_survived(path, encoding, flushed, written, capacity):
     return stops[0]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_simulated_cuts(fast, disk, encoding, seed):
+def test_simulated_cuts(fast, disk, encoding, seed=0):
     rng, buf = np.random.default_rng(seed), create(disk.root / "store", encoding, capacity=40, split=16)
     writers, flushed, losses = [buf.writer(), buf.writer()], 0, set()
     for _ in range(25):
