@@ -15,6 +15,7 @@ from ..helpers import SCHEMAS, create, finish, numbers, start, steps
 from .faults import AtCall, AtLine, interrupt, kill, no_room
 
 BEFORE = list(range(7))
+EVERY_POINT = bool(os.environ.get("MMREPLAY_EVERY_POINT"))  # which takes several minutes more
 
 # For each operation: what it does to a store of BEFORE with a capacity of 8, and what that then holds.
 OPERATIONS = {
@@ -71,9 +72,10 @@ def test_a_fault_at_each_point(fast, name, encoding, at, fault):
             buf.close()
         os._exit(3 if point.struck else 0)
 
-    # Every point of a short operation; of a long one, each kind of fault takes a different sixth.
-    stride = 6 if name in ("restore", "snapshot", "resnapshot") or (at, name) == (AtLine, "extend") else 1
-    for n in itertools.count([kill, interrupt, no_room].index(fault) * 2 % stride, stride):
+    # Every point of a short operation; of a long one, each kind of fault takes a different twelfth.
+    stride = 12 if name in ("restore", "snapshot", "resnapshot") or (at, name) == (AtLine, "extend") else 1
+    stride = 1 if EVERY_POINT else stride
+    for n in itertools.count([kill, interrupt, no_room].index(fault) * 4 % stride, stride):
         (process := start(child, folder := fast / str(n), n)).join()
         assert process.exitcode in (0, -signal.SIGKILL if fault is kill else 3)
         done = process.exitcode == 0
@@ -99,7 +101,7 @@ def test_a_fault_at_each_point_of_creation(fast, fault):
             ReplayBuffer(path, 8, 4).add(steps(0))
         os._exit(3 if point.struck else 0)
 
-    for n in itertools.count():
+    for n in itertools.count() if EVERY_POINT else itertools.count(fault is kill, 2):
         (process := start(child, path := fast / str(n), n)).join()
         with ReplayBuffer(path, 8, 4) as buf:
             buf.add(steps(1))

@@ -28,12 +28,21 @@ def test_ctrl_c_leaves_no_lock_held(fast, name):
         buf, rng, kept = ReplayBuffer(fast / "store", 2000, 500), random.Random(0), []
         buf.add(STEP)
         CALLS[name](buf)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        armed = []
+
+        def interrupt(*_):  # on a busy machine the signal can come late, outside the `try`
+            if armed:
+                armed.clear()
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
         for _ in range(500):
             try:
+                armed.append(True)
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-5, 2e-3))
                 while signal.getitimer(signal.ITIMER_REAL)[0]:
                     CALLS[name](buf)
+                armed.clear()
             except KeyboardInterrupt as error:
                 kept.append(error)  # as a notebook keeps it
         with ReplayBuffer(buf.path) as other:
