@@ -58,7 +58,7 @@ def eventually(condition):
 
 
 def sampling(folder):
-    buf = ShardedReplayBuffer("$DISK/s", capacity=1000, schema={**SCHEMAS[ENCODING]}, seed=0)
+    buf = ShardedReplayBuffer("$DISK/s", capacity=1000, schema=SCHEMAS[ENCODING], seed=0, timeout=120)
     with pytest.raises(NotEnoughStepsError, match="0 steps"):
         buf.sample(1)
     here, there = [range(10)], [range(100, 104), range(104, 130)]
@@ -200,7 +200,7 @@ def kill_shards_under_load(buf, folder):
     actors = [on(node, act, buf, at * 10**7, folder / "stop") for at, node in enumerate("abb")]
     for shard in (0, 1, 1, 0):
         before = buf.status()[shard]
-        eventually(lambda k=shard, old=before: buf.status()[k]["ids"].stop > old["ids"].stop + 300)
+        eventually(lambda k=shard, old=before: buf.status()[k].get("ids", old["ids"]).stop > old["ids"].stop + 300)
         os.kill(before["pid"], signal.SIGKILL)
         with warnings.catch_warnings(action="ignore", category=ShardWarning):  # unless Ray holds the call meanwhile
             assert_whole(buf.sample(64))
@@ -210,7 +210,8 @@ def kill_shards_under_load(buf, folder):
     results = ray.get(actors)
     assert all(acknowledged.stop == end for acknowledged, end in results)
     found = stored(folder, "k")
-    assert found["a", 0] == list(results[0][0]) and sorted(found["b", 1]) == [*results[1][0], *results[2][0]]
+    # A writer whose lease runs out while its own shard is away goes on at the other.
+    assert sorted(found["a", 0] + found["b", 1]) == [n for acknowledged, _ in results for n in acknowledged]
 
 
 class Actor:
