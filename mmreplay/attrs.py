@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import replace
 from typing import Any
 
-from .store import meta as metafile
 from .store.meta import Meta
-from .store.snapshot import current
 from .store.store import Store
 from .store.zarr_json import RESERVED_ATTRS
 
@@ -22,8 +20,7 @@ class Attrs(MutableMapping[str, Any]):
         self._store, self._owner = store, owner
 
     def _load(self) -> dict[str, Any]:
-        self._store.require_open()
-        return metafile.load(current(self._store.root)).attrs
+        return self._store.load_meta().attrs
 
     def _edit(self, edit: Callable[[dict[str, Any]], object]) -> None:
         def change(meta: Meta) -> Meta:

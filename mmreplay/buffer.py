@@ -16,6 +16,7 @@ from .attrs import Attrs
 from .batch import Batch
 from .errors import DamageError
 from .optional import require
+from .paths import absolute
 from .prefetch import Prefetcher, batches
 from .progress import bar
 from .sampling import episodes, gather
@@ -23,11 +24,11 @@ from .sampling.draw import Selector, View
 from .sampling.steps import Steps
 from .schema import Array, Field, declare, end_names, flatten, whole_number
 from .seeds import Seeds
+from .store.check import describe
 from .store.layout import default_split
-from .store.locks import writers
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store
-from .values import as_ids, conform_update
+from .values import as_ids, conform_update, without_padding
 from .writer import VectorWriter, Writer, merged
 
 if TYPE_CHECKING:
@@ -70,9 +71,10 @@ class ReplayBuffer:
         if split is not None and (split := whole_number(split, "split")) > MAX_SPLIT:
             raise ValueError(f"got split={split}, expected at most {MAX_SPLIT}")
         capacity = None if capacity is None else whole_number(capacity, "capacity")
-        self._store = store = Store(
-            _absolute(path), mode, Meta(capacity, split, end_names(ends), declare(schema or {}))
-        )
+        self._start(Store(absolute(path), mode, Meta(capacity, split, end_names(ends), declare(schema or {}))), seed)
+
+    def _start(self, store: Store, seed: int | None) -> None:
+        self._store = store
         self._finalizer = weakref.finalize(self, store.close)
         self._local = threading.local()
         # What the store has been through goes into the stream, so that a resumed run does not repeat its draws.
@@ -113,10 +115,10 @@ class ReplayBuffer:
         return VectorWriter(self._store, whole_number(num_envs, "num_envs"), self)
 
     def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """Change mutable fields. Ids that have expired are dropped; of one given twice, the last value stays."""
+        """Change mutable fields. Expired ids and padding (-1) are dropped; of an id given twice, the last stays."""
         session, schema, where = self._store.writing(), self.schema, as_ids(ids)
         rows = conform_update(flatten(merged(values, fields), paths=True), schema, where.shape)
-        session.update(where.ravel(), rows)
+        session.update(*without_padding(where.ravel(), rows))
 
     # Reading
 
@@ -248,12 +250,12 @@ class ReplayBuffer:
 
     @property
     def path(self) -> Path:
-        return Path(self._store.root)
+        return Path(self._store.path)
 
     @property
     def num_writers(self) -> int:
         """How many handles, in all processes, have the store open to write."""
-        return len(writers(self._store.root))
+        return self._store.count_writers()
 
     @property
     def closed(self) -> bool:
@@ -267,8 +269,7 @@ class ReplayBuffer:
         with bar("Checking", len(self), progress) as advance:
             count, damage = self._store.reader.verify(advance)
         if damage:
-            more = f"; and {len(damage) - 10} more" if len(damage) > 10 else ""
-            raise DamageError(f"{self.path} is damaged: {'; '.join(map(str, damage[:10]))}{more}", damage)
+            raise DamageError(f"{self.path} is damaged: {describe(damage)}", damage)
         return count
 
     def to_zarr(self) -> "zarr.Group":
@@ -286,16 +287,22 @@ class ReplayBuffer:
         if self._store.writable:
             self._store.writing().commit(mutable=True)
 
-    def snapshot(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def snapshot(self, path: str | os.PathLike[str], *, overwrite: bool = False, verify: bool = True) -> None:
         """Make `path` an independent store of the live steps, or bring an earlier snapshot there up to date.
 
         Any other store at `path` is replaced only with `overwrite`. If this fails, `path` stays as it was.
-        """
-        self._store.snapshot(_absolute(path), overwrite=overwrite)
 
-    def restore(self, path: str | os.PathLike[str]) -> None:
-        """Become a copy of the store at `path`: its steps and ids, capacity, split and schema. For the only writer."""
-        self._store.restore(_absolute(path))
+        Unless `verify` is false, damage raises `DamageError` if it lies in a chunk that is copied, or in one that would
+        take the place of what an earlier store at `path` has.
+        """
+        self._store.snapshot(absolute(path), overwrite=overwrite, verify=verify)
+
+    def restore(self, path: str | os.PathLike[str], *, verify: bool = True) -> None:
+        """Become a copy of the store at `path`: its steps and ids, capacity, split and schema. For the only writer.
+
+        Unless `verify` is false, all of its steps are checked first. Damage raises `DamageError`, and changes nothing.
+        """
+        self._store.restore(absolute(path), verify=verify)
 
     def clear(self) -> None:
         """Expire every step. Ids go on from `stop`, and the schema stays. For the only writer."""
@@ -347,7 +354,7 @@ class ReplayBuffer:
         return as_html(self)
 
     def _reduce(self, sender: int | None = None) -> tuple[Any, ...]:
-        return _reopen, (type(self), self._store.root, self._store.writable, *self._seeds.child(), sender)
+        return _reopen, (type(self), self._store.path, self._store.writable, *self._seeds.child(), sender)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduce(os.getpid())
@@ -367,6 +374,13 @@ def _reopen(
 ForkingPickler.register(ReplayBuffer, ReplayBuffer._reduce)
 
 
+def open_for_salvage(path: str | os.PathLike[str]) -> ReplayBuffer:
+    """Read-only, and even if the store is a torn copy. Only the steps that `verify` passes are to be believed."""
+    buffer = ReplayBuffer.__new__(ReplayBuffer)
+    buffer._start(Store(absolute(path), "r", Meta(), salvage=True), None)
+    return buffer
+
+
 def wait_for(buffer: Any, name: object, min_steps: int, timeout: float | None, pause: float) -> int:
     if whole_number(min_steps, "min_steps", 0) > (buffer.capacity or min_steps):
         raise ValueError(f"got min_steps={min_steps}, which a capacity of {buffer.capacity} can never hold")
@@ -376,9 +390,3 @@ def wait_for(buffer: Any, name: object, min_steps: int, timeout: float | None, p
             raise TimeoutError(f"after {timeout} s, {name} has {live} of the {min_steps} steps waited for")
         time.sleep(pause)
     return live
-
-
-def _absolute(path: str | os.PathLike[str]) -> str:
-    if not (text := os.fspath(path)) or "://" in text:
-        raise ValueError(f"got the path {text!r}, expected a folder on this machine")
-    return os.path.realpath(os.path.expanduser(text))

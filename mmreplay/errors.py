@@ -9,7 +9,7 @@ class ReplayError(Exception):
 
 
 class StoreNotFoundError(ReplayError, FileNotFoundError):
-    """There is no store at the path, and the mode does not create one."""
+    """There is no store at the path, and the mode does not create one; or it was deleted or moved while open."""
 
 
 class StoreExistsError(ReplayError, FileExistsError):
@@ -41,7 +41,7 @@ class ReadOnlyError(ReplayError, PermissionError):
 
 
 class BusyError(ReplayError, OSError):
-    """Another writer rules this call out."""
+    """Another writer rules this call out, or this writer has lost its locks."""
 
 
 class SyncError(ReplayError, OSError):
@@ -54,6 +54,10 @@ class NotLiveError(ReplayError, IndexError):
 
 class NotEnoughStepsError(ReplayError, ValueError):
     """The live steps cannot fill the request."""
+
+
+class ReplayWarning(UserWarning):
+    """The call went ahead, but its result may not be what was meant."""
 
 
 class Damage(NamedTuple):

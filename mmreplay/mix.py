@@ -12,7 +12,7 @@ from .prefetch import Prefetcher, batches
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
 from .sampling.gather import frozen
-from .schema import whole_number
+from .schema import Array, whole_number
 
 
 class Mix:
@@ -30,14 +30,24 @@ class Mix:
     ) -> None:
         self.buffers = list(buffers)
         self.selectors = [None] * len(self.buffers) if selectors is None else list(selectors)
-        parts = np.ones(len(self.buffers)) if shares is None else np.asarray(shares, float)
-        if parts.shape != (len(self.buffers),) or not (np.isfinite(parts).all() and (parts >= 0).all() and parts.any()):
-            raise ValueError(f"got shares={shares}, expected {len(self.buffers)} numbers of 0 or more, not all 0")
+        self.shares = shares
         if len(self.selectors) != len(self.buffers):
             raise ValueError(
                 f"got {len(self.selectors)} selectors, expected one for each of {len(self.buffers)} buffers"
             )
-        self._shares, self._owed = parts / parts.sum(), np.zeros(len(parts))
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """Each buffer's part of a batch; they sum to 1. Set it at any time, as in the constructor."""
+        return tuple(self._shares.tolist())
+
+    @shares.setter
+    def shares(self, shares: Sequence[float] | None) -> None:
+        parts = np.ones(len(self.buffers)) if shares is None else np.asarray(shares, float)
+        if parts.shape != (len(self.buffers),) or not (np.isfinite(parts).all() and (parts >= 0).all() and parts.any()):
+            raise ValueError(f"got shares={shares}, expected {len(self.buffers)} numbers of 0 or more, not all 0")
+        # What is owed is kept, so that shares that are set before every batch still hold over time.
+        self._shares, self._owed = parts / parts.sum(), np.where(parts > 0, getattr(self, "_owed", 0.0), 0.0)
 
     def sample(self, batch_size: int, *, replace: bool = True, fields: Names = None, view: View | None = None) -> Batch:
         """Rows in the order of the buffers. `source` says which each came from, and `ids` are that buffer's."""
@@ -46,21 +56,28 @@ class Mix:
         while (short := batch_size - counts.sum()) != 0:
             candidates = np.flatnonzero(self._shares if short > 0 else counts)
             counts[candidates[np.argmax((due - counts)[candidates] * short)]] += np.sign(short)
-        parts, names = [], frozen(fields)
         states = [(one, one.state_dict()) for one in self.selectors if isinstance(one, Epochs)]
+        try:
+            batch = self._gather(counts, replace, frozen(fields), view)
+        except BaseException:  # a batch that is not returned uses up no steps
+            for epochs, state in states:
+                epochs.load_state_dict(state)
+            raise
+        self._owed = due - counts
+        return batch
+
+    def _gather(self, counts: Array, replace: bool, names: tuple[str, ...] | None, view: View | None) -> Batch:
+        parts = []
         for source in np.flatnonzero(counts).tolist():
             buffer, selector = self.buffers[source], self.selectors[source]
             try:
                 part = buffer.sample(counts[source], replace=replace, fields=names, selector=selector, view=view)
             except (NotEnoughStepsError, SchemaError) as error:
-                for epochs, state in states:
-                    epochs.load_state_dict(state)
                 raise type(error)(f"buffer {source} of the mix: {error}") from None
             part.source = np.full(len(part.ids), source)
             if any(self.selectors) and part.weights is None:
                 part.weights = np.ones(len(part.ids), np.float32)
             parts.append(part)
-        self._owed = due - counts
         return Batch.concatenate(parts)
 
     def batches(

@@ -1,6 +1,7 @@
 """Reading a whole store in bounded blocks, with each episode's steps together."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -10,9 +11,11 @@ import numpy as np
 from .batch import Batch
 from .buffer import ReplayBuffer
 from .errors import NotLiveError
+from .sampling.episodes import ids_before
 from .schema import Array, Field, flatten
 
 BLOCK_BYTES = 8 << 20
+_IDS_AT_ONCE = 1 << 18
 
 
 class Block(NamedTuple):
@@ -48,14 +51,19 @@ def by_episode(buf: ReplayBuffer, table: dict[str, Array], fields: Iterable[str]
 
 
 def _ids(buf: ReplayBuffer, table: dict[str, Array], size: int) -> Iterator[Array]:
-    for first, last, length in zip(table["first_id"], table["last_id"], table["length"], strict=True):
-        if last - first + 1 == length:
-            yield from (np.arange(lo, min(lo + size, last + 1)) for lo in range(first, last + 1, size))
-            continue
-        ids = buf.episode(first, fields=()).ids
-        if len(ids := ids[ids <= last]) != length:
-            raise NotLiveError(f"steps of episode {first} have expired")
-        yield ids
+    """Many episodes at a time, since following one takes about as long as following a thousand."""
+    lasts, lengths = table["last_id"], table["length"]
+    stops, lo = lengths.cumsum(), 0
+    while lo < len(lengths):
+        hi = max(lo + 1, int(stops.searchsorted(stops[lo] - lengths[lo] + _IDS_AT_ONCE, "right")))
+        firsts, counts = table["first_id"][lo:hi], lengths[lo:hi]
+        if (lasts[lo:hi] - firsts + 1 != counts).any():
+            yield buf._read(functools.partial(ids_before, lasts=lasts[lo:hi], lengths=counts))
+        elif hi == lo + 1:
+            yield from (np.arange(at, min(at + size, lasts[lo] + 1)) for at in range(firsts[0], lasts[lo] + 1, size))
+        else:
+            yield np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+        lo = hi
 
 
 def _regroup(parts: Iterator[Array], size: int) -> Iterator[Array]:

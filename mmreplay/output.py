@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 from .buffer import ReplayBuffer
 from .errors import NotLiveError, StoreExistsError
+from .paths import AnyPath, absolute
 from .store import files
 from .store.opening import is_store
-from .store.snapshot import scratch_beside
+from .store.scratch import scratch_beside
 
 T = TypeVar("T")
-AnyPath = str | os.PathLike[str]
 
 
 def _target(path: AnyPath, sources: Iterable[Path]) -> Path:
-    target = Path(path).expanduser().resolve()
+    target = Path(absolute(path))
     for source in sources:
         if source.resolve().is_relative_to(target) or (target.is_relative_to(source.resolve()) and _is_group(source)):
             raise ValueError(
@@ -40,7 +40,7 @@ def new_store(path: AnyPath, sources: Iterable[Path], overwrite: bool, **options
         with ReplayBuffer(folder, mode="x", **options) as buf:
             yield buf
             if taken := target.exists():
-                buf.snapshot(target, overwrite=overwrite)
+                buf.snapshot(target, overwrite=overwrite, verify=False)
         if not taken:
             os.rename(folder, target)
             files.sync(str(target.parent))
@@ -69,9 +69,10 @@ def new_file(path: AnyPath, sources: Iterable[Path], overwrite: bool, marker: st
 
 def outrunning(buffers: list[ReplayBuffer], near: AnyPath, work: Callable[[list[ReplayBuffer]], T]) -> T:
     """`work(buffers)`. If a writer expires steps that it needs, it is done again on snapshots made beside `near`."""
+    near = absolute(near)
     with contextlib.suppress(NotLiveError):
         return work(buffers)
-    with scratch_beside(str(Path(near).expanduser().resolve())) as folder, contextlib.ExitStack() as stack:
+    with scratch_beside(near) as folder, contextlib.ExitStack() as stack:
         for at, buf in enumerate(buffers):
-            buf.snapshot(f"{folder}/{at}")
+            buf.snapshot(f"{folder}/{at}", verify=False)
         return work([stack.enter_context(ReplayBuffer(f"{folder}/{at}", mode="r")) for at in range(len(buffers))])

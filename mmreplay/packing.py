@@ -49,7 +49,9 @@ def packer(schema: Mapping[str, Field], ends: Sequence[str]) -> Packer:
         if name in ends:
             known[f"false{at}"] = {np.array(zero).astype(field.dtype).tobytes() for zero in (0.0, -0.0)}
             ended.append(f"rows[{at}] not in false{at}")
-    leaves = "leaves(given, '', {})" if any("/" in name for name in schema) else "given"
+    # A dict's subclass may make up a value for a key that it lacks, as `defaultdict` does.
+    nested = any("/" in name for name in schema)
+    leaves = "leaves(given, '', {})" if nested else "given if type(given) is dict else dict(given.items())"
     exec(_PACK.format(leaves=leaves, count=len(rows), rows=", ".join(rows), ended=" or ".join(ended) or False), known)
     pack: Packer = known.pop("pack")
     return pack

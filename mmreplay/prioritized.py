@@ -10,11 +10,11 @@ from .buffer import ReplayBuffer
 from .errors import NotEnoughStepsError
 from .sampling.draw import Draw
 from .sampling.steps import Steps
-from .sampling.tree import Tree
+from .sampling.tree import Forest, Tree
 from .sampling.window import Window
 from .schema import Array
 from .store.layout import PRIORITY
-from .values import as_array, as_ids
+from .values import as_array, as_ids, without_padding
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -62,7 +62,7 @@ class Prioritized:
         self._beta = _within("beta", value, math.inf)
 
     def update(self, ids: npt.ArrayLike | range, priorities: npt.ArrayLike) -> None:
-        """Set a priority for each id, or one for all. Ids that have expired are dropped."""
+        """Set a priority for each id, or one for all. Ids that have expired are dropped, and so is padding (-1)."""
         where, values = as_ids(ids), as_array("priorities", priorities)
         if values.shape != where.shape:
             if values.shape not in ((), (*where.shape, 1)):
@@ -70,12 +70,14 @@ class Prioritized:
             values = np.broadcast_to(values.reshape(values.shape[:-1]), where.shape)
         if values.dtype.kind not in "biuf":
             raise ValueError(f"got priorities of dtype {values.dtype}, expected real numbers")
-        if values.size and not 0 <= float(values.min()) <= float(values.max()) <= _LARGEST:
+        where, rows = without_padding(where.ravel(), {PRIORITY: values.ravel()})
+        values = rows[PRIORITY]
+        if values.size and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) <= _LARGEST:
             at = np.flatnonzero(~((values >= 0) & (values.astype(float) <= _LARGEST)))[0]
             raise ValueError(
                 f"got the priority {values.flat[at]} for id {where.flat[at]}, expected 0 to {_LARGEST:.1e}"
             )
-        where, values = where.ravel(), values.astype(np.float32).ravel()
+        values = values.astype(np.float32)
         if isinstance(self.buffer, ReplayBuffer):
             self.buffer._store.writing().update(where, {PRIORITY: values})
         else:
@@ -86,7 +88,9 @@ class Prioritized:
         where = as_ids(ids)
         if not isinstance(self.buffer, ReplayBuffer):
             return self.buffer._priorities(where)
-        return self.buffer._read(lambda steps: steps._column(PRIORITY, steps._require_live(where)))
+        found = self.buffer._read(lambda steps: steps._column(PRIORITY, steps._require_live(where)))
+        found += 0  # which makes 0.0 of the -0.0 that the store may have
+        return found
 
     def total_mass(self, view: object = None) -> float:
         """The summed mass of the live steps, less those found to start no whole window of `view`."""
@@ -96,15 +100,15 @@ class Prioritized:
 
     def _tree(self, steps: Steps, view: object) -> Tree:
         key = (self._alpha, self._eps, view if isinstance(view, Window) and not view.pad else None)
-        if (tree := steps._memo.get(key)) is None:
-            tree = steps._memo[key] = Tree(*key)
-        assert isinstance(tree, Tree)
+        if (forest := steps._memo.get((Forest,))) is None:
+            forest = steps._memo[Forest,] = Forest()
+        tree: Tree = forest.tree(self, key)
         tree.catch_up(steps)
         return tree
 
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
-        if not isinstance(self.buffer, ReplayBuffer) or steps._path != self.buffer._store.root:
+        if not isinstance(self.buffer, ReplayBuffer) or steps._path != self.buffer._store.path:
             owner = getattr(self.buffer, "path", self.buffer)
             raise ValueError(f"this selector belongs to the buffer at {owner}, not the one at {steps._path}")
         tree = self._tree(steps, draw.view)

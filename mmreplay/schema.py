@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
 
@@ -28,7 +28,7 @@ DEFAULT_ENDS = ("terminated", "truncated", "done")
 _RESERVED = {BOOKKEEPING, "zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata"}
 
 
-@dataclass(frozen=True, init=False, repr=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Field:
     """How one field is stored. A `shape` or `dtype` left out is taken from the first step.
 
@@ -86,6 +86,13 @@ class Field:
         if not self.mutable:
             del given["mutable"]
         return given
+
+    def __eq__(self, other: object) -> bool:
+        """Not by the attributes, because numpy takes float64 and None for equal."""
+        return self.to_json() == other.to_json() if isinstance(other, Field) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.to_json().items()))
 
     def __repr__(self) -> str:
         return f"Field({', '.join(f'{key}={value!r}' for key, value in self.to_json().items())})"
@@ -181,6 +188,15 @@ def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
         for group in declared.keys() & {name[:at] for at, letter in enumerate(name) if letter == "/"}:
             raise SchemaError(f"the schema has {group!r} as a field, and as a group of {name!r}")
     return declared
+
+
+def spread(declared: Mapping[str, Field], names: Collection[str]) -> dict[str, Field]:
+    """`declared`, where a field that names a group of `names` stands for each member of that group."""
+    found = {}
+    for name, field in declared.items():
+        members = [] if name in names else [member for member in names if member.startswith(f"{name}/")]
+        found.update(dict.fromkeys(members or [name], field))
+    return found
 
 
 def end_names(ends: str | Iterable[str] | None) -> tuple[str, ...] | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .errors import SchemaError
-from .schema import TEXT, Array, Field
+from .schema import TEXT, Array, Field, spread
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -41,6 +41,14 @@ def as_ids(ids: Any) -> Array:
     return array.astype(np.int64)
 
 
+def without_padding(ids: Array, rows: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+    """Flat ids and a row for each, less those where the id is the -1 with which windows and vectors are padded."""
+    if ids.size and ids.item(ids.argmin()) == -1:
+        real = ids != -1
+        return ids[real], {name: values[real] for name, values in rows.items()}
+    return ids, rows
+
+
 def _starts_with_text(value: Any) -> bool:
     for _ in range(64):
         if not (isinstance(value, list | tuple) and value):
@@ -53,6 +61,7 @@ def infer(leaves: Mapping[str, Any], declared: Mapping[str, Field], leading: int
     """The schema that a first step fixes. Its values have `leading` axes before those of a row."""
     if not leaves:
         raise SchemaError("got a step with no fields, expected at least one")
+    declared = spread(declared, leaves)
     check_names(leaves, {**leaves, **declared})
     schema = {}
     for name, value in leaves.items():

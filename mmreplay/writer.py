@@ -40,6 +40,8 @@ class _Streams:
         self._owner = owner  # a buffer closes when it is dropped, so a writer that was handed out holds on to it
         self._session: Session | object = object()
         self._streams: list[Stream] = []
+        self._lost_steps: dict[int, int] = {}
+        """For `copy`: the streams whose first episode had lost steps from its start, and how many."""
 
     def _bind(self, leaves: Mapping[str, Any], count: int | None) -> None:
         """Start new streams: at the first step, and after a fork, a `clear` or a `restore`."""
@@ -56,6 +58,9 @@ class _Streams:
         self._appender = appender = session.appender(first_schema)
         self._pack = packer(appender.layout.fields, appender.meta.ends or ())
         self._streams, self._session = [Stream() for _ in range(self._count)], session
+        while self._lost_steps:
+            at, count = self._lost_steps.popitem()
+            self._streams[at].resume(count)
 
     def _conform(self, leaves: Mapping[str, Any], count: int) -> tuple[dict[str, Any], Array]:
         if self._session is not self._store.session:

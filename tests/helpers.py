@@ -1,16 +1,14 @@
 """Steps that spell out their own number in every field, so that a wrong, torn or mixed row is obvious."""
 
-import contextlib
 import multiprocessing
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from mmreplay import Field, ReplayBuffer
 
@@ -74,8 +72,16 @@ def create(path, encoding="raw", **options):
     return ReplayBuffer(path, schema=SCHEMAS[encoding], **options)
 
 
-def contents(folder):
-    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+def contents(folder, but=None):
+    files = [file for file in Path(folder).rglob("*") if file.is_file() and file.name != but]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def chunk_file(path, field, chunk):
@@ -109,26 +115,6 @@ def python(code, *args, **options):
     return done.stdout
 
 
-@contextlib.contextmanager
-def mounted(folder, *arguments):
-    folder.mkdir(exist_ok=True)
-    if os.geteuid() or not shutil.which("mount") or subprocess.run(["mount", *map(str, arguments), folder]).returncode:
-        pytest.skip("needs to mount a filesystem")
-    try:
-        yield folder
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
-
-
-def ext4_image(file, megabytes):
-    if not shutil.which("mkfs.ext4"):
-        pytest.skip("needs mkfs.ext4")
-    with open(file, "wb") as handle:
-        handle.truncate(megabytes << 20)
-    subprocess.run(["mkfs.ext4", "-q", "-b", "4096", "-m", "0", file], check=True)
-    return file
-
-
 def assert_frequencies(ids, expected):
     """`expected` maps each id that may be drawn to its weight. Each count must be within five standard deviations."""
     found, counts = np.unique(ids, return_counts=True)
@@ -136,3 +122,8 @@ def assert_frequencies(ids, expected):
     chances = np.array([expected[i] for i in found.tolist()], float)
     chances /= chances.sum()
     assert (np.abs(counts - chances * counts.sum()) <= 5 * np.sqrt(counts.sum() * chances * (1 - chances)) + 1e-6).all()
+
+
+def in_child(target, *args):
+    """Run `target` in a forked process, which must end well."""
+    finish(start(target, *args))

@@ -11,8 +11,7 @@ from PIL import Image
 
 from mmreplay import Field, ReplayBuffer
 
-from .helpers import chunk_file, contents, flip, python
-from .store.test_processes import until
+from .helpers import chunk_file, contents, flip, python, until
 
 NASTY = "<script>[bold]$x_{$\x1b[31m"
 COMMAND = [sys.executable, "-m", "mmreplay"]
@@ -63,6 +62,20 @@ def test_damage(run, path):
     assert "Left out 15 steps" in run("copy", "store", "sound", "--salvage")
     run("report", "store", "-o", "run.html")
     assert "Damaged: id 1" in path.with_name("run.html").read_text()
+
+
+def test_a_fragment_passes_no_least_return(run, path):
+    with ReplayBuffer(path.with_name("ring"), 250) as buf:
+        buf.extend(reward=-np.ones(500), done=np.arange(500) % 100 == 99)
+    assert run("copy", "ring", "good", "--min-return=-60", "--json")["steps"] == 0
+    assert run("copy", "ring", "all", "--min-return=-100", "--json")["steps"] == 200
+
+
+@pytest.mark.parametrize(
+    "command", ["report store -o s3://b/x.html", "play store -o s3://b/x.gif", "copy store s3://b"]
+)
+def test_a_url_is_no_output(run, path, command):
+    assert "on this machine" in run(*command.split(), status=2) and not list(path.parent.glob("s3*"))
 
 
 def test_moving(run, path):

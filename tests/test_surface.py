@@ -21,7 +21,7 @@ HANDED_OUT = {  # users do not construct these
     *("Draw", "Steps", "Selector", "View", "Columns", "Prefetcher", "FieldStats"),
 }
 LAYERS = [
-    "errors schema values packing batch optional progress threads seeds prefetch",
+    "errors schema values packing batch optional progress threads seeds prefetch paths",
     "store",
     "sampling",
     "attrs writer buffer prioritized mix",

@@ -1,7 +1,10 @@
 """New stores from old ones."""
 
 import contextlib
+import functools
 import heapq
+import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -9,14 +12,16 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
+from ..attrs import MAX_BYTES
 from ..batch import Batch
-from ..buffer import Names, ReplayBuffer
-from ..errors import SchemaError
+from ..buffer import Names, ReplayBuffer, open_for_salvage
+from ..errors import ReplayWarning, SchemaError
 from ..ordered import block_rows, row_bytes
-from ..output import AnyPath, new_store, outrunning
+from ..output import new_store, outrunning
+from ..paths import AnyPath
 from ..prioritized import Prioritized
 from ..progress import bar
-from ..schema import Array, Field, declare, flatten, nest, select
+from ..schema import Array, Field, declare, flatten, nest, select, spread
 from ..values import as_array, as_ids
 from .salvage import survey
 
@@ -43,7 +48,8 @@ def copy(
     `fields` picks fields or groups, and `rename` gives them new names. `derive` maps new names to functions from a
     batch of the source's steps to a row for each. `schema`, by the new names, changes encodings and dtypes. `episodes`
     is a list of "first_id"s, or a function from the episode table to a mask. `salvage` copies only the sound episodes
-    of a damaged store, and accounts for the rest in the copy's `attrs["salvage"]`.
+    of a damaged store, and accounts for the rest in the copy's `attrs["salvage"]`. An episode whose first steps have
+    expired is still marked "expired" in the copy.
     """
     recipe = _Recipe(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage)
     return _make([source], path, capacity, split, recipe, overwrite, progress)
@@ -60,12 +66,15 @@ def merge(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """`copy` several stores, one after another, into one. They must agree in `fields`, but not in encodings."""
+    """`copy` several stores, one after another, into one. They must agree in `fields`, but not in encodings.
+
+    Where their notes differ, the first store's count. `attrs["sources"]` lists each store's "path", its own "attrs",
+    and the ids that its steps got, from "start" up to "stop".
+    """
     if isinstance(sources, str) or not (listed := list(sources)):
         raise ValueError(f"got sources={sources!r}, expected a list of stores")
-    return _make(
-        listed, path, capacity, split, _Recipe(declare(schema or {}), fields, {}, {}, None, False), overwrite, progress
-    )
+    recipe = _Recipe(declare(schema or {}), fields, {}, {}, None, salvage=False, lists_sources=True)
+    return _make(listed, path, capacity, split, recipe, overwrite, progress)
 
 
 @dataclass
@@ -76,6 +85,7 @@ class _Recipe:
     derive: Mapping[str, Callable[[Batch], Any]]
     episodes: Chooser | None
     salvage: bool
+    lists_sources: bool = False
 
     def names(self, buf: ReplayBuffer) -> dict[str, str]:
         """The new name of each field that is kept."""
@@ -116,7 +126,7 @@ def _make(
         first, names = filled[0], recipe.names(filled[0])
         _require_alike(filled, recipe)
         schema = {new: first.schema[name] for name, new in names.items()}
-        for name, field in recipe.schema.items():
+        for name, field in spread(recipe.schema, schema).items():
             old = schema.get(name, field)
             schema[name] = replace(
                 field, shape=field.shape or old.shape, dtype=old.dtype if field.dtype is None else field.dtype
@@ -130,17 +140,32 @@ def _make(
         }
         with new_store(path, paths, overwrite, schema=schema, **options) as target:
             target.attrs.update({name: note for buf in reversed(buffers) for name, note in buf.attrs.items()})
-            for buf in filled:
-                _pour(buf, target, recipe, progress)
+            listed = []
+            for buf, origin in zip(buffers, paths, strict=True):
+                start = target.stop
+                if buf in filled:
+                    _pour(buf, target, recipe, progress)
+                listed.append({"path": str(origin), "start": start, "stop": target.stop, "attrs": dict(buf.attrs)})
+            if recipe.lists_sources:
+                _list_sources(target, listed)
 
     with contextlib.ExitStack() as stack:
-        opened = [
-            one if isinstance(one, ReplayBuffer) else stack.enter_context(ReplayBuffer(one, mode="r"))
-            for one in sources
-        ]
+        read = open_for_salvage if recipe.salvage else functools.partial(ReplayBuffer, mode="r")
+        opened = [one if isinstance(one, ReplayBuffer) else stack.enter_context(read(one)) for one in sources]
         paths = [buf.path for buf in opened]
         outrunning(opened, path, work)
     return ReplayBuffer(path, mode="r+")
+
+
+def _list_sources(target: ReplayBuffer, sources: list[dict[str, Any]]) -> None:
+    notes = dict(target.attrs)
+    for listing in (sources, [{**source, "attrs": None} for source in sources], None):
+        if len(json.dumps({**notes, "sources": listing})) <= MAX_BYTES:
+            target.attrs["sources"] = listing
+            break
+    if listing is not sources:
+        message = f'attrs["sources"] is not complete, since the notes would be larger than {MAX_BYTES} bytes'
+        warnings.warn(message, ReplayWarning, stacklevel=6)
 
 
 def _require_alike(buffers: list[ReplayBuffer], recipe: _Recipe) -> None:
@@ -165,9 +190,11 @@ def _pour(source: ReplayBuffer, target: ReplayBuffer, recipe: _Recipe, progress:
         return
     wanted = range(int(table["first_id"][0]), int(table["last_id"].max()) + 1)
     runs = [range(max(run.start, wanted.start), min(run.stop, wanted.stop)) for run in runs]
-    names, slots, schema = recipe.names(source), _slots(table), source.schema
+    lost = source.links(table["last_id"])["position"] + 1 - table["length"]  # steps that expired from each one's start
+    names, slots, schema = recipe.names(source), _slots(table, lost > 0), source.schema
     read = list(schema if recipe.derive else names)
     size, writer = block_rows(sum(row_bytes(schema[name]) for name in read)), target.vector_writer(int(slots.max()) + 1)
+    writer._lost_steps = dict(zip(slots[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True))
     with bar("Copying", int(table["length"].sum()), progress) as advance:
         for block in (run[lo : lo + size] for run in runs for lo in range(0, len(run), size)):
             keys, ids = source.links(block)["episode"], np.arange(block.start, block.stop)
@@ -183,10 +210,13 @@ def _pour(source: ReplayBuffer, target: ReplayBuffer, recipe: _Recipe, progress:
             advance(len(stored))
 
 
-def _slots(table: dict[str, Array]) -> Array:
-    """A stream for each episode, such that no two in one stream overlap. The one free for longest is used again."""
+def _slots(table: dict[str, Array], fragments: Array) -> Array:
+    """A stream for each episode, such that no two in one stream overlap. The one free for longest is used again.
+
+    A fragment gets a new one, or it would seem to go on from the episode before it.
+    """
     slots, busy = [], list[tuple[int, int]]()
-    for first, last in zip(table["first_id"].tolist(), table["last_id"].tolist(), strict=True):
-        slots.append(heapq.heappop(busy)[1] if busy and busy[0][0] < first else len(busy))
+    for first, last, new in zip(table["first_id"].tolist(), table["last_id"].tolist(), fragments.tolist(), strict=True):
+        slots.append(heapq.heappop(busy)[1] if busy and busy[0][0] < first and not new else len(busy))
         heapq.heappush(busy, (last, slots[-1]))
     return np.array(slots)

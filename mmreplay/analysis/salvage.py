@@ -7,6 +7,7 @@ import numpy as np
 from ..buffer import ReplayBuffer
 from ..errors import DamageError
 from ..schema import Array, flatten
+from ..store.layout import NEXT
 
 _BLOCK = 1 << 16
 _NAMED = 1000
@@ -22,7 +23,7 @@ def survey(buf: ReplayBuffer, progress: bool | None) -> tuple[list[range], dict[
     try:
         buf.verify(progress=progress)
     except DamageError as error:
-        damage = error.damage
+        damage = [found for found in error.damage if found.field != NEXT]  # a copy makes its own
     sound, at = [], ids.start
     for span in [*(found.ids for found in damage), range(ids.stop, ids.stop)]:
         sound += [range(at, min(span.start, ids.stop))] * (min(span.start, ids.stop) > at)

@@ -141,4 +141,4 @@ class Adapter:
             with ReplayBuffer(f"{folder}/new", capacity, split, schema=self._schema) as new:
                 new.attrs[NOTES] = {"interface": self._interface, "asked": self._asked, **notes}
                 yield new
-            self.store.restore(f"{folder}/new")
+            self.store.restore(f"{folder}/new", verify=False)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DatasetError, NotEnoughStepsError, SchemaError
+from ..paths import local_text
 from ..schema import Array, Field
 from ._base import AnyPath, global_rng, is_checkpoint, numbers, shaped
 from ._forms import Form
@@ -53,7 +54,7 @@ class ReplayBuffer(Loose):
         if seed is not None:
             seed = int(seed) if isinstance(seed, np.integer) else seed
             self._rng = np.random.default_rng(random.Random(seed).getrandbits(128))
-        self._folder = None if chkpt_dir is None else Path(chkpt_dir).expanduser()
+        self._folder = None if chkpt_dir is None else Path(local_text(chkpt_dir)).expanduser()
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
         self._ignored: set[Any] = set()

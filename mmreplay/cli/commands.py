@@ -146,7 +146,7 @@ def copy(args: Namespace) -> None:
         if args.min_return is not None:
             if len(mask) and np.isnan(columns["return"]).all():
                 raise ValueError("got --min-return, but no episode has a return: that takes a field named reward")
-            mask &= columns["return"] >= args.min_return
+            mask &= (columns["return"] >= args.min_return) & ~columns["expired"]  # a fragment's return is not known
         return mask
 
     if args.salvage and args.min_return is not None:

@@ -158,7 +158,7 @@ def parser() -> argparse.ArgumentParser:
     add("--fields", **fields)
     add("--rename", **rename)
     add("--episodes", type=_ids, metavar="I,J", help="only the episodes with these first ids")
-    add("--min-return", type=float, metavar="R", help="only the episodes with at least this return")
+    add("--min-return", type=float, metavar="R", help="only the whole episodes with at least this return")
     add("--min-length", type=int, default=0, metavar="N", help="only the episodes with at least N steps")
     add("--salvage", action="store_true", help="leave out the episodes that damage touches")
 

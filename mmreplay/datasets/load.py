@@ -12,7 +12,8 @@ import numpy as np
 from ..buffer import ReplayBuffer
 from ..errors import DatasetError, SchemaError
 from ..ordered import Block
-from ..output import AnyPath, new_store
+from ..output import new_store
+from ..paths import AnyPath, local_text
 from ..progress import bar
 from ..schema import nest, whole_number
 from . import classic, d4rl, diffusion, dqn, minari, npz, parquet
@@ -66,7 +67,8 @@ def import_dataset(
         [checkpoints] if isinstance(checkpoints, int) else checkpoints,
         fill_missing,
     )
-    origin, format = detect(Path(source).expanduser(), format)
+    local_text(path)  # before the source is read
+    origin, format = detect(Path(local_text(source)).expanduser(), format)
     with contextlib.ExitStack() as stack:
         with _blaming(origin):
             found: Source = READERS[format].read(origin, options, stack)

@@ -1,9 +1,12 @@
 """Exporting."""
 
+import warnings
 from pathlib import Path
 
 from ..buffer import ReplayBuffer
-from ..output import AnyPath, new_file, outrunning
+from ..errors import ReplayWarning
+from ..output import new_file, outrunning
+from ..paths import AnyPath
 from ..progress import bar
 from . import d4rl, diffusion, minari_export, npz, parquet
 from .export import Export
@@ -40,13 +43,20 @@ def export_dataset(
             f"got format={format!r} for {path}, expected one of {list(WRITERS)}, or a suffix of {list(_SUFFIXES)}"
         )
 
-    def write(buffers: list[ReplayBuffer]) -> None:
+    def write(buffers: list[ReplayBuffer]) -> int:
         table = buffers[0].episodes()
         with (
             new_file(path, [buffer.path], overwrite, _FOLDER_MARKS.get(kind)) as target,
             bar("Exporting", int(table["length"].sum()), progress) as advance,
         ):
             WRITERS[kind].write(Export(buffers[0], table, advance), target)
+        return int(table["expired"].sum())
 
-    outrunning([buffer], path, write)
+    if fragments := outrunning([buffer], path, write):
+        warnings.warn(
+            f"{fragments:,} of the episodes in {path} lack their first steps, which had expired, and the format cannot "
+            "say so. To leave them out, export a copy made with episodes=lambda table: ~table['expired']",
+            ReplayWarning,
+            stacklevel=2,
+        )
     return Path(path)

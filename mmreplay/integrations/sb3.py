@@ -16,9 +16,10 @@ import numpy as np
 
 from .. import optional
 from ..buffer import ReplayBuffer
-from ..errors import BusyError, NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
+from ..errors import BusyError, DamageError, NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
+from ..paths import absolute
 from ..sampling.steps import Steps
-from ..schema import Array, Field, declare, whole_number
+from ..schema import Array, Field, declare, spread, whole_number
 from ..writer import Writer
 
 optional.require("stable_baselines3", "sb3")
@@ -74,8 +75,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             raise ValueError(
                 f"got n_steps={n_steps} and gamma={gamma}, expected the model's gamma, 0 to 1, in replay_buffer_kwargs"
             )
-        if not (text := os.fspath(path)) or "://" in text:
-            raise ValueError(f"got the path {text!r}, expected a folder on this machine")
+        self.path = Path(absolute(path))
         # The base classes' constructors would allocate the arrays, and assign `pos` and `full`.
         self.n_envs = whole_number(n_envs, "n_envs")
         self.buffer_size = max(buffer_size // n_envs, 1)
@@ -84,7 +84,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.action_dim = get_action_dim(action_space)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
         self.n_steps, self.gamma = whole_number(n_steps, "n_steps"), gamma
-        self.path = Path(text).expanduser().resolve()
         self._keys = tuple(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None
         self._schema = _schema(observation_space, action_space, declare(schema or {}))
         self._shapes = {name: (n_envs, *(field.shape or ())) for name, field in self._schema.items()}
@@ -311,10 +310,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         with ReplayBuffer(self.path) as store:
             if (found := store.ids, store.attrs.get(_RUN)) != wanted or not found:
                 if found:
-                    store.snapshot(aside := self._new_folder("replaced", store))
+                    store.snapshot(aside := self._new_folder("replaced", store), verify=False)
                 try:
                     store.restore(checkpoint)
-                except BusyError:
+                except (BusyError, DamageError):
                     if aside:  # the store is as it was
                         shutil.rmtree(aside)
                     raise
@@ -348,7 +347,7 @@ def _schema(observations: spaces.Space[Any], actions: spaces.Space[Any], given: 
     fields = {name + key: Field(one.shape, one.dtype) for name in ("obs", "next_obs") for key, one in parts.items()}
     fields["action"] = Field(actions.shape, np.float32 if actions.dtype == np.float64 else actions.dtype)
     fields.update(reward=Field((), np.float32), terminated=Field((), bool), truncated=Field((), bool))
-    for name, field in given.items():
+    for name, field in spread(given, fields).items():
         if (plain := fields.get(name)) is None:
             raise SchemaError(f"the schema has the field {name!r}, expected one of {list(fields)}")
         if field.shape not in (None, plain.shape) or (field.dtype is not None and field.dtype != plain.dtype):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import NotEnoughStepsError
 from ..schema import Array
-from .steps import Steps
+from .steps import FEW_LINKS, Steps
 
 _ROUNDS = 12
 _BLOCK = 1 << 16
@@ -70,11 +70,35 @@ class Draw:
         """A selector may set a weight for each id that it returns."""
         self._fits: Callable[[Steps, Array], Array] | None = getattr(view, "fits", None)
         self._anchors: Callable[[Steps, range], Array] | None = getattr(view, "_anchors", None)
-        self._on_success: Callable[[], None] | None = None
+        self._unfit = 0  # how many ids in a row have been tried in vain
 
     def fits(self, ids: Array) -> Array:
         """A mask of the live `ids` at which the view can read."""
+        return self._mask(self.steps._live_array(ids))
+
+    def _mask(self, ids: Array) -> Array:
         return np.ones(len(ids), bool) if self._fits is None else np.asarray(self._fits(self.steps, ids), bool)
+
+    def _fits_by_any_means(self, ids: Array) -> Array:
+        """`fits`, for a caller that goes through all ids. Raises as soon as it is clear that the view fits nowhere."""
+        if not (self._anchors and (has_sieve(self.steps, self.view) or self._worth_a_scan(self._unfit))):
+            fit = self._mask(ids)
+            self._unfit = 0 if fit.any() else self._unfit + len(ids)
+            return fit
+        self._unfit, anchors = 0, self._sift()
+        if not anchors.size:
+            self._fitting(range(self.steps.start, self.steps.stop))
+        is_anchor: Array = anchors.take(anchors.searchsorted(ids), mode="clip") == ids
+        return is_anchor
+
+    def _worth_a_scan(self, tries: int) -> bool:
+        """Whether trying a window at so many ids costs more than finding all the ids at which it fits."""
+        return self._anchors is not None and tries * getattr(self.view, "length", 1) > FEW_LINKS + len(self.steps)
+
+    def _sift(self) -> Array:
+        find = self._anchors
+        assert find is not None
+        return sift(self.steps, self.view, lambda block: find(self.steps, block))
 
     def evenly(self, candidates: range | Array) -> Array:
         """`size` ids, drawn evenly from those of a range or a sorted array of live ids at which the view can read."""
@@ -102,10 +126,10 @@ class Draw:
         """Keep the proposals that fit until there are enough. None if too few do, and an exact way is needed."""
         if self._anchors and has_sieve(self.steps, self.view):
             return None
-        found, ask = None, self.size if self._fits is None else self.size + self.size // 4 + 4
+        found, tried, ask = None, 0, self.size if self._fits is None else self.size + self.size // 4 + 4
         for _ in range(_ROUNDS):
-            ids = propose(ask)
-            if self._fits is not None and not (fit := self.fits(ids)).all():
+            tried += len(ids := propose(ask))
+            if self._fits is not None and not (fit := self._mask(ids)).all():
                 if on_unfit:
                     on_unfit(ids[~fit])
                 ids = ids[fit]
@@ -114,21 +138,23 @@ class Draw:
                 found = found[first_of_each(found)]
             if len(found) >= self.size:
                 return found[: self.size]
+            if not len(found) and tried >= 64 and self._worth_a_scan(tried):
+                break
             ask = min(2 * ask, max(4 * self.size, 2048))
         return None
 
     def _fitting(self, candidates: range | Array) -> Array:
         """All of the candidates at which the view can read. Raises if they are too few."""
-        if self._anchors and (len(candidates) > len(self.steps) // 16 or has_sieve(self.steps, self.view)):
-            find = self._anchors
-            ids = sift(self.steps, self.view, lambda block: find(self.steps, block))
+        many = len(candidates) > len(self.steps) // 16 or self._worth_a_scan(len(candidates))
+        if self._anchors and (many or has_sieve(self.steps, self.view)):
+            ids = self._sift()
             if isinstance(candidates, range):
                 ids = ids[ids.searchsorted(candidates.start) : ids.searchsorted(candidates.stop)]
             else:
                 ids = ids[candidates.take(candidates.searchsorted(ids), mode="clip") == ids]
         else:
             blocks = (np.arange(lo, min(lo + 4096, len(candidates))) for lo in range(0, len(candidates), 4096))
-            ids = np.concatenate([some[self.fits(some)] for some in (_pick(candidates, block) for block in blocks)])
+            ids = np.concatenate([some[self._mask(some)] for some in (_pick(candidates, block) for block in blocks)])
         self._require(len(ids), f"of {len(candidates)} steps at which {self.view} fits{_why(self.view, len(ids))}")
         return ids
 

@@ -1,10 +1,12 @@
 """Episodes, as the links of their steps make them out."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..errors import DamageError, NotLiveError, SchemaError
 from ..schema import Array
-from ..store.layout import EPISODE, LINKS, Column
+from ..store.layout import EPISODE, LINKS, POSITION, Column
 from .steps import Steps
 
 ENDS = np.array(["cut short", "open", "truncated", "terminated"])
@@ -19,7 +21,25 @@ def number_field(steps: Steps, name: str, argument: str) -> None:
         raise SchemaError(f"got {argument}={name!r}, expected a field of one number a step, but found {found}")
 
 
+class _Parts(NamedTuple):
+    """Episodes, or parts of them, in columns. `ends` are indices into ENDS."""
+
+    keys: Array
+    lengths: Array
+    returns: Array
+    lasts: Array
+    ends: Array
+    expired: Array
+
+    def rows(self, which: Array) -> "_Parts":
+        return _Parts(*(column[which] for column in self))
+
+
+_NO_PARTS = _Parts(*(np.empty(0, dtype) for dtype in (np.int64, np.int64, float, np.int64, np.int8, bool)))
+
+
 def table(steps: Steps, reward: str | None) -> dict[str, Array]:
+    """The episodes that start in a block are final but for their later parts, so only those parts are ever sorted."""
     try:
         number_field(steps, reward or "reward", "reward")
         reward = reward or "reward"
@@ -27,30 +47,60 @@ def table(steps: Steps, reward: str | None) -> dict[str, Array]:
         if reward is not None and len(steps):
             raise
         reward = None
-    blocks = [
-        _block(steps, range(lo, min(lo + _BLOCK, steps.stop)), reward) for lo in range(steps.start, steps.stop, _BLOCK)
-    ]
-    nothing = np.empty(0, np.int64)
-    keys, lengths, returns, lasts, ends = map(np.concatenate, zip(*blocks, (nothing,) * 5, strict=True))
-    order = np.argsort(keys, kind="stable")
-    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    newest = order[np.append(firsts[1:], len(order))[: len(firsts)] - 1]
-    with np.errstate(invalid="ignore"):
-        summed = np.add.reduceat(returns[order].astype(float), firsts)
+    columns, later = [[column] for column in _NO_PARTS], [_NO_PARTS]
+    for lo in range(steps.start, steps.stop, _BLOCK):
+        parts = _block(steps, ids := range(lo, min(lo + _BLOCK, steps.stop)), reward)
+        starts_here = (parts.keys >= ids.start) & (parts.keys < ids.stop)
+        for pieces, piece in zip(columns, parts.rows(starts_here), strict=True):
+            pieces.append(piece)
+        later.append(parts.rows(~starts_here))
+        if sum(len(some.keys) for some in later[1:]) > len(later[0].keys) + _BLOCK or len(later) > 256:
+            later = [_merged(later)]
+    whole = [np.concatenate(columns.pop(0)) for _ in _NO_PARTS]
+    _add_later_parts(whole, _merged(later))
+    keys, lengths, returns, lasts, ends, expired = whole
     return {
-        "first_id": keys[newest],
-        "last_id": lasts[newest],
-        "length": np.add.reduceat(lengths[order], firsts),
-        "return": summed,
-        "end": ENDS[ends[newest]],
-        "expired": keys[newest] < steps.start,
+        "first_id": keys,
+        "last_id": lasts,
+        "length": lengths,
+        "return": returns,
+        "end": ENDS[ends],
+        "expired": expired,
     }
 
 
-def _block(steps: Steps, ids: range, reward: str | None) -> tuple[Array, ...]:
-    """For each episode in `ids`: its first id, and its length, return, last id and end as far as they lie there."""
-    keys = steps._column(LINKS, ids)[:, EPISODE]
-    rewards = steps._column(reward, ids).reshape(-1) if reward else None
+def _merged(several: list[_Parts]) -> _Parts:
+    """A row for each episode, in order of their keys, from parts in order of time."""
+    parts = _Parts(*map(np.concatenate, zip(*several, strict=True)))
+    if (parts.keys[1:] > parts.keys[:-1]).all():
+        return parts
+    parts = parts.rows(np.argsort(parts.keys, kind="stable"))
+    firsts = np.flatnonzero(np.append(True, parts.keys[1:] != parts.keys[:-1]))
+    with np.errstate(invalid="ignore"):
+        lengths, returns = np.add.reduceat(parts.lengths, firsts), np.add.reduceat(parts.returns, firsts)
+    return parts.rows(np.append(firsts[1:], len(parts.keys)) - 1)._replace(lengths=lengths, returns=returns)
+
+
+def _add_later_parts(columns: list[Array], later: _Parts) -> None:
+    whole = _Parts(*columns)
+    places = whole.keys.searchsorted(later.keys)
+    known = places < len(whole.keys)
+    known[known] = whole.keys[places[known]] == later.keys[known]
+    at, parts = places[known], later.rows(known)
+    whole.lengths[at] += parts.lengths
+    with np.errstate(invalid="ignore"):
+        whole.returns[at] += parts.returns
+    whole.lasts[at], whole.ends[at] = parts.lasts, parts.ends
+    del whole
+    if not known.all():  # those whose first steps have expired
+        for number, rows in enumerate(later.rows(~known)):
+            columns[number] = np.insert(columns[number], places[~known], rows)
+
+
+def _block(steps: Steps, ids: range, reward: str | None) -> _Parts:
+    """The part of each episode that lies in `ids`."""
+    links = steps._column(LINKS, ids)
+    keys, rewards = links[:, EPISODE], steps._column(reward, ids).reshape(-1) if reward else None
     lasts = np.append(np.flatnonzero(keys[1:] != keys[:-1]), len(ids) - 1)
     if len(lasts) < len(ids) // 8:  # long runs of one episode
         keys, lengths = keys[lasts], np.diff(lasts, prepend=-1)
@@ -67,7 +117,10 @@ def _block(steps: Steps, ids: range, reward: str | None) -> tuple[Array, ...]:
         keys, lengths, lasts = known[present], lengths[present], lasts[present]
         returns = None if rewards is None else np.bincount(groups, rewards)[present]
     lasts += ids.start
-    return keys, lengths, np.full(len(keys), np.nan) if returns is None else returns, lasts, _ends(steps, lasts)
+    # In a copy, an episode that had lost its first steps starts at a position above 0.
+    expired = (keys < ids.start) | (links[:, POSITION].take(keys - ids.start, mode="clip") > 0)
+    returns = np.full(len(keys), np.nan) if returns is None else returns
+    return _merged([_Parts(keys, lengths, returns, lasts, _ends(steps, lasts).astype(np.int8), expired)])
 
 
 def _ends(steps: Steps, lasts: Array) -> Array:
@@ -90,14 +143,30 @@ def ids_of(steps: Steps, step: int) -> Array | range:
         if (first := int(steps.links(np.array([step]))["episode"][0])) > step:
             raise _bad_link(steps, step)
         step = first
-    ids = np.array([step if step >= steps.start else _first_live(steps, step)])
-    while True:
-        chain = steps._follow(ids[-1:], min(4 * len(ids) + 64, _BLOCK), False)[0]
-        if (back := chain[1:][(chain[1:] >= 0) & (chain[1:] <= chain[:-1])]).size:  # a circle would never end
+    parts = [np.array([step if step >= steps.start else _first_live(steps, step)])]
+    for _, _, (chain,) in steps._stretches(parts[0], np.array([len(steps)]), False):
+        chain = chain[chain >= 0]
+        if (back := chain[np.diff(chain, prepend=parts[-1][-1]) <= 0]).size:
             raise _bad_link(steps, int(back[0]))
-        ids = np.append(ids, chain[1:][chain[1:] >= 0])
-        if chain[-1] < 0:
-            return range(ids[0], ids[-1] + 1) if ids[-1] - ids[0] == len(ids) - 1 else ids
+        parts.append(chain)
+    ids = np.concatenate(parts)
+    return range(ids[0], ids[-1] + 1) if ids[-1] - ids[0] == len(ids) - 1 else ids
+
+
+def ids_before(steps: Steps, lasts: Array, lengths: Array) -> Array:
+    """The ids of several episodes, one after another, given the last id and the length of each."""
+    stops = lengths.cumsum()
+    ids = np.full(stops[-1], -1)
+    ids[stops - 1] = steps._require_live(lasts)
+    for rows, gone, chains in steps._stretches(lasts, lengths - 1, False, backward=True):
+        back = np.arange(gone + 1, gone + 1 + chains.shape[1])
+        wanted = back < lengths[rows, None]
+        ids[(stops[rows, None] - 1 - back)[wanted]] = chains[wanted]
+    if ids.min() < 0:
+        raise NotLiveError(
+            f"steps of the episode of id {lasts[stops.searchsorted(ids.argmin(), 'right')]} have expired"
+        )
+    return ids
 
 
 def _bad_link(steps: Steps, step: int) -> DamageError:

@@ -68,7 +68,7 @@ class Epochs:
 
     def select(self, draw: Draw) -> Array:
         steps, state, found, needed = draw.steps, dict(self._state), [], draw.size
-        fruitless = False
+        fruitless, ahead = False, 64
         while True:
             if not state["position"]:
                 ids = self._ids if self._ids is not None else range(steps.start, steps.stop)
@@ -77,9 +77,10 @@ class Epochs:
                     raise NotEnoughStepsError(f"shard {self._shard} of the ids {ids} has no live step{view}")
                 state["start"], state["stop"], fruitless = ids.start, ids.start + len(ids), True
             # Look past what is needed, so that an epoch with no usable step left is seen to be over.
-            order = self._upcoming(state)[: 2 * needed + 64]
+            order = self._upcoming(state)[: 2 * needed + ahead]
             usable = np.flatnonzero((order >= steps.start) & (order < steps.stop))
-            usable = usable[draw.fits(order[usable])]
+            usable = usable[draw._fits_by_any_means(order[usable])]
+            ahead = 64 if len(usable) else min(2 * ahead, _BLOCK)
             found.append(order[usable[:needed]])
             if len(usable) > needed:
                 state["position"] += int(usable[needed])
@@ -91,7 +92,7 @@ class Epochs:
                 if not needed or (not draw.replace and needed < draw.size):
                     break
         # A read that fails or is done again must not use up its steps.
-        draw._on_success = lambda: self._state.update(state)
+        steps._on_success(lambda: self._state.update(state))
         return np.concatenate(found)
 
     def _upcoming(self, state: dict[str, int]) -> Array:

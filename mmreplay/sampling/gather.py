@@ -48,8 +48,6 @@ def sample(
     batch = _batch(steps, ids, fields, view, out)
     if draw.weights is not None:
         batch.weights = draw.weights
-    if draw._on_success:
-        draw._on_success()
     return batch
 
 

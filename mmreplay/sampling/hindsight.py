@@ -50,6 +50,7 @@ class Hindsight:
             raise SchemaError(
                 f"Hindsight needs the fields {missing}, but got {list(steps.schema)}; see obs=, next_obs="
             )
+        ids = steps._live_array(ids)
         rows, relabelled = steps._rows(fields, ids), steps.rng.random(len(ids)) < self.probability
         if (chosen := ids[relabelled]).size:
             goals = steps._column(achieved, self._later(steps, chosen))

@@ -1,14 +1,17 @@
 """Selectors that draw evenly from some of the steps."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import SchemaError
 from ..schema import Array, whole_number
 from ..store.layout import EPISODE, LINKS
 from ..values import as_ids
 from .draw import Draw, has_sieve, sift, uniform
+from .steps import Steps
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,10 @@ class Newest:
 
 
 class Episodes:
-    """Draws from the steps of the episodes with these "first_id"s; with `exclude`, of all others, later ones too."""
+    """Draws from the steps of the episodes with these "first_id"s; with `exclude`, of all others, later ones too.
+
+    An id that is live and starts no episode raises `SchemaError`. One that has expired or is yet to come does not.
+    """
 
     _exact = True
 
@@ -37,6 +43,7 @@ class Episodes:
 
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
+        self._require_first_ids(steps)
 
         def chosen(ids: Array, episodes: Array) -> Array:
             nearest = self._chosen.take(self._chosen.searchsorted(episodes), mode="clip") if self._chosen.size else -1
@@ -55,3 +62,17 @@ class Episodes:
         candidates = sift(steps, self._key, find)
         draw._require(len(candidates), "live steps in the chosen episodes, which are named by their first_id")
         return draw.evenly(candidates)
+
+    def _require_first_ids(self, steps: Steps) -> None:
+        """Each id is looked at once, when it is first live."""
+        if (checked_until := steps._memo.get((Episodes,))) is None:
+            checked_until = steps._memo[Episodes,] = weakref.WeakKeyDictionary()
+        if (lo := checked_until.get(self, 0)) == steps.stop:
+            return
+        ids = self._chosen[self._chosen.searchsorted(max(lo, steps.start)) : self._chosen.searchsorted(steps.stop)]
+        if ids.size and (wrong := np.flatnonzero((episodes := steps._column(LINKS, ids)[:, EPISODE]) != ids)).size:
+            raise SchemaError(
+                f"Episodes got the id {ids[wrong[0]]}, which starts no episode of {steps._path}: it is a step of the "
+                f'episode {episodes[wrong[0]]}. Expected values of the column "first_id" of episodes()'
+            )
+        checked_until[self] = steps.stop

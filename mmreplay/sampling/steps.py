@@ -1,18 +1,20 @@
 """The live steps, as selectors and views see them."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..errors import NotLiveError
 from ..schema import Array, select
-from ..store.layout import EPISODE, LINKS, NEXT, POSITION, PREV
+from ..store.layout import EPISODE, INT64, LINKS, NEXT, POSITION, PREV
 from ..store.reader import Reader
 from ..values import as_ids
 
 _FEW_HOPS = 4
+FEW_LINKS = 1 << 18
+"""So many links are followed at once. Longer walks go a stretch at a time, and drop the rows that have ended."""
 
 
 class Steps:
@@ -59,16 +61,33 @@ class Steps:
 
         A row has -1 from where the episode (or, `across_episodes`, the stream) ends or is not live.
         """
-        return self._follow(np.asarray(self._require_live(ids)), length, across_episodes, backward)
+        return self._follow(self._live_array(ids), length, across_episodes, backward)
+
+    def _on_success(self, effect: Callable[[], None]) -> None:
+        """Call `effect` once this read has held. A read that fails, or is done again, must leave no trace."""
+        self._reader.on_success.append(effect)
+
+    def _live_array(self, ids: Any) -> Array:
+        """`_require_live`, for a caller that needs an array. It is quicker for what it usually gets."""
+        reader = self._reader
+        if type(ids) is np.ndarray and ids.dtype is INT64 and ids.size and reader.busy and reader.table is self._table:
+            first, last = ids.item(ids.argmin()), ids.item(ids.argmax())
+            if reader.start <= first and last < reader.stop:
+                return ids
+        return as_ids(self._require_live(ids))
 
     def _require_live(self, ids: Any) -> Any:
+        """Every id from outside passes here, because only the chunks of live ids are mapped."""
+        reader = self._reader
+        if not reader.busy or reader.table is not self._table:
+            raise NotLiveError(f"these Steps of {self._path} were good only during the call that they were passed to")
         if isinstance(ids, range) and ids.step == 1:
             extremes = (ids.start, ids.stop - 1) if ids else ()
         else:
             ids = as_ids(ids)
-            extremes = (int(ids.min()), int(ids.max())) if ids.size else ()
+            extremes = (ids.item(ids.argmin()), ids.item(ids.argmax())) if ids.size else ()
         for one in extremes:
-            if not self.start <= one < self.stop:
+            if not reader.start <= one < reader.stop:
                 why = "has expired" if 0 <= one < self.start else "has not been given out"
                 raise NotLiveError(f"id {one} {why}: the live ids of {self._path} are range({self.start}, {self.stop})")
         return ids
@@ -110,7 +129,9 @@ class Steps:
     def _is_open(self, ids: Array) -> Array:
         """Whether a living writer may yet go on from these steps."""
         hints = self._hints(ids)
-        return np.isin(-hints, self._reader.tokens()) | ((hints >= self.stop) & (hints <= self._reader.cursor()))
+        if not (tokens := self._reader.tokens()):
+            return np.zeros(len(ids), bool)
+        return np.isin(-hints, tokens) | ((hints >= self.stop) & (hints < self._reader.frontier()))
 
     def _follow(self, ids: Array, length: int, across: bool, backward: bool = False) -> Array:
         """A lone writer or a vector of environments spaces its steps evenly, so guess that, and check in one read.
@@ -129,6 +150,32 @@ class Steps:
             if 2 * unsure.size > len(ids) and (linked := found[found[:, 1] >= 0]).size:
                 self._stride = abs(int(linked[0, 1] - linked[0, 0]))
         return chains
+
+    def _stretches(
+        self, ids: Array, limits: Array, across: bool, backward: bool = False
+    ) -> Iterator[tuple[Array, int, Array]]:
+        """Follow each id for at least as many steps as `limits` says, which may be lowered meanwhile, or to its end.
+
+        Yields the rows that are still going, how many steps they had gone, and their next ids, as `follow` gives them.
+        """
+        rows, gone = np.flatnonzero(limits > 0), 0
+        ids = ids[rows]
+        while rows.size:
+            doubled = max(32, 2 * gone, (1 << 14) // rows.size)
+            width = min(int(limits[rows].max()) - gone, doubled, max(_FEW_HOPS, FEW_LINKS // rows.size))
+            chains = self._follow(ids, width + 1, across, backward)[:, 1:]
+            yield rows, gone, chains
+            gone += width
+            going = (chains[:, -1] >= 0) & (limits[rows] > gone)
+            rows, ids = rows[going], chains[going, -1]
+
+    def _reach(self, ids: Array, limit: int, across: bool) -> tuple[Array, Array]:
+        """How many steps follow each id, up to `limit`, and the last of them."""
+        counts, lasts = np.zeros(len(ids), np.int64), ids.copy()
+        for rows, _, chains in self._stretches(ids, np.full(len(ids), min(limit, len(self))), across):
+            counts[rows] += np.count_nonzero(chains >= 0, axis=1)
+            lasts[rows] = np.maximum(lasts[rows], chains.max(axis=1))
+        return counts, lasts
 
     def _clip(self, ids: Array) -> Array:
         np.maximum(ids, self._reader.start, out=ids)

@@ -1,5 +1,8 @@
 """A 16-way sum tree whose leaves are the stored priorities, so that only its inner nodes take memory."""
 
+import weakref
+from collections.abc import Callable
+
 import numpy as np
 
 from ..schema import Array
@@ -10,11 +13,14 @@ from .window import Window
 _FAN = 16
 _TOP = 4096  # a level this small is searched whole
 _BLOCK = 4096  # groups computed at a time
+_KEPT = 6  # trees for each selector, and for all those that are gone
 _CHILDREN = np.arange(_FAN)
 _ONES = np.ones(_FAN)
 _RUNNING_SUM = np.triu(np.ones((_FAN, _FAN)))  # a product with it is several times quicker than cumsum
 _LARGEST = np.finfo(np.float32).max / 2
 _LARGEST_BITS = _LARGEST.view(np.uint32)
+
+TreeKey = tuple[float, float, Window | None]
 
 
 class Tree:
@@ -106,7 +112,7 @@ class Tree:
 
     def _quick_masses(self, priorities: Array) -> Array:
         """Good to a few parts in a million: numpy has vector code for float32 `exp` and `log`, but not for `power`."""
-        if priorities.view(np.uint32).max() > _LARGEST_BITS:  # negative, huge or NaN: a power cut may garble any
+        if priorities.view(np.uint32).max() > _LARGEST_BITS:  # -0.0, or garbled by a power cut
             priorities = _sane(priorities)
         if not (0 < self._alpha < 1 and self._eps > 1e-30):
             return mass_of(priorities, self._alpha, self._eps)
@@ -152,11 +158,35 @@ class Tree:
         assert self.window is not None
         across = self.window.across_episodes
         heads, which = np.unique(waiting[1], return_inverse=True)
-        chains = steps._follow(heads, min(self.window.length, len(steps)), across)
-        lasts, hints = chains.max(axis=1), steps._hints(chains.max(axis=1))
-        lacking = waiting[2] - (np.count_nonzero(chains >= 0, axis=1) - 1)[which]
+        counts, lasts = steps._reach(heads, self.window.length - 1, across)
+        lacking, hints = waiting[2] - counts[which], steps._hints(lasts)
         may_grow = (across | (hints < 0) | (hints >= steps.stop))[which]
         return waiting[0, lacking <= 0], np.stack([waiting[0], lasts[which], lacking])[:, (lacking > 0) & may_grow]
+
+
+class Forest:
+    """A store's trees. One is kept while a selector that used it lately exists, or while it is among the last few used.
+
+    So selectors that are made for one call share a tree, and those that are dropped do not pile up trees.
+    """
+
+    def __init__(self) -> None:
+        self._trees: weakref.WeakValueDictionary[TreeKey, Tree] = weakref.WeakValueDictionary()
+        self._used_by: weakref.WeakKeyDictionary[object, list[Tree]] = weakref.WeakKeyDictionary()
+        self._recent: list[Tree] = []
+        self._last_key: TreeKey | None = None
+        self._last_selector: Callable[[], object] = lambda: None
+
+    def tree(self, selector: object, key: TreeKey) -> Tree:
+        if key == self._last_key and selector is self._last_selector():
+            return self._recent[-1]
+        self._last_key = None
+        if (tree := self._trees.get(key)) is None:
+            tree = self._trees[key] = Tree(*key)
+        for kept in (self._recent, self._used_by.setdefault(selector, [])):
+            kept[:] = [*(other for other in kept if other is not tree), tree][-_KEPT:]
+        self._last_selector, self._last_key = weakref.ref(selector), key
+        return tree
 
 
 def mass_of(priorities: Array, alpha: float, eps: float) -> Array:

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 
 from ..schema import Array, whole_number
-from ..store.layout import LINKS, POSITION
-from .steps import Steps
+from ..store.layout import LINKS, POSITION, PREV
+from .steps import FEW_LINKS, Steps
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,19 @@ class Window:
         return f"Window({self.length}{''.join(changed)})"
 
     def fits(self, steps: Steps, ids: Array) -> Array:
+        ids = steps._live_array(ids)
         if self.pad or self.length > len(steps):
             return np.full(len(ids), self.pad)
+        if max(len(ids), 64) * self.length > FEW_LINKS:
+            whole: Array = steps._reach(ids, self.length - 1, self.across_episodes)[0] == self.length - 1
+            return whole
         chains = steps._follow(ids, self.length, self.across_episodes)
         fit: Array = chains[:, -1] >= 0
         steps._walked = self, chains[fit]
         return fit
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
+        ids = steps._live_array(ids)
         (view, step_ids), steps._walked = steps._walked, (None, None)
         if view is self and np.array_equal(step_ids[: len(ids), 0], ids):  # a whole window never changes
             step_ids = step_ids[: len(ids)]
@@ -74,13 +79,25 @@ class Window:
         return f"no {unit} is long enough: it takes {self.length} live steps, or pad=True"
 
     def _anchors(self, steps: Steps, block: range) -> Array:
-        """The ids at which the windows start that end in `block`. Positions rule most steps out at a glance."""
+        """The ids at which the windows start that end in `block`.
+
+        Positions rule most steps out at a glance. The rest lie in runs of one writer, and each run is walked back once.
+        """
         ends = np.arange(block.start, block.stop)
-        if self.pad or self.length > len(steps):
-            return ends if self.pad else ends[:0]
-        if not self.across_episodes:
-            ends = ends[steps._column(LINKS, block)[:, POSITION] >= self.length - 1]
-        parts = np.array_split(ends, 1 + (len(ends) * self.length >> 20))
-        starts = np.concatenate([steps._follow(some, self.length, self.across_episodes, True)[:, -1] for some in parts])
-        live: Array = starts[starts >= 0]
-        return live
+        if self.pad or self.length == 1:
+            return ends
+        if self.length > len(steps):
+            return ends[:0]
+        links, span = steps._column(LINKS, block), self.length - 1
+        possible = np.ones(len(ends), bool) if self.across_episodes else links[:, POSITION] >= span
+        earlier = links[possible, PREV]
+        possible[earlier[(earlier >= block.start) & (earlier < block.stop)] - block.start] = False
+        newest = ends[possible]
+        in_block, limits, starts = np.ones(len(newest), np.int64), np.full(len(newest), len(block) + span), [ends[:0]]
+        for rows, gone, chains in steps._stretches(newest, limits, self.across_episodes, backward=True):
+            in_block[rows] += np.count_nonzero(chains >= block.start, axis=1)
+            left = rows[chains[:, -1] < block.start]
+            limits[left] = in_block[left] - 1 + span
+            end_is_back_by = np.arange(gone + 1, gone + 1 + chains.shape[1]) - span
+            starts.append(chains[(chains >= 0) & (end_is_back_by >= 0) & (end_is_back_by < in_block[rows, None])])
+        return np.concatenate(starts)

@@ -12,11 +12,11 @@ from ..schema import Array
 from . import tail
 from .commit import raise_if_failed
 from .encode import Cuts, Encoder
+from .folder import Folder
 from .head import Head
 from .layout import LINKS, NEXT, PREV, PRIORITY, Layout, runs
 from .live import INTENT, NOTICE, STOP, Live, random_word
 from .locks import AppendLock
-from .maps import writes_in_place
 from .meta import Meta
 from .stream import Stream
 
@@ -27,10 +27,10 @@ _pack_word = struct.Struct("<q").pack
 class Appender:
     """Appends to a store whose schema is fixed. It calls `pace(stop)` now and then, which may wait for a commit."""
 
-    def __init__(self, root: str, meta: Meta, live: Live, lock: AppendLock, pace: Callable[[int], None]) -> None:
+    def __init__(self, root: Folder, meta: Meta, live: Live, lock: AppendLock, pace: Callable[[int], None]) -> None:
         self.layout, self.meta = Layout(root, meta), meta
         self._live, self._words, self._lock, self._pace = live, live.words, lock, pace
-        self._mapped = writes_in_place(root)
+        self._mapped = True
         self._encoder = encoder if (encoder := Encoder(self.layout)).needed else None
         self._priority = live.max_priority
         self._unchecked = sum(field.mutable for field in meta.fields.values())
@@ -128,7 +128,14 @@ class Appender:
                 raise
             return range(first, first + count)
 
-        return self._lock.run(append)
+        with self._lock.mutex:
+            if self._lock.refusal:
+                raise self._lock.refuse()
+            try:
+                return self._lock.run(append)
+            except BaseException:  # perhaps from taking the lock
+                self._abandon(-1, streams, ())
+                raise
 
     def _write(
         self, first: int, streams: Sequence[Stream], rows: dict[str, Any], ended: Array, cuts: list[Cuts]
@@ -154,6 +161,12 @@ class Appender:
         if self._head and self._words[STOP] >= self._head.base + self.layout.split:
             self.leave_chunk()
 
+    def use_maps(self, mapped: bool) -> None:
+        """Say whether rows may be written through maps. Call it under the lock's mutex."""
+        if mapped != self._mapped:
+            self.leave_chunk()
+            self._mapped = mapped
+
     def leave_chunk(self) -> None:
         self._room, self._head = 0, None
 
@@ -166,7 +179,6 @@ class Appender:
             self.leave_chunk()
             self._notice = notice
         if step >= self._room:
-            self._live.require_in_place()
             self._pace(step)
             words[INTENT] = step + 1
             self._room = self._enter(step).reserve(step)
@@ -180,7 +192,6 @@ class Appender:
 
     def _trim(self) -> None:
         if self._words[INTENT] != (stop := self._words[STOP]):
-            self._live.require_in_place()
             self._words[NOTICE] = random_word()
             self.leave_chunk()
             tail.trim(self.layout, stop)

@@ -4,8 +4,9 @@ It is the XXH3 of the piece's stored bytes, column after column, seeded with its
 row of the CHECK column; the other rows hold 0.
 """
 
+import contextlib
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from ..errors import Damage, DamageError
 from ..schema import Array
 from ..threads import threaded_map
-from .layout import CHECK, Column, Layout, runs
+from .layout import CHECK, LINKS, NEXT, PREV, Column, Layout, runs
 from .pool import end_after, end_before
 from .raw import as_bytes, open_chunk, read_range
 from .shard import read_stored
@@ -22,6 +23,7 @@ from .shard import read_stored
 PIECE_ROWS = 1024
 PIECE_BYTES = 256 << 10
 _BLOCK_BYTES = 6 << 20
+_LINK_ROWS = 1 << 17
 
 Part = tuple[bytes | memoryview, Sequence[int]]
 """The stored bytes of one column, and the offsets at which the pieces start and end."""
@@ -48,8 +50,12 @@ def extents(layout: Layout, stop: int) -> Iterator[tuple[Column, int, int]]:
             yield pool.frames, number, hi - lo
 
 
-def scan(layout: Layout, lo: int, hi: int) -> Iterator[Damage]:
-    """What is wrong with the ids `[lo, hi)`, chunk by chunk. A piece must start at `lo`."""
+def scan(layout: Layout, lo: int, hi: int, *, spreading: bool = True) -> Iterator[Damage]:
+    """What is wrong with the ids `[lo, hi)`, chunk by chunk. A piece must start at `lo`.
+
+    With `spreading`, that includes the steps which may share a frame with a damaged one. A search for the first
+    damage must do without: a step refers only to frames stored before it, but the guess can name earlier steps too.
+    """
     for chunk, first, stop in runs(lo, hi, layout.split):
         damage = []
         for column in layout.stepped.values():
@@ -59,12 +65,57 @@ def scan(layout: Layout, lo: int, hi: int) -> Iterator[Damage]:
                 damage.append(error.damage[0]._replace(ids=range(first, stop)))
         if not damage:
             damage = _scan_chunk(layout, first, stop)
-            damage += _referring_to(layout, damage, first, stop)
+            damage += _referring_to(layout, damage, first, stop) if spreading else []
         yield from sorted(damage, key=lambda found: found.ids.start)
 
 
-def scan_all(layout: Layout, start: int, stop: int, progress: Callable[[int], object] | None) -> list[Damage]:
-    """`scan` the chunks that hold the ids `[start, stop)`, several at a time."""
+def lost_links(layout: Layout, start: int, lo: int, hi: int) -> Iterator[tuple[Array, Array]]:
+    """The ids from `start` on whose NEXT should lead to a step in `[lo, hi)` and does not, and what each should be.
+
+    NEXT has no checksum, but it is the inverse of PREV, which has. Each pair of arrays lies within one chunk.
+    """
+    for first in range(max(start, lo), hi, _LINK_ROWS):
+        ids = np.arange(first, min(first + _LINK_ROWS, hi))
+        before = np.ascontiguousarray(read_range(layout.stepped[LINKS], first, first + len(ids))[:, PREV])
+        if not (linked := (before >= start) & (before < ids)).all():
+            ids, before = ids[linked], before[linked]
+        while ids.size:  # the nearest links first; the rest are from writers that paused for long
+            newest = int(before.max())
+            near = before > newest - 2 * _LINK_ROWS
+            some, following = (before, ids) if near.all() else (before[near], ids[near])
+            oldest = int(some.min())
+            hints = read_range(layout.stepped[NEXT], oldest, newest + 1).take(some - oldest)
+            wrong = np.flatnonzero(hints != following)
+            chunks = some[wrong] // layout.split
+            for chunk in np.unique(chunks).tolist():
+                yield some[wrong[chunks == chunk]], following[wrong[chunks == chunk]]
+            if some is before:
+                break
+            ids, before = ids[~near], before[~near]
+
+
+def _link_damage(layout: Layout, start: int, lo: int, hi: int) -> list[Damage]:
+    reason = "the link to the writer's next step is lost; `restore` and `copy` rebuild it"
+    found = []
+    with contextlib.suppress(DamageError):  # a file that is missing is named when its own chunk is scanned
+        for ids, _ in lost_links(layout, start, lo, hi):
+            ids = np.unique(ids)
+            for run in np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1):
+                found.append(Damage(range(int(run[0]), int(run[-1]) + 1), NEXT, reason))
+    return found
+
+
+def scan_all(
+    layout: Layout,
+    spans: Iterable[range],
+    start: int,
+    linked_until: int = 0,
+    progress: Callable[[int], object] | None = None,
+) -> list[Damage]:
+    """`scan` the chunks that hold the ids in `spans`, several at a time, and report on the ids from `start` on.
+
+    The links to the steps before `linked_until` are checked too.
+    """
 
     def one(run: tuple[int, int, int]) -> tuple[int, list[Damage]]:
         _, first, after = run
@@ -72,10 +123,12 @@ def scan_all(layout: Layout, start: int, stop: int, progress: Callable[[int], ob
             damage = list(scan(layout, first, after))
         except DamageError as error:
             damage = error.damage
-        return after - max(first, start), damage
+        damage = damage or _link_damage(layout, start, first, min(after, linked_until))
+        return after - max(first, start), clip(damage, start, after)
 
     found = []
-    for count, damage in threaded_map(one, runs(start - start % layout.split, stop, layout.split)):
+    chunks = (run for ids in spans for run in runs(ids.start - ids.start % layout.split, ids.stop, layout.split))
+    for count, damage in threaded_map(one, chunks):
         found += damage
         if progress:
             progress(count)
@@ -154,6 +207,17 @@ def _referring_to(layout: Layout, damage: list[Damage], first: int, stop: int) -
             reason = "shares a frame with a damaged step"
             more += [Damage(range(first + at, first + at + 1), name, reason) for at in np.flatnonzero(suspect).tolist()]
     return more
+
+
+def clip(damage: Iterable[Damage], start: int, stop: int) -> list[Damage]:
+    """The part of `damage` that lies in the ids `[start, stop)`."""
+    clipped = (found._replace(ids=range(max(found.ids.start, start), min(found.ids.stop, stop))) for found in damage)
+    return [found for found in clipped if found.ids]
+
+
+def describe(damage: Sequence[Damage]) -> str:
+    more = f"; and {len(damage) - 10} more" if len(damage) > 10 else ""
+    return "; ".join(map(str, damage[:10])) + more
 
 
 def merge(damage: Sequence[Damage]) -> list[Damage]:

@@ -3,11 +3,17 @@
 import contextlib
 import errno
 import os
+import stat
 from typing import Any, Self
 
 from ..errors import SyncError
+from .filesystem import filesystem_of, unshare_space
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)  # NFS gives the last for a file that another host has deleted
+UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
+
+_BLOCK = 1 << 20
 
 
 class File:
@@ -15,9 +21,15 @@ class File:
 
     fd = -1
 
-    def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
+    def __init__(self, path: str, flags: int = os.O_RDONLY, at: tuple[int, str] | None = None) -> None:
+        """With `at`, an open folder and a name in it, `path` serves only for messages."""
         self.path = path
-        self.fd = os.open(path, flags, 0o666)
+        folder, name = at or (None, path)
+        try:
+            self.fd = os.open(name, flags, 0o666, dir_fd=folder)
+        except OSError as error:
+            error.filename = path
+            raise
 
     def size(self) -> int:
         return os.fstat(self.fd).st_size
@@ -25,9 +37,21 @@ class File:
     def read_into(self, buffer: Any, offset: int) -> None:
         rest = memoryview(buffer).cast("B")
         while rest:
-            if not (count := os.preadv(self.fd, [rest], offset)):
+            try:
+                count = os.preadv(self.fd, [rest], offset)
+            except OSError as error:
+                error.filename = self.path
+                raise
+            if not count:
                 raise OSError(errno.EIO, f"the file ends at byte {offset}", self.path)
             rest, offset = rest[count:], offset + count
+
+    def resize(self, size: int) -> None:
+        try:
+            os.ftruncate(self.fd, size)
+        except OSError as error:
+            error.filename = self.path
+            raise
 
     def write(self, data: bytes | memoryview, offset: int) -> None:
         try:
@@ -39,26 +63,33 @@ class File:
 
     def allocate(self, offset: int, size: int) -> None:
         """Take disk space now, where the system can, so that a full disk is an error here."""
+        if filesystem_of(self.fd).reflinks and (code := unshare_space(self.fd, offset, size)) in NO_ROOM:
+            raise OSError(code, os.strerror(code), self.path)
         if hasattr(os, "posix_fallocate"):
             try:
                 os.posix_fallocate(self.fd, offset, size)
             except OSError as error:
-                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                if error.errno not in UNSUPPORTED:
                     error.filename = self.path
                     raise
 
-    def copy_to(self, other: "File", size: int) -> None:
-        """By plain writes: a reflink would let a later write through a map meet a full disk."""
-        block = memoryview(bytearray(min(size, 1 << 20)))
-        for offset in range(0, size, 1 << 20):
-            self.read_into(part := block[: size - offset], offset)
-            other.write(part, offset)
+    def copy_to(self, other: "File", size: int, *, sparse: bool = False) -> None:
+        """Copy by plain writes, which share no space. `sparse` leaves out blocks of zeros, and sets the size."""
+        block = bytearray(min(size, _BLOCK))
+        for offset in range(0, size, _BLOCK):
+            self.read_into(part := memoryview(block)[: size - offset], offset)
+            if not sparse or block.count(0, 0, len(part)) < len(part):
+                other.write(part, offset)
+        if sparse:
+            other.resize(size)
 
     def sync(self) -> None:
         try:
             os.fsync(self.fd)
         except OSError as error:
-            raise SyncError(error.errno, f"the disk failed to sync ({error.strerror})", self.path) from error
+            # A filesystem that cannot sync a folder has no other way to do it, so that is no failure of the disk.
+            if error.errno not in UNSUPPORTED or not stat.S_ISDIR(os.fstat(self.fd).st_mode):
+                raise sync_failed(error.errno or errno.EIO, self.path) from error
 
     def close(self, close: Any = os.close) -> None:  # globals may be gone at exit
         fd, self.fd = self.fd, -1
@@ -74,35 +105,14 @@ class File:
         self.close()
 
 
+def sync_failed(code: int, path: str) -> SyncError:
+    return SyncError(code, f"the disk failed to sync ({os.strerror(code)})", path)
+
+
 def sync(path: str) -> None:
     """Sync a file, or the entries of a folder."""
     with File(path) as file:
         file.sync()
-
-
-def read(path: str) -> bytes | None:
-    try:
-        with open(path, "rb") as file:
-            return file.read()
-    except FileNotFoundError:
-        return None
-
-
-def remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def replace(path: str, data: bytes, scratch: str) -> None:
-    """Put `data` at `path` whole or not at all, by way of the path `scratch`. The folder is not synced."""
-    try:
-        with File(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
-            file.write(data, 0)
-            file.sync()
-        os.replace(scratch, path)
-    except BaseException:
-        remove(scratch)
-        raise
 
 
 def make_folder(path: str) -> None:

@@ -13,7 +13,7 @@ from .check import PIECE_BYTES, PIECE_ROWS, Part, checksums
 from .encode import Cuts
 from .layout import CHECK, NEXT, PRIORITY, Column, Layout, Pool, runs
 from .pool import Frame, end_before, place
-from .raw import RawSink, as_bytes, create_chunk
+from .raw import FOLIO, RawSink, as_bytes, create_chunk, first_reserve
 from .shard import ShardSink
 
 
@@ -24,6 +24,7 @@ class Head:
         self._layout, self._mapped = layout, mapped
         chunk, row = divmod(step, layout.split)
         self.base = step - row
+        self._first_reserve = FOLIO if chunk else first_reserve(layout.columns)
         self._sinks = {name: self._sink(column, chunk, row) for name, column in layout.stepped.items()}
         self._frame_sinks: dict[str, RawSink | ShardSink] = {}
         targets = [_target(sink) for name, sink in self._sinks.items() if name not in (CHECK, NEXT, PRIORITY)]
@@ -37,7 +38,9 @@ class Head:
     def _sink(self, column: Column, chunk: int, row: int) -> RawSink | ShardSink:
         if not row:
             create_chunk(column, chunk)
-        return ShardSink(column, chunk) if column.sharded else RawSink(column, chunk, mapped=self._mapped)
+        if column.sharded:
+            return ShardSink(column, chunk)
+        return RawSink(column, chunk, mapped=self._mapped, first_reserve=self._first_reserve)
 
     def reserve(self, step: int) -> int:
         """Make room for `step`. Returns the id at which the room ends."""

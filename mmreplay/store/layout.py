@@ -1,7 +1,6 @@
 """Which arrays a schema makes, and where their chunks lie."""
 
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ import numpy as np
 
 from ..errors import Damage, DamageError, SchemaError
 from ..schema import BOOKKEEPING, DEFAULT_ENDS, Field
+from .folder import Folder
 from .meta import Meta, check_ends
 
 LINKS = f"{BOOKKEEPING}/links"
@@ -23,6 +23,9 @@ EPISODE, POSITION, PREV = range(3)  # the columns of LINKS
 INT64 = np.dtype(np.int64)
 DEFAULT_SPLIT = 100_000
 CHUNK_BYTES = 256 << 20
+INDEX_ENTRY = 16  # bytes for each row of a shard, which are written when the shard is created
+_INDEX_BYTES = 32 << 20  # of all the shards of one chunk
+_LARGEST_DEFAULT_SPLIT = 5_000_000  # some work takes a whole chunk of a bookkeeping column at once
 MAX_FRAMES = 4096  # of one step in one pool: a chunk may have a file, and a map, for each
 
 
@@ -30,7 +33,7 @@ MAX_FRAMES = 4096  # of one step in one pool: a chunk may have a file, and a map
 class Column:
     """One zarr array. It has `width` rows for each step: more than one only for a pool's frames."""
 
-    root: str
+    root: Folder
     name: str
     split: int
     dtype: np.dtype[Any]
@@ -38,10 +41,6 @@ class Column:
     codec: str | None = None
     mutable: bool = False
     width: int = 1
-
-    @cached_property
-    def folder(self) -> str:
-        return f"{self.root}/{self.name}"
 
     @cached_property
     def row_bytes(self) -> int:
@@ -55,20 +54,25 @@ class Column:
     def sharded(self) -> bool:
         return self.text or self.codec is not None
 
+    @cached_property
+    def least_size(self) -> int:
+        """The size of a chunk with no rows in it."""
+        return self.split * (INDEX_ENTRY if self.sharded else self.row_bytes)
+
     def file(self, chunk: int) -> str:
-        return f"{self.folder}/c.{chunk}{'.0' * len(self.shape)}"
+        return f"{self.name}/c.{chunk}{'.0' * len(self.shape)}"
 
     def listing(self) -> Iterator[tuple[int, str]]:
-        """The number and the path of each chunk on disk, those half made included."""
-        for name in os.listdir(self.folder):
+        """The number and the name of each chunk on disk, those half made included."""
+        for name in self.root.names(self.name):
             if name.startswith("c.") and (number := name.split(".")[1]).isdecimal():
-                yield int(number), f"{self.folder}/{name}"
+                yield int(number), f"{self.name}/{name}"
 
     def damaged(self, chunk: int, reason: str, rows: range | None = None) -> DamageError:
         """The error for one of this column's files. Frames do not say whose they are, so their whole chunk is named."""
         first = chunk // self.width * self.split
         ids = rows if rows is not None and self.width == 1 else range(first, first + self.split)
-        damage = Damage(ids, self.name, f"{self.file(chunk)} {reason}")
+        damage = Damage(ids, self.name, f"{self.root.locate(self.file(chunk))} {reason}")
         return DamageError(str(damage), [damage])
 
 
@@ -91,12 +95,12 @@ class Pool:
 class Layout:
     """The columns of a store whose schema is fixed."""
 
-    def __init__(self, root: str, meta: Meta) -> None:
+    def __init__(self, root: Folder, meta: Meta) -> None:
         assert meta.split is not None
         self.root, self.split = root, meta.split
         # Write-once fields first: their rows, in this order, are what a checksum covers.
         self.fields = dict(sorted(meta.fields.items(), key=lambda item: item[1].mutable))
-        self.pools = [self._pool(name) for name in dict.fromkeys(f.pool for f in meta.fields.values() if f.pool)]
+        self.pools = [self._pool(name) for name in _pool_names(meta.fields)]
         columns = [
             Column(root, LINKS, self.split, INT64, (3,)),
             *(pool.end for pool in self.pools),
@@ -119,21 +123,29 @@ class Layout:
 
     def _pool(self, name: str) -> Pool:
         members = {key: field for key, field in self.fields.items() if field.pool == name}
-        kinds = {key: (frame_shape(field), str(field.dtype), field.codec) for key, field in members.items()}
-        if len(set(kinds.values())) > 1:
-            raise SchemaError(
-                f"the fields of pool {name!r} have the frames {kinds}, expected one shape, dtype and codec"
-            )
-        shape, dtype, codec = next(iter(kinds.values()))
-        width = sum(math.prod(stack_shape(field)) for field in members.values())
-        if width > MAX_FRAMES:
-            raise SchemaError(
-                f"the fields {list(members)} put {width} frames a step in pool {name!r}, expected at most "
-                f"{MAX_FRAMES}; is stack_axis the axis of the stack?"
-            )
+        shape, dtype, codec, width = _frames_of(name, members)
         group = f"{BOOKKEEPING}/pools/{name}"
         frames = Column(self.root, f"{group}/frames", self.split, np.dtype(dtype), shape, codec, width=width)
         return Pool(name, frames, Column(self.root, f"{group}/end", self.split, INT64), members)
+
+
+def _pool_names(fields: dict[str, Field]) -> list[str]:
+    return list(dict.fromkeys(field.pool for field in fields.values() if field.pool))
+
+
+def _frames_of(pool: str, fields: dict[str, Field]) -> tuple[tuple[int, ...], str, str | None, int]:
+    """The shape, dtype and codec of a pool's frames, and how many a step has."""
+    members = {key: field for key, field in fields.items() if field.pool == pool}
+    kinds = {key: (frame_shape(field), str(field.dtype), field.codec) for key, field in members.items()}
+    if len(set(kinds.values())) > 1:
+        raise SchemaError(f"the fields of pool {pool!r} have the frames {kinds}, expected one shape, dtype and codec")
+    width = sum(math.prod(stack_shape(field)) for field in members.values())
+    if width > MAX_FRAMES:
+        raise SchemaError(
+            f"the fields {list(members)} put {width} frames a step in pool {pool!r}, expected at most "
+            f"{MAX_FRAMES}; is stack_axis the axis of the stack?"
+        )
+    return *next(iter(kinds.values())), width
 
 
 def stack_shape(field: Field) -> tuple[int, ...]:
@@ -164,7 +176,7 @@ def default_split(capacity: int | None, row_bytes: int = 1) -> int:
         # A quarter of the capacity keeps spare chunks cheap, but tiny chunks would force commits, and too many
         # would use up the maps.
         split = min(split, max(capacity // 4, min(1000, (4 << 20) // row_bytes)))
-        split = max(split, capacity // 2000)
+        split = max(split, min(capacity // 2000, _LARGEST_DEFAULT_SPLIT))
     return max(1, min(split, CHUNK_BYTES // row_bytes))
 
 
@@ -173,7 +185,10 @@ def fix(meta: Meta, fields: dict[str, Field]) -> Meta:
     ends = tuple(name for name in DEFAULT_ENDS if name in fields) if meta.ends is None else meta.ends
     check_ends(ends, fields)
     widest = max(math.prod(f.shape or ()) * np.dtype(f.dtype).itemsize for f in fields.values())
-    split = meta.split or default_split(meta.capacity, max(widest, 1))
-    fixed = replace(meta, fields=fields, ends=ends, split=split, fixed=True)
-    Layout("", fixed)  # refuses a pool whose fields disagree
-    return fixed
+    for pool in _pool_names(fields):
+        _frames_of(pool, fields)  # refuses a pool whose fields disagree
+    shards = len({(f.pool, None if f.pool else name) for name, f in fields.items() if f.text or f.codec})
+    split = default_split(meta.capacity, max(widest, 1))
+    if shards:
+        split = min(split, _INDEX_BYTES // INDEX_ENTRY // shards)
+    return replace(meta, fields=fields, ends=ends, split=meta.split or split, fixed=True)

@@ -1,6 +1,6 @@
 """The live file: a page of words that the processes on one host share, and a ring of ids whose priority changed.
 
-It is never synced. With no writer alive, nothing in it is believed unchecked.
+It need not survive a power cut. With no writer alive, nothing in it is believed unchecked.
 """
 
 import contextlib
@@ -11,14 +11,14 @@ import struct
 
 import numpy as np
 
-from ..errors import StoreNotFoundError
 from ..schema import Array
-from .files import File
-from .maps import LINUX, map_file, writes_in_place
-from .meta import control
+from .files import NO_ROOM, File
+from .filesystem import LINUX
+from .folder import Folder, control
+from .maps import address_of, map_file, prefault
 
 STOP = 0  # the cursor: the id after the newest step
-EPOCH = 1  # changes when readers must drop what they know
+EPOCH = 1  # goes up by one when a first writer opens; jumps at random when readers must drop what they know
 INTENT = 2  # where the cursor is about to go; if the next append finds it elsewhere, there are remains to clear
 NOTICE = 3  # changes when writers must drop their open chunks, and look at FAILED
 FAILED = 4  # the errno of a failed sync
@@ -30,10 +30,19 @@ SWEPT = 9  # the chunks before this one are deleted
 OPENS = 10  # how often a writer has opened the store
 UPDATES = 11  # how many ids have gone into the ring
 _MAX_PRIORITY = 12
+# Release 0.1 leaves the following alone, so each must be safe to find out of date.
+HOME = 13  # names the host, the mount and the folder in which the store was last recovered
+RECOVERING = 14  # 1 from the start of a recovery until readers have been told its outcome
+TRACKED = 15  # equals OPENS if every writer that may have unsynced updates has marked their chunks
+_CHANGES = 16  # counts calls that update mutable columns
 
+LIVE = control("live")
 HEADER = 4096
 RING = 1 << 15
 SIZE = HEADER + RING * 8
+
+_MARKS = 384  # chunk `k` has the mark `k % _MARKS`, in two arrays of uint32 at the end of the header
+_QUIET_OPENS = 1 << 20
 
 ORDERED = platform.machine().lower() in ("x86_64", "amd64")
 """Whether other cores see this one's stores in the order that it made them."""
@@ -43,48 +52,81 @@ def random_word() -> int:
     return int.from_bytes(os.urandom(7)) + 2
 
 
-def _keep_in_place(file: File) -> None:
-    """Ask btrfs not to copy this empty file on write, which could make a full disk a SIGBUS. Others refuse."""
-    set_flags, no_copy_on_write = 0x40086602, 0x00800000
-    if LINUX and not writes_in_place(os.path.dirname(file.path)):
-        with contextlib.suppress(OSError):
-            fcntl.ioctl(file.fd, set_flags, struct.pack("l", no_copy_on_write))
+def only_reopened(old_epoch: int, new_epoch: int) -> bool:
+    """Whether writers have opened the store between the two epochs, and found nothing to change."""
+    return 0 < new_epoch - old_epoch < _QUIET_OPENS
+
+
+def _make_room(file: File, root: Folder) -> None:
+    if file.size() != SIZE:
+        if LINUX and root.filesystem.local and not root.filesystem.takes_mapped_writes:
+            set_flags, no_copy_on_write = 0x40086602, 0x00800000
+            with contextlib.suppress(OSError):  # only btrfs agrees, and only for an empty file
+                fcntl.ioctl(file.fd, set_flags, struct.pack("l", no_copy_on_write))
+        file.resize(SIZE)
+    try:
+        file.allocate(0, SIZE)
+    except OSError as error:  # a full XFS or btrfs refuses even if the file has all of its space
+        if error.errno not in NO_ROOM or os.fstat(file.fd).st_blocks * 512 < SIZE:
+            raise
 
 
 class Live:
-    def __init__(self, root: str, *, writable: bool = False) -> None:
-        self.path = control(root, "live")
+    def __init__(self, root: Folder, *, writable: bool = False) -> None:
+        self._root, self._path = root, root.locate(LIVE)
         self.inode: int | None = None
         memory = memoryview(bytearray(HEADER))  # what a reader makes do with if the file is lost
-        if writable or os.path.exists(self.path):
-            with File(self.path, os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY) as file:
+        if writable or root.stat(LIVE):
+            with root.open_or_create(LIVE) if writable else root.open(LIVE) as file:
                 if writable:
-                    if file.size() != SIZE:
-                        _keep_in_place(file)
-                        os.ftruncate(file.fd, SIZE)
-                    file.allocate(0, SIZE)
+                    _make_room(file, root)
                 if file.size() == SIZE:
-                    memory, self.inode = map_file(file.fd, SIZE, writable=writable), os.fstat(file.fd).st_ino
+                    memory = map_file(file.fd, SIZE, writable=writable, chunk=False)
+                    self.inode = os.fstat(file.fd).st_ino
         self.words = memory[:HEADER].cast("q")
         self.max_priority = memory[_MAX_PRIORITY * 8 : _MAX_PRIORITY * 8 + 8].cast("f")
         """The largest priority so far; then its negative, by which recovery knows that it is not garbled."""
+        self._changed, self._synced = np.frombuffer(memory[HEADER - 8 * _MARKS : HEADER], np.uint32).reshape(2, -1)
         self._ring = np.frombuffer(memory[HEADER:], np.int64)
+        self._address = address_of(memory)
+        if writable:
+            self.make_writable()
 
     def replaced(self) -> bool:
-        """Whether the path now leads to another store, or none."""
-        try:
-            return self.inode not in (None, os.stat(self.path).st_ino)
-        except FileNotFoundError:
-            return self.inode is not None
+        """Whether the file was deleted, or another has its name."""
+        status = self._root.stat(LIVE)
+        return self.inode is not None and (status is None or status.st_ino != self.inode)
 
-    def require_in_place(self) -> None:
-        """Before writing by path, where another store may be by now."""
-        if self.replaced():
-            raise StoreNotFoundError(f"{self.path} is gone: the store was deleted or moved while it was open")
+    def last_cursor(self) -> int:
+        """Where the writers left the cursor, or -1 if this file was made anew and has had no writer."""
+        return self.words[STOP] if self.words[OPENS] else -1
+
+    def make_writable(self) -> None:
+        """Raise `OSError` now if a write to the page would find the disk full, and so end in SIGBUS."""
+        if not self._root.filesystem.overwrites:
+            prefault(self._address, SIZE, self._path)
 
     def raise_priority(self, priority: float) -> None:
         if priority > self.max_priority[0]:
             self.max_priority[0], self.max_priority[1] = priority, -priority
+
+    # Which chunks a flush must sync. Updates write one array and flushes the other, so neither loses the other's mark.
+
+    def mark_changed(self, chunks: Array) -> None:
+        """Call it under the append lock, after the rows are written."""
+        count = self.words[_CHANGES] = self.words[_CHANGES] % 0xFFFFFFFF + 1
+        self._changed.put(chunks % _MARKS, count)
+
+    def changes(self) -> Array:
+        """The marks as they are now, for `is_changed` and `mark_synced`."""
+        return self._changed.copy()
+
+    def is_changed(self, changes: Array, chunk: int) -> bool:
+        return bool(changes[chunk % _MARKS] != self._synced[chunk % _MARKS])
+
+    def mark_synced(self, changes: Array) -> None:
+        """Call it under the commit lock."""
+        self._synced[:] = changes
 
     def record(self, ids: Array) -> None:
         """Tell the priority trees of all processes. Call it under the append lock."""

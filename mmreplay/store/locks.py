@@ -1,4 +1,4 @@
-"""Three locks, all of which the kernel releases when their holder dies.
+"""The commit lock and the append lock, which the kernel releases when their holder dies.
 
 Where both are needed, the append lock is taken before the commit lock.
 
@@ -8,122 +8,83 @@ included, so only a release that is called again from the same frame is sure to 
 
 import contextlib
 import fcntl
-import functools
 import os
-import socket
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from time import monotonic
 from typing import ClassVar, TypeVar
 
-from xxhash import xxh3_64_hexdigest
-
 from ..errors import BusyError, ClosedError
-from . import files
-from .files import File
-from .live import BUSY, ORDERED, SOLE, Live, random_word
-from .meta import control
+from .flocks import LockFile, needing_flock
+from .folder import CONTROL, Folder, control
+from .live import BUSY, ORDERED, SOLE, Live
+from .presence import peers
+from .reserve import using_reserve
 
 T = TypeVar("T")
 
-
-class LockFile(File):
-    """A descriptor for `flock`. A forked child closes its copy, or it would hold the lock after its parent died."""
-
-    _all: ClassVar["weakref.WeakSet[LockFile]"] = weakref.WeakSet()
-    _opening = threading.RLock()
-
-    def __init__(self, path: str, flags: int = os.O_RDWR | os.O_CREAT) -> None:
-        with self._opening:
-            super().__init__(path, flags)
-            self._all.add(self)
-
-    @classmethod
-    def _after_fork(cls) -> None:
-        cls._opening = threading.RLock()
-        for file in list(cls._all):
-            file.close()
-
-
-os.register_at_fork(
-    before=lambda: LockFile._opening.acquire(),
-    after_in_parent=lambda: LockFile._opening.release(),
-    after_in_child=LockFile._after_fork,
-)
-
-
-@functools.cache
-def host() -> str:
-    """Names the running kernel: containers with different host names still share its page cache."""
-    return xxh3_64_hexdigest(files.read("/proc/sys/kernel/random/boot_id") or socket.gethostname().encode())
-
-
-class Presence:
-    """A file that a writer keeps locked for life. Others test it with a shared lock, so tests never collide."""
-
-    def __init__(self, root: str) -> None:
-        self.token = random_word()
-        self._file = LockFile(control(root, f"writer.{host()}.{self.token}"))
-        fcntl.flock(self._file.fd, fcntl.LOCK_EX)
-
-    def leave(self) -> None:
-        try:
-            files.remove(self._file.path)
-        finally:
-            self._file.close()
-
-
-def writers(root: str, *, tidy: bool = False) -> dict[int, str]:
-    """The host of each living writer, by its token. `tidy`, under the commit lock, removes the files of the dead."""
-    alive = {}
-    for name in os.listdir(control(root)):
-        match name.split("."):
-            case ["writer", where, token] if token.isdecimal():
-                with contextlib.suppress(FileNotFoundError), LockFile(control(root, name), os.O_RDONLY) as file:
-                    try:
-                        fcntl.flock(file.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        alive[int(token)] = where
-                    else:
-                        if tidy:
-                            files.remove(file.path)
-    return alive
+APPEND_LOCK = control("append.lock")
+_COMMIT_LOCK = control("commit.lock")
+_TRY_EXCLUSIVE = fcntl.LOCK_EX | fcntl.LOCK_NB
+_ORPHAN_SECONDS = 2  # how long to wait for the append of a writer whose presence file was deleted
 
 
 class CommitLock:
-    """Guards creating, joining, committing and snapshots."""
+    """Guards creating, joining, committing and snapshots.
+
+    It is two locks. The processes of this host queue in the kernel for one on the control folder, which nobody can
+    delete as stale. The first in line then takes the lock file, which also holds off other hosts and release 0.1.
+    """
 
     _threads = threading.local()  # each has, as attributes, the stores whose lock it holds through any handle
 
-    def __init__(self, root: str) -> None:
-        from filelock import FileLock  # slow to import, and readers never need it
+    def __init__(self, root: Folder) -> None:
+        # Slow to import, and readers never need it. `FileLock` will not do: it goes by path, turns into a lock that
+        # outlives a kill where there is no `flock`, and from Python 3.12 on makes forks from several threads fail.
+        from filelock import lock_descriptor
 
-        self._root = root
-        self._lock = FileLock(control(root, "commit.lock"))
+        self._root, self._key, self._lock_descriptor = root, str(root.identity), lock_descriptor
 
     @property
     def held(self) -> bool:
         """By this thread, which a signal handler or the garbage collector has interrupted."""
-        return self._root in vars(self._threads)
+        return self._key in vars(self._threads)
 
     def run(self, action: Callable[[], T]) -> T:
         if self.held:
-            raise BusyError(f"this call interrupted a commit to {self._root} on its own thread")
+            raise BusyError(f"this call interrupted a commit to {self._root.path} on its own thread")
+        files: list[LockFile] = []
         try:
-            vars(self._threads)[self._root] = True
-            self._lock.acquire(poll_interval=0.002)
+            vars(self._threads)[self._key] = True
+            self._acquire(files)
             return action()
         finally:
             try:
-                self._release()
+                self._release(files)
             except BaseException:
-                self._release()
+                self._release(files)
                 raise
 
-    def _release(self) -> None:
-        self._lock.release(force=True)
-        vars(self._threads).pop(self._root, None)
+    def _acquire(self, files: list[LockFile]) -> None:
+        root = self._root
+        with needing_flock(root):
+            files.append(LockFile(root.open, CONTROL))
+            fcntl.flock(files[0].fd, fcntl.LOCK_EX)
+            while True:
+                files.append(file := using_reserve(root, lambda: LockFile(root.open_or_create, _COMMIT_LOCK)))
+                self._lock_descriptor(file.fd, poll_interval=0.002)
+                if file.is_at(root, _COMMIT_LOCK):
+                    if os.fstat(file.fd).st_nlink <= 1:
+                        return
+                    root.remove(_COMMIT_LOCK)  # a copy made of hard links shares it
+                file.close()
+
+    def _release(self, files: list[LockFile]) -> None:
+        for file in reversed(files):
+            file.release()
+        vars(self._threads).pop(self._key, None)
 
 
 class AppendLock:
@@ -133,20 +94,30 @@ class AppendLock:
     and only raises a flag while it appends. The first other writer to append revokes that for good, and waits for the
     flag to fall. Each side writes its word, fences, and reads the other's (Dekker's algorithm), so they cannot both
     go ahead. The fence is a thread lock's atomic instruction, which is enough on x86 alone.
+
+    Every write passes through here, so this is also where `check` is called, once `check_at` has come.
     """
 
-    def __init__(self, root: str, live: Live, token: int) -> None:
+    _all: ClassVar["weakref.WeakSet[AppendLock]"] = weakref.WeakSet()
+
+    def __init__(self, root: Folder, live: Live, token: int, check: Callable[[], None]) -> None:
         self.mutex, self.token = threading.RLock(), token
         self.closed = self.refusal = False
         """`refusal`: the lock is closed, or this thread holds it already, as it may under a signal handler."""
-        self._root, self._words = root, live.words
-        self._file = LockFile(control(root, "append.lock"))
+        self.check_at = 0.0
+        self._root, self._words, self._check = root, live.words, check
+        self._file = LockFile(root.open_or_create, APPEND_LOCK)
         self._fence = threading.Lock()
         self._sole = ORDERED and live.words[SOLE] == token
-        self._flocked = False
+        self._flocked = self._check_failed = False
+        self._all.add(self)
 
     def acquire(self) -> None:
         self.refusal = True
+        if monotonic() > self.check_at:
+            self._check_failed = True
+            self._check()
+            self._check_failed = False
         words = self._words
         if self._sole:
             words[BUSY] = self.token
@@ -156,26 +127,55 @@ class AppendLock:
                 return
             words[BUSY] = 0
             self._sole = False
-        fcntl.flock(self._file.fd, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(self._file.fd, _TRY_EXCLUSIVE)
+        except BlockingIOError:
+            self._require_not_waiting_for_self()
+            fcntl.flock(self._file.fd, fcntl.LOCK_EX)
         if not self._flocked:
-            words[SOLE] = 0
-            with threading.Lock():
-                while (token := words[BUSY]) and token in writers(self._root):
-                    time.sleep(0.001)
+            self._revoke_sole()
             self._flocked = True
 
+    def _revoke_sole(self) -> None:
+        words, began = self._words, monotonic()
+        words[SOLE] = 0
+        with threading.Lock():
+            while token := words[BUSY]:
+                self._require_not_waiting_for_self()
+                alive = [peer.locked for peer in peers(self._root) if peer.token == token]
+                if not (alive[0] if alive else monotonic() - began < _ORPHAN_SECONDS):
+                    words[BUSY] = 0
+                time.sleep(0.001)
+
+    def _require_not_waiting_for_self(self) -> None:
+        if self.held_by_this_thread(self._root, apart_from=self):
+            raise self.refuse()
+
+    @classmethod
+    def held_by_this_thread(cls, root: Folder | None = None, apart_from: "AppendLock | None" = None) -> bool:
+        """Whether the caller, a signal handler, has interrupted a write to that store, or to any."""
+        for lock in list(cls._all):
+            wanted = lock is not apart_from and (root is None or lock._root.identity == root.identity)
+            if wanted and lock.refusal and not lock.closed and lock.mutex.acquire(blocking=False):
+                held = lock.refusal
+                lock.mutex.release()
+                if held:
+                    return True
+        return False
+
     def release(self) -> None:
-        """Safe to call after an `acquire` that was interrupted."""
-        self.refusal = self.closed
-        if self._sole:
-            self._words[BUSY] = 0
-        else:
+        """Safe to call after an `acquire` that was interrupted, or that found the page unsafe to write."""
+        if not self._sole:
             fcntl.flock(self._file.fd, fcntl.LOCK_UN)
+        elif not self._check_failed:
+            self._words[BUSY] = 0
+        self.refusal = self.closed
 
     def refuse(self) -> Exception:
+        path = self._root.path
         if self.closed:
-            return ClosedError(f"the buffer at {self._root} was closed, cleared or restored during this call")
-        return BusyError(f"this call interrupted a write to {self._root} on its own thread, as a signal handler can")
+            return ClosedError(f"the buffer at {path} was closed, cleared or restored during this call")
+        return BusyError(f"this call interrupted a write to {path} on its own thread, as a signal handler can")
 
     def run(self, action: Callable[[], T]) -> T:
         with self.mutex:
@@ -191,16 +191,22 @@ class AppendLock:
                     self.release()
                     raise
 
+    def was_deleted(self) -> bool:
+        """If so, a writer that comes later would lock another file."""
+        return not self._file.is_at(self._root, APPEND_LOCK)
+
     def close(self) -> bool:
         """Under `mutex`. Returns whether this thread is in the middle of an append."""
         interrupted = self.refusal and not self.closed
         self.closed = self.refusal = True
         if not interrupted:
             self._file.close()
+            self._check = lambda: None  # which lets go of the session
         return interrupted
 
 
-def order_after_appends(root: str) -> None:
+def order_after_appends(root: Folder) -> None:
     """Make sure that this core sees the rows of the cursor that it has just read. ORDERED machines do anyway."""
-    with contextlib.suppress(FileNotFoundError), LockFile(control(root, "append.lock"), os.O_RDONLY) as file:
-        fcntl.flock(file.fd, fcntl.LOCK_SH)
+    flags = fcntl.LOCK_SH | (fcntl.LOCK_NB if AppendLock.held_by_this_thread(root) else 0)
+    with contextlib.suppress(FileNotFoundError, BlockingIOError), LockFile(root.open, APPEND_LOCK) as file:
+        fcntl.flock(file.fd, flags)

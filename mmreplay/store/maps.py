@@ -5,18 +5,22 @@ import errno
 import mmap
 import os
 import resource
-import sys
+import weakref
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
 from ..schema import Array
+from .files import File, sync_failed
+from .filesystem import LINUX
 
 PAGE = mmap.PAGESIZE
-LINUX = sys.platform == "linux"
 
 _PROT_NONE = 0
 _MAP_FIXED = 0x10
+_MS_SYNC = 4
+_MADV_POPULATE_WRITE = 23
 _SYS_PROCESS_MADVISE = 440
 _IOV_MAX = 1024
 _READ_AHEAD = 128 << 10  # one piece of advice reads no more than the device's window, and this is the usual least
@@ -25,7 +29,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.madvise.argtypes = _libc.msync.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class _Budget:
@@ -55,8 +59,9 @@ class Region:
     """A run of address space, with files mapped into it. It is unmapped when the last array over it goes."""
 
     size = files = 0
+    _of_chunks: ClassVar["weakref.WeakSet[Region]"] = weakref.WeakSet()
 
-    def __init__(self, size: int, *, writable: bool = False) -> None:
+    def __init__(self, size: int, *, writable: bool = False, of_chunks: bool = True) -> None:
         self.address = _mmap(None, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1)
         self.size = size
         self._protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
@@ -66,6 +71,8 @@ class Region:
             "shape": (size,),
             "data": (self.address, not writable),
         }
+        if of_chunks:
+            self._of_chunks.add(self)
 
     def place(self, offset: int, size: int, fd: int, *, random: bool = True) -> None:
         """Map a file. `size` may pass the file's end, if nothing touches that part."""
@@ -83,17 +90,48 @@ class Region:
         self.files -= 1
         budget.left += 1
 
+    @classmethod
+    def vacate_all_chunks(cls) -> None:
+        """For a forked child. The frames of its parent's threads are never freed there, nor the maps that they hold."""
+        for region in list(cls._of_chunks):
+            if region.files:
+                budget.left, region.files = budget.left + region.files - 1, 1
+                region.vacate(0, region.size)
+
     def __del__(self, libc: ctypes.CDLL = _libc, budget: _Budget = budget) -> None:  # globals may be gone at exit
         if self.size:
             libc.munmap(self.address, self.size)
             budget.left += self.files
 
 
-def map_file(fd: int, size: int, *, writable: bool = False) -> memoryview:
-    """One of the few maps that a buffer cannot do without, which the budget therefore never refuses."""
-    region = Region(size, writable=writable)
-    region.place(0, size, fd, random=False)
+def map_file(fd: int, size: int, *, writable: bool = False, chunk: bool = True, random: bool = False) -> memoryview:
+    """One of the few maps that a buffer cannot do without. The budget refuses only those for `random` access."""
+    region = Region(size, writable=writable, of_chunks=chunk)
+    region.place(0, size, fd, random=random)
     return np.asarray(region).data
+
+
+def address_of(view: memoryview) -> int:
+    return int(np.frombuffer(view, np.uint8).ctypes.data)
+
+
+def prefault(address: int, size: int, path: str) -> None:
+    """Do the page faults of a write to this range now, where a full disk is an error. Before Linux 5.14, do nothing."""
+    if LINUX and _libc.madvise(address, size, _MADV_POPULATE_WRITE) and ctypes.get_errno() == errno.EFAULT:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+
+
+def sync_range(file: File, start: int, stop: int) -> None:
+    """Sync these bytes of a file that is open to write, and leave its other dirty pages. Only `msync` can do that."""
+    if not LINUX:
+        return file.sync()
+    try:
+        view = map_file(file.fd, stop, writable=True)
+    except OSError:
+        return file.sync()
+    start -= start % PAGE
+    if _libc.msync(address_of(view) + start, stop - start, _MS_SYNC):
+        raise sync_failed(ctypes.get_errno(), file.path)
 
 
 def announce(starts: Array, stops: Array) -> None:
@@ -132,12 +170,3 @@ def _advise_many(vectors: Array) -> bool:
 def blocks_read() -> int:
     """Grows when this thread reads the disk. Major faults would miss all that `announce` fetched."""
     return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock
-
-
-def writes_in_place(folder: str) -> bool:
-    """Whether allocated space stays allocated there. If not, a write through a map can meet a full disk as SIGBUS."""
-    if not (LINUX and hasattr(os, "posix_fallocate")):
-        return False
-    statfs = (ctypes.c_long * 32)()
-    ext, xfs, tmpfs, overlay = 0xEF53, 0x58465342, 0x01021994, 0x794C7630
-    return _libc.statfs(os.fsencode(folder), statfs) == 0 and statfs[0] in (ext, xfs, tmpfs, overlay)

@@ -1,27 +1,23 @@
 """The metadata file: the one record of the schema and of the commit."""
 
+import contextlib
 import json
-import os
+import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import DamageError, FormatVersionError, SchemaError
 from ..schema import BOOKKEEPING, Field, check_name, declare, whole_number
-from . import files
+from .folder import CONTROL, Folder, control
 
 FORMAT = 1
 MAX_SPLIT = 1 << 31
 MAX_BYTES = 16 << 20
 _MANY_CHUNKS = 4096
-CONTROL = f"{BOOKKEEPING}/control"
-
-
-def control(root: str, name: str = "") -> str:
-    """The path of a control file. They live in an array's folder, where zarr readers do not look."""
-    return f"{root}/{CONTROL}/{name}" if name else f"{root}/{CONTROL}"
+META = control("meta.json")
+SCRATCH = control("scratch")
 
 
 @dataclass(frozen=True)
@@ -45,34 +41,43 @@ class Meta:
         return self.start if self.capacity is None else max(self.start, stop - self.capacity)
 
 
-def exists(root: str) -> bool:
-    return os.path.lexists(control(root, "meta.json"))
-
-
 def _checksum(document: dict[str, Any]) -> str:
     return xxh3_64_hexdigest(json.dumps(document, separators=(",", ":")).encode())
 
 
-def save(root: str, meta: Meta) -> None:
+def differ(one: Meta, other: Meta) -> bool:
+    """As files. To `==`, the notes `1`, `1.0` and `True` are the same."""
+    return one != other or (one.attrs is not other.attrs and json.dumps(one.attrs) != json.dumps(other.attrs))
+
+
+def save(root: Folder, meta: Meta) -> None:
     document = {"format": FORMAT, **vars(meta), "fields": {name: f.to_json() for name, f in meta.fields.items()}}
-    text = json.dumps({**document, "checksum": _checksum(document)}, indent=1)
-    files.replace(control(root, "meta.json"), text.encode(), control(root, "scratch"))
-    files.sync(control(root))
+    with root.creating(META, SCRATCH) as file:
+        file.write(json.dumps({**document, "checksum": _checksum(document)}, indent=1).encode(), 0)
+        file.sync()
+    root.sync(CONTROL)
 
 
-def load(root: str) -> Meta:
-    path = control(root, "meta.json")
+def load(root: Folder) -> Meta:
+    for _ in range(0 if root.filesystem.local else 5):  # a cache can mix two files, if another host is replacing it
+        with contextlib.suppress(DamageError):
+            return _load(root)
+        time.sleep(0.02)
+    return _load(root)
+
+
+def _load(root: Folder) -> Meta:
+    path = root.locate(META)
+    if (text := root.read(META, MAX_BYTES)) is None:
+        raise DamageError(f"the metadata file {path} is missing")
     try:
-        with open(path, "rb") as file:
-            document = json.loads(file.read(min(os.fstat(file.fileno()).st_size, MAX_BYTES)))
+        document = json.loads(text)
         if (version := whole_number(document["format"], "format")) <= FORMAT:
             if document.pop("checksum") != _checksum(document):
                 raise ValueError("its checksum does not match")
             del document["format"]
             _require_chunks(root, meta := _parse(document))
             return meta
-    except FileNotFoundError:
-        raise DamageError(f"the metadata file {path} is missing") from None
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise DamageError(f"the metadata file {path} is damaged: {error!r:.200}") from None
     raise FormatVersionError(f"{path} is in format {version}, and this release reads up to {FORMAT}: upgrade mmreplay")
@@ -99,12 +104,12 @@ def _parse(document: dict[str, Any]) -> Meta:
     return meta
 
 
-def _require_chunks(root: str, meta: Meta) -> None:
+def _require_chunks(root: Folder, meta: Meta) -> None:
     """Readers take memory and time for each live chunk, so a claim of very many is believed only if they are there."""
     if meta.split is None or (count := (meta.stop - meta.start_at(meta.stop)) // meta.split) <= _MANY_CHUNKS:
         return
-    links = Path(root, BOOKKEEPING, "links")
-    if not (links / f"c.{(meta.stop - 1) // meta.split}.0").exists() and len(list(links.glob("c.*"))) < count // 2:
+    links = f"{BOOKKEEPING}/links"
+    if not root.stat(f"{links}/c.{(meta.stop - 1) // meta.split}.0") and len(root.names(links)) < count // 2:
         raise ValueError(f"stop is {meta.stop}, but most of the {count} chunks before it do not exist")
 
 

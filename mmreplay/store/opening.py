@@ -5,35 +5,44 @@ import secrets
 from dataclasses import replace
 
 from ..errors import DamageError, NotAStoreError, SchemaError
-from ..schema import BOOKKEEPING, Field
+from ..schema import BOOKKEEPING, Field, declare, spread
 from . import files
 from . import meta as metafile
+from .folder import CONTROL, Folder
+from .incoming import INCOMING
 from .live import Live
-from .meta import Meta, control
-from .snapshot import current
+from .meta import META, Meta
 
 
-def is_store(root: str) -> bool:
+def is_store(path: str) -> bool:
     """False if one can be created there. Raises if something else is in the way."""
     try:
-        entries = set(os.listdir(root)) - {"lost+found"}  # listed first: a creator writes the metadata file first
+        entries = set(os.listdir(path)) - {"lost+found"}  # listed first: a creator writes the metadata file first
     except FileNotFoundError:
         return False
     except NotADirectoryError:
-        raise NotAStoreError(f"{root} is a file, or lies under one; expected the folder of a store") from None
-    if metafile.exists(current(root)) or metafile.exists(root):
+        raise NotAStoreError(f"{path} is a file, or lies under one; expected the folder of a store") from None
+    if any(os.path.lexists(f"{path}/{name}") for name in (f"{INCOMING}/{META}", META)):
         return True
     if not entries - {BOOKKEEPING}:
         return False
     if BOOKKEEPING in entries:
-        raise DamageError(f"the metadata file {control(root, 'meta.json')} is missing")
-    raise NotAStoreError(f"{root} holds {sorted(entries)[:3]}, expected a mmreplay store, or nothing to make one")
+        raise DamageError(f"the metadata file {path}/{META} is missing")
+    raise NotAStoreError(f"{path} holds {sorted(entries)[:3]}, expected a mmreplay store, or nothing to make one")
 
 
-def create(root: str, wanted: Meta) -> None:
+def make_root(path: str) -> Folder:
+    """The folder of the store at `path`, or of one that is about to be there."""
+    files.make_folder(f"{path}/{CONTROL}")
+    return Folder(path)
+
+
+def create(root: Folder, wanted: Meta) -> None:
     """Under the commit lock. The store exists from the moment that its metadata file does."""
     Live(root, writable=True)
-    files.sync(control(root))
+    root.make_folder(CONTROL)  # which syncs the way to it, in case its maker died first
+    root.make_folder(BOOKKEEPING)
+    root.sync(CONTROL)
     metafile.save(root, replace(wanted, lineage=(secrets.token_hex(8),)))
 
 
@@ -48,7 +57,7 @@ def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
                 f"got {option}={asked}, but the store at {root} has {option}={has}; omit it to adopt that"
             )
     fields = dict(stored.fields)
-    for name, field in wanted.fields.items():
+    for name, field in (spread(wanted.fields, fields) if stored.fixed else wanted.fields).items():
         if name not in fields and stored.fixed:
             raise SchemaError(f"got a schema with the field {name!r}, but the store at {root} has only {list(fields)}")
         has = fields.get(name, field)
@@ -60,4 +69,6 @@ def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
             raise SchemaError(f"got {field} for the field {name!r}, but the store at {root} has {has}")
         fields[name] = Field(**found)
     ends = wanted.ends if stored.ends is None else stored.ends
-    return replace(stored, split=stored.split or wanted.split, ends=ends, fields=fields)
+    return replace(
+        stored, split=stored.split or wanted.split, ends=ends, fields=fields if stored.fixed else declare(fields)
+    )

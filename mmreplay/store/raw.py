@@ -2,47 +2,41 @@
 
 import errno
 import os
+import resource
+import weakref
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 
 from ..schema import Array
-from . import files
 from .files import File
+from .filesystem import filesystem_of
 from .layout import Column, runs
-from .maps import PAGE, Region, map_file
+from .maps import PAGE, Region, address_of, map_file, prefault
 
-_FOLIO = 2 << 20
+FOLIO = 2 << 20
 _SMALL_ROW = 4 << 10
 _BIG_WRITE = 32 << 10
 
 
 def open_chunk(column: Column, chunk: int, flags: int = os.O_RDONLY) -> File:
     """Open a chunk, raw or not, that must be there and long enough to map."""
-    try:
-        file = File(column.file(chunk), flags)
-    except FileNotFoundError:
-        raise column.damaged(chunk, "is missing") from None
-    expected = column.split * (16 if column.sharded else column.row_bytes)
-    if (size := file.size()) < expected:
+    if (file := column.root.find(column.file(chunk), flags)) is None:
+        raise column.damaged(chunk, "is missing")
+    if (size := file.size()) < column.least_size:
         file.close()
-        raise column.damaged(chunk, f"is short: it has {size} bytes, expected {expected}")
+        raise column.damaged(chunk, f"is short: it has {size} bytes, expected {column.least_size}")
     return file
 
 
 def create_chunk(column: Column, chunk: int) -> None:
     """A chunk with no rows in it, which appears whole. A shard's index is all ones, as zarr marks what is absent."""
-    scratch = f"{column.file(chunk)}.new"
-    try:
-        with File(scratch, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as file:
-            if column.sharded:
-                file.write(b"\xff" * (column.split * 16), 0)
-            else:
-                os.ftruncate(file.fd, column.split * column.row_bytes)
-        os.replace(scratch, column.file(chunk))
-    except BaseException:
-        files.remove(scratch)
-        raise
+    with column.root.creating(column.file(chunk)) as file:
+        if column.sharded:
+            file.write(b"\xff" * column.least_size, 0)
+        else:
+            file.resize(column.least_size)
 
 
 def as_bytes(rows: Array) -> memoryview:
@@ -51,7 +45,7 @@ def as_bytes(rows: Array) -> memoryview:
 
 def _empty_rows(column: Column, count: int, first: int) -> Array:
     """A damaged schema may claim any shape, so a file must bear it out before much memory is taken."""
-    if count * column.row_bytes > _FOLIO:
+    if count * column.row_bytes > FOLIO:
         open_chunk(column, first // column.split).close()
     return np.empty((count, *column.shape), column.dtype)
 
@@ -91,7 +85,8 @@ class RawRows:
 
     def __init__(self, column: Column, ring: Ring, *, writable: bool = False, mapped: bool = True) -> None:
         self.column, self.ring = column, ring
-        self._writable, self._mapped = writable, mapped
+        # Large rows are written by `pwrite`: a write through a map makes the kernel write out whole folios.
+        self._writable, self._mapped = writable, mapped and not (writable and column.row_bytes >= _SMALL_ROW)
         self._flags = os.O_RDWR if writable else os.O_RDONLY
         self._slot_bytes = ring.stride * column.row_bytes
         self._held = np.full(ring.slots, -1)
@@ -165,6 +160,8 @@ class RawRows:
             for chunk in set(absent.tolist()):
                 with open_chunk(column, chunk, self._flags) as file:
                     if self._writable:
+                        if not filesystem_of(file.fd).takes_mapped_writes:
+                            raise OSError(errno.ENODEV, "writes through a map are not safe here")
                         file.allocate(0, ring.split * column.row_bytes)
                     self._region.place(chunk % ring.slots * self._slot_bytes, self._slot_bytes, file.fd)
                 self._held[chunk % ring.slots] = chunk
@@ -193,37 +190,73 @@ class RawRows:
             yield file, at, row * self.column.row_bytes
 
 
-class RawSink:
-    """The chunk that is being filled. Rows that have been reserved may be written through `view`, if there is one."""
+class Sink:
+    """A chunk that is being filled. It stays open only while this process has descriptors to spare."""
 
-    def __init__(self, column: Column, chunk: int, *, mapped: bool) -> None:
-        self.column, self.chunk, self.unit = column, chunk, column.row_bytes
-        self._size = column.split * self.unit
-        self._reserved = 0
-        self._file: File | None = open_chunk(column, chunk, os.O_RDWR)
+    _open_files: ClassVar["weakref.WeakSet[File]"] = weakref.WeakSet()
+
+    def __init__(self, column: Column, chunk: int) -> None:
+        self.column, self.chunk = column, chunk
+        self._file: File | None = None
+
+    def _keep_open(self, file: File) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if limit == resource.RLIM_INFINITY or len(self._open_files) < limit // 4:
+            self._open_files.add(file)
+            self._file = file
+
+    def _open(self) -> File:
+        return self._file or open_chunk(self.column, self.chunk, os.O_RDWR)
+
+    @classmethod
+    def close_all(cls) -> None:
+        """For a forked child, which would otherwise keep these chunks on the disk after they have expired."""
+        for file in list(cls._open_files):
+            file.close()
+        cls._open_files.clear()
+
+
+class RawSink(Sink):
+    """Rows that have been reserved may be written through `view`, if there is one.
+
+    Disk space is reserved a `FOLIO` at a time, because a write fault needs room for its whole folio, and the kernel
+    may have made one as large as a huge page. With a smaller `first_reserve`, the reserves double from that size, and
+    each is faulted in at once, so that the folios that it does have get their room.
+    """
+
+    def __init__(self, column: Column, chunk: int, *, mapped: bool, first_reserve: int = FOLIO) -> None:
+        super().__init__(column, chunk)
+        self.unit, self._size = column.row_bytes, column.least_size
+        self._reserved, self._first_reserve = 0, first_reserve
         self.view: memoryview | None = None
-        if mapped and self.unit < _SMALL_ROW:
+        file = self._open()
+        if mapped and self.unit < _SMALL_ROW and filesystem_of(file.fd).takes_mapped_writes:
             try:
-                self.view, self._file = map_file(self._file.fd, self._size, writable=True), None
+                self.view = map_file(file.fd, self._size, writable=True, random=first_reserve < FOLIO)
             except OSError as error:
                 if error.errno != errno.ENOMEM:
                     raise
+        if self.view is None:
+            self._keep_open(file)
 
     def reserve(self, lo: int, hi: int) -> int:
         """Make sure that a write to the rows `[lo, hi)` is an error at worst. Returns the row where that ends."""
         if self.view is None:
             return self.column.split
         if hi * self.unit > self._reserved:
-            # A fault needs room for its whole folio, and the kernel may have made one as large as a huge page.
-            start = max(self._reserved, lo * self.unit // _FOLIO * _FOLIO)
-            stop = min(self._size, -(-hi * self.unit // _FOLIO) * _FOLIO)
+            step = min(FOLIO, max(self._first_reserve, 1 << (hi * self.unit).bit_length()))
+            start = max(self._reserved, lo * self.unit // step * step)
+            stop = min(self._size, -(-hi * self.unit // step) * step)
             with open_chunk(self.column, self.chunk, os.O_RDWR) as file:
                 file.allocate(start, stop - start)
+                if step < FOLIO:
+                    prefault(address_of(self.view) + start, stop - start, file.path)
             self._reserved = stop
         return self._reserved // self.unit
 
     def __setitem__(self, row: int, data: bytes | memoryview) -> None:
-        (self._file or open_chunk(self.column, self.chunk, os.O_RDWR)).write(data, row * self.unit)
+        file = self._file or self._open()
+        file.write(data, row * self.unit)
 
     def write(self, row: int, data: bytes | memoryview) -> None:
         """Any number of whole rows. Many bytes go faster through `pwrite` than through page faults."""
@@ -232,3 +265,11 @@ class RawSink:
             self[row] = data
         else:
             self.view[row * self.unit : row * self.unit + len(data)] = data
+
+
+def first_reserve(columns: list[Column]) -> int:
+    """How much disk space each column of a store's first chunk starts with. Hundreds cannot have a folio each."""
+    sizes = [
+        min(FOLIO, column.least_size) for column in columns if not column.sharded and column.row_bytes < _SMALL_ROW
+    ]
+    return FOLIO if sum(sizes) <= 48 << 20 else max(PAGE, 1 << ((16 << 20) // len(sizes)).bit_length() - 1)

@@ -3,6 +3,7 @@
 import errno
 import functools
 import math
+import multiprocessing
 import os
 import struct
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from ..schema import Array
 from .files import File
 from .layout import Column, runs
 from .maps import Region, announce
-from .raw import Ring, as_bytes, open_chunk
+from .raw import Ring, Sink, as_bytes, open_chunk
 
 _ENTRY = struct.Struct("<QQ")
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -27,6 +28,11 @@ def codec(name: str) -> Any:
 
     if name == "zstd":
         return numcodecs.Zstd(level=3, checksum=True)
+    # Blosc makes a `multiprocessing.Lock` when first used, which would fix the start method for the whole program.
+    unset = multiprocessing.get_start_method(allow_none=True) is None
+    numcodecs.blosc.get_mutex()
+    if unset:
+        multiprocessing.set_start_method(None, force=True)
     return numcodecs.Blosc("lz4", clevel=5, shuffle=numcodecs.Blosc.NOSHUFFLE)
 
 
@@ -120,10 +126,10 @@ class _Shard:
 class ShardRows:
     """Decoded rows at any live ids."""
 
-    def __init__(self, column: Column, ring: Ring) -> None:
+    def __init__(self, column: Column, ring: Ring, *, mapped: bool) -> None:
         self.column, self.ring = column, ring
         self._shards: dict[int, _Shard] = {}
-        self._mapped = True
+        self._mapped = mapped
 
     def take(self, ids: Array, *, cold: bool = False) -> Array:
         wanted: list[int] = ids.ravel().tolist()
@@ -175,14 +181,14 @@ class ShardRows:
         return shard
 
 
-class ShardSink:
+class ShardSink(Sink):
     """The shard that is being filled. `sink[row] = data` appends one encoded row."""
 
     view = None
 
     def __init__(self, column: Column, chunk: int) -> None:
-        self.column, self.chunk = column, chunk
-        self._file = open_chunk(column, chunk, os.O_RDWR)
+        super().__init__(column, chunk)
+        self._keep_open(self._open())
 
     def reserve(self, lo: int, hi: int) -> int:
         return self.column.split
@@ -191,25 +197,29 @@ class ShardSink:
         self.write(row, [data])
 
     def write(self, row: int, rows: Sequence[bytes]) -> None:
-        start = offset = self._end_of(row)
+        file = self._file or self._open()
+        start = offset = end_of_rows(self.column, self.chunk, file, row)
         index = []
         for data in rows:
             index.append(_ENTRY.pack(offset, len(data)))
             offset += len(data)
-        self._file.write(b"".join(rows), start)
-        self._file.write(b"".join(index), row * 16)
+        file.write(b"".join(rows), start)
+        file.write(b"".join(index), row * 16)
 
-    def trim(self, rows: int) -> None:
-        """Drop all but the first `rows`."""
-        os.ftruncate(self._file.fd, self._end_of(rows))
-        self._file.write(b"\xff" * ((self.column.split - rows) * 16), rows * 16)
-        self._file.sync()
 
-    def _end_of(self, rows: int) -> int:
-        """From the index, and not the file's size, which a dead writer may have left larger."""
-        if not rows:
-            return self.column.split * 16
-        offset, length = _ENTRY.unpack(os.pread(self._file.fd, 16, (rows - 1) * 16))
-        if offset < self.column.split * 16 or offset + length > os.lseek(self._file.fd, 0, os.SEEK_END):
-            raise self.column.damaged(self.chunk, "is short, or its index is wrong")
-        return int(offset + length)
+def end_of_rows(column: Column, chunk: int, file: File, rows: int) -> int:
+    """Where the first `rows` end: from the index, and not the file's size, which a dead writer may have left larger."""
+    if not rows:
+        return column.least_size
+    offset, length = _ENTRY.unpack(os.pread(file.fd, 16, (rows - 1) * 16))
+    if offset < column.least_size or offset + length > os.lseek(file.fd, 0, os.SEEK_END):
+        raise column.damaged(chunk, "is short, or its index is wrong")
+    return int(offset + length)
+
+
+def trim_shard(column: Column, chunk: int, file: File, rows: int) -> None:
+    """Drop all but the first `rows`."""
+    file.resize(end_of_rows(column, chunk, file, rows))
+    absent = b"\xff" * ((column.split - rows) * 16)
+    if os.pread(file.fd, len(absent), rows * 16) != absent:
+        file.write(absent, rows * 16)

@@ -1,169 +1,129 @@
-"""Copies of a store, and putting one in the place of another.
+"""Taking a snapshot of a store, and making a store a copy of one."""
 
-To replace a store, the new one is staged whole inside it, and renamed to `incoming`. From that moment it is the store:
-readers read it there, and whoever next holds the commit lock finishes moving it in. The lock files stay where they
-are, and nothing needs an exchange of two folders, which few systems have.
-"""
-
-import contextlib
-import fcntl
 import os
-import shutil
-from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from ..errors import DamageError
+from ..errors import BusyError, StoreExistsError, StoreNotFoundError
 from ..schema import BOOKKEEPING
-from . import files, zarr_json
+from . import files, opening, staging
 from . import meta as metafile
-from .check import extents
-from .files import File
-from .layout import CHECK, Column, Layout, runs
-from .live import STOP, Live, random_word
-from .locks import LockFile
-from .meta import Meta, control
-from .raw import open_chunk, read_range
-from .shard import ShardSink
-
-INCOMING = "incoming"
-STAGING = "staging"
+from .folder import CONTROL, Folder
+from .incoming import current, replacing
+from .locks import CommitLock
+from .presence import Presence, writers
+from .reader import Reader
+from .recover import recover
+from .scratch import scratch_beside
+from .session import Session
 
 
-def current(root: str) -> str:
-    """The folder that holds the store at `root` just now."""
-    return incoming if os.path.isdir(incoming := control(root, INCOMING)) else root
+def take(root: Folder, session: Session | None, path: str, *, overwrite: bool, verify: bool) -> None:
+    """Make `path` a snapshot of the store at `root`, through the caller's session if it has one."""
+    _require_apart(root.path, path)
+
+    def fill(target: Folder, earlier: Folder | None) -> None:
+        suspect = _stage_committed(session, target, earlier) if session else _stage_as_read(root, target, earlier, None)
+        if verify:  # with the store's commit lock given back, so that its writers need not wait
+            staging.require_sound(target, suspect, root.path, path)
+
+    if not os.path.lexists(path):
+        with scratch_beside(path) as folder:
+            fill(opening.make_root(folder), None)
+            os.rename(folder, path)
+            files.sync(os.path.dirname(path))
+        return
+    _require_replaceable(root, path, overwrite)
+    target = opening.make_root(path)
+
+    def replace_target() -> None:
+        presence = Presence(target)
+        try:
+            alive, dead = presence.survey()
+            if alive:
+                raise _open_for_writing(path)
+            _require_replaceable(root, path, overwrite)
+            if current(target) is not target:
+                recover(target, dead)
+            with replacing(target) as folder:
+                fill(folder, target if opening.is_store(path) else None)
+            recover(target, dead)
+        finally:
+            presence.leave()
+
+    CommitLock(target).run(replace_target)
 
 
-@contextlib.contextmanager
-def scratch_beside(path: str) -> Iterator[str]:
-    """An empty folder to build `path` in. It is removed afterwards; or, after a kill, by the next call."""
-    parent, name = os.path.split(path)
-    files.make_folder(parent)
-    prefix = f".{name[:100]}.partial-"
-    for old in os.listdir(parent):
-        if old.startswith(prefix) and old[len(prefix) :].isdecimal():
-            with contextlib.suppress(OSError), LockFile(f"{parent}/{old}/lock", os.O_RDONLY) as lock:
-                fcntl.flock(lock.fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                shutil.rmtree(f"{parent}/{old}")
-    folder = f"{parent}/{prefix}{random_word()}"
-    try:
-        os.mkdir(folder)
-        with LockFile(f"{folder}/lock") as lock:
-            fcntl.flock(lock.fd, fcntl.LOCK_EX)
-            os.mkdir(f"{folder}/new")
-            yield f"{folder}/new"
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+def source_of_restore(root: Folder, path: str) -> Folder:
+    _require_apart(root.path, path)
+    if not opening.is_store(path):
+        raise StoreNotFoundError(f"there is no store at {path} to restore")
+    return Folder(path)
 
 
-def stage(source: str, meta: Meta, committed: int, target: str, earlier: str | None = None) -> None:
-    """Make `target` a synced store of the steps that `meta` names. Chunks that will never change again are shared.
+def stage_restore(root: Folder, source: Folder, folder: Folder, *, verify: bool) -> None:
+    """Fill `folder` with what the store at `root` is to become."""
+    _stage_as_read(source, folder, root, metafile.load(root).lineage)
+    if verify:
+        staging.require_sound(folder, None, source.path, root.path)
 
-    They are linked from `source`, or, on another filesystem, from the store at `earlier` if it has the same.
+
+def _open_for_writing(path: str) -> BusyError:
+    return BusyError(f'{path} cannot be replaced while it is open for writing; open snapshots with mode="r"')
+
+
+def _require_replaceable(root: Folder, path: str, overwrite: bool) -> None:
+    if not opening.is_store(path):
+        return
+    target = Folder(path)
+    if any(peer.locked for peer in writers(target)):
+        raise _open_for_writing(path)
+    if not overwrite:
+        old = metafile.load(current(target))
+        if not old.snapshot or set(old.lineage).isdisjoint(metafile.load(current(root)).lineage):
+            raise StoreExistsError(
+                f"{path} is no snapshot of {root.path}, or has steps of its own; overwrite=True replaces it"
+            )
+
+
+def _stage_committed(session: Session, target: Folder, earlier: Folder | None) -> list[range]:
+    def stage() -> list[range]:
+        meta = session.commit_locked(mutable=True)
+        return staging.stage(session.root, replace(meta, snapshot=True), meta.stop, target, earlier)
+
+    session.root.require_in_place()
+    return session.commit_lock.run(stage)  # which holds off deletion
+
+
+def _stage_as_read(
+    root: Folder, target: Folder, earlier: Folder | None, lineage: tuple[str, ...] | None
+) -> list[range]:
+    """Stage what a reader sees. Nothing holds off deletion there, so start again if the ring outruns us.
+
+    With a `lineage` to add, the result is a store in its own right, and otherwise a snapshot.
     """
-    files.make_folder(control(target))
-    zarr_json.publish(target, meta)
-    if meta.fixed:
-        layout, spare = Layout(source, meta), _comparable(earlier, meta)
-        for _, first, after in runs(meta.start // layout.split * layout.split, meta.stop, layout.split):
-            sealed, same = after - first == layout.split and after <= committed, None
-            for column, number, rows in extents(layout, after):
-                with open_chunk(column, number) as file:
-                    into = replace(column, root=target)
-                    if sealed and not column.mutable:
-                        if _link(file.path, into.file(number)):
-                            continue
-                        same = _same_chunk(layout, spare, first) if same is None else same
-                        old = replace(column, root=earlier or "").file(number)
-                        if same and _size(old) == file.size() and _link(old, into.file(number)):
-                            continue
-                    _copy(file, into, number, rows)
-        for column in Layout(target, meta).columns:
-            files.sync(column.folder)
-    Live(target, writable=True).words[STOP] = meta.stop
-    metafile.save(target, meta)
+    reader = Reader(root)
+
+    def stage() -> list[range]:
+        _empty(target)
+        meta = replace(
+            reader.meta,
+            start=reader.start,
+            stop=reader.stop,
+            lineage=tuple(dict.fromkeys(reader.meta.lineage + (lineage or ()))),
+            snapshot=lineage is None,
+        )
+        return staging.stage(reader.source, meta, reader.meta.stop, target, earlier)
+
+    return reader.read(stage, attempts=20)
 
 
-def _comparable(root: str | None, meta: Meta) -> tuple[Layout, int] | None:
-    """The layout and the stop of the store at `root`, if its chunks have the same form."""
-    with contextlib.suppress(DamageError):
-        old = metafile.load(root) if root else Meta()
-        if root and old.fixed and old.split == meta.split and list(old.fields.items()) == list(meta.fields.items()):
-            return Layout(root, old), old.stop
-    return None
+def _empty(target: Folder) -> None:
+    """Remove what an earlier attempt staged."""
+    for name in [*target.names(""), *(f"{BOOKKEEPING}/{name}" for name in target.names(BOOKKEEPING))]:
+        if name not in (BOOKKEEPING, CONTROL) and target.is_folder(name):
+            target.discard(name)
 
 
-def _same_chunk(layout: Layout, spare: tuple[Layout, int] | None, first: int) -> bool:
-    """Equal checksums mean equal steps, whatever has become of either store."""
-    if spare is None or spare[1] < first + layout.split:
-        return False
-    try:
-        ours, theirs = (read_range(one.stepped[CHECK], first, first + layout.split) for one in (layout, spare[0]))
-    except DamageError:
-        return False
-    return np.array_equal(ours, theirs)
-
-
-def _size(path: str) -> int | None:
-    return os.path.getsize(path) if os.path.exists(path) else None
-
-
-def _link(source: str, target: str) -> bool:
-    try:
-        os.link(source, target)
-    except OSError:  # another filesystem, or one without links; any other cause stops the copy too
-        return False
-    return True
-
-
-def _copy(file: File, into: Column, number: int, rows: int) -> None:
-    with File(into.file(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL) as copy:
-        if into.sharded:
-            file.copy_to(copy, sum(np.frombuffer(os.pread(file.fd, 16, (rows - 1) * 16), np.uint64).tolist()))
-            ShardSink(into, number).trim(rows)
-        else:
-            file.copy_to(copy, rows * into.row_bytes)
-            os.ftruncate(copy.fd, into.split * into.row_bytes)
-            copy.sync()
-
-
-@contextlib.contextmanager
-def replacing(root: str) -> Iterator[str]:
-    """Under the commit lock: the folder to stage in. It becomes the store if the block ends well."""
-    staging = control(root, STAGING)
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        yield staging
-        os.rename(staging, control(root, INCOMING))
-        files.sync(control(root))
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def install(root: str) -> None:
-    """Move `incoming` in. It stays whole until the last step, so this can be cut off anywhere and run again."""
-    incoming = control(root, INCOMING)
-    meta = metafile.load(incoming)
-    names = set(meta.fields)
-    with contextlib.suppress(DamageError):
-        names.update(metafile.load(root).fields)
-    books = [f"{BOOKKEEPING}/{name}" for name in os.listdir(f"{root}/{BOOKKEEPING}") if name != "control"]
-    for name in {name.split("/")[0] for name in names}.union(books):
-        if os.path.isdir(f"{root}/{name}"):
-            shutil.rmtree(f"{root}/{name}")
-    for column in Layout(incoming, meta).columns if meta.fixed else ():
-        into = replace(column, root=root)
-        files.make_folder(into.folder)
-        for number, path in column.listing():
-            if not _link(path, into.file(number)):
-                with File(path) as file, File(into.file(number), os.O_WRONLY | os.O_CREAT) as copy:
-                    file.copy_to(copy, file.size())
-                    copy.sync()
-        files.sync(into.folder)
-    zarr_json.publish(root, meta)
-    metafile.save(root, meta)
-    shutil.rmtree(control(root, STAGING), ignore_errors=True)
-    os.rename(incoming, control(root, STAGING))
-    files.sync(control(root))
+def _require_apart(root: str, path: str) -> None:
+    if os.path.commonpath(both := [os.path.realpath(root), os.path.realpath(path)]) in both:
+        raise ValueError(f"got the path {path}, expected one that neither holds nor lies in the store at {root}")

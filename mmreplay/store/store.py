@@ -2,72 +2,89 @@
 
 import contextlib
 import os
-import shutil
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
-from ..errors import (
-    BusyError,
-    ClosedError,
-    ReadOnlyError,
-    ReplayError,
-    StoreExistsError,
-    StoreNotFoundError,
-)
-from . import files, opening, snapshot
+from ..errors import BusyError, ClosedError, ReadOnlyError, StoreExistsError, StoreNotFoundError
 from . import meta as metafile
-from .commit import commit
-from .live import EPOCH, Live, random_word
-from .locks import CommitLock, writers
-from .meta import Meta, control
+from . import opening, snapshot
+from .folder import Folder
+from .incoming import current, replacing
+from .locks import AppendLock, CommitLock
+from .maps import Region
+from .meta import Meta
+from .presence import writers
+from .raw import Sink
 from .reader import Reader
-from .recover import recover
 from .session import COMMIT_SECONDS, Session
 
 MODES = ("a", "r", "r+", "x")
 
 
 class Store:
+    """With `salvage`, a read-only handle also opens a copy that was taken while steps were being added."""
+
     _all: ClassVar["weakref.WeakSet[Store]"] = weakref.WeakSet()
 
-    def __init__(self, root: str, mode: str, wanted: Meta) -> None:
-        self.root, self.writable, self.closed = root, mode != "r", False
-        self._reset()
+    def __init__(self, path: str, mode: str, wanted: Meta, *, salvage: bool = False) -> None:
+        self.path, self.writable, self.closed, self._salvage = path, mode != "r", False, salvage
+        if not (exists := opening.is_store(path)) and mode in ("r", "r+"):
+            raise StoreNotFoundError(f"there is no store at {path}, and mode={mode!r} does not create one")
+        self._reset(Folder(path) if exists else opening.make_root(path))
         self._all.add(self)
-        if not (exists := opening.is_store(root)) and mode in ("r", "r+"):
-            raise StoreNotFoundError(f"there is no store at {root}, and mode={mode!r} does not create one")
-        if self.writable:
-            if exists:
-                metafile.load(snapshot.current(root))  # leave a damaged or newer store untouched
-            files.make_folder(control(root))
-            (lock := CommitLock(root)).run(lambda: self._open(lock, mode, wanted))
-        else:
-            self.reader.reload()
-            opening.agree(root, self.reader.meta, wanted)
+        try:
+            if not self.writable:
+                self.reader.refresh()
+                opening.agree(path, self.reader.meta, wanted)
+            else:
+                if exists:  # leave a damaged or newer store untouched
+                    self._differs(mode, wanted)
+                (lock := CommitLock(self.root)).run(lambda: self._open(lock, mode, wanted))
+        except BaseException:
+            if self.session:
+                self.session.leave()
+            self.reader.close()
+            self.root.close()
+            raise
         self.keep()
 
-    def _reset(self) -> None:
+    def _reset(self, root: Folder) -> None:
         """Also in a forked child, where the parent's threads and locks are gone. It joins when it first writes."""
-        self.reader = Reader(self.root)
+        self.reader = Reader(root, salvage=self._salvage, by_path=not self.writable)
         self.session: Session | None = None
-        self.tended = False
+        self.tended = self._threadless = False
         self._mutex, self._alarm = threading.RLock(), threading.Event()
         if self.closed:
             self.reader.close()
 
+    @property
+    def root(self) -> Folder:
+        return self.reader.root
+
+    def _differs(self, mode: str, wanted: Meta) -> bool:
+        """Whether `wanted` declares more than the store has. Raises if it cannot be had."""
+        stored = metafile.load(current(self.root))
+        if mode == "x":
+            raise StoreExistsError(f'there is a store at {self.path} already, and mode="x" must create one')
+        return opening.agree(self.path, stored, wanted) != stored
+
     def _open(self, lock: CommitLock, mode: str, wanted: Meta) -> None:
-        if not opening.is_store(self.root):
-            opening.create(self.root, wanted)
-        elif mode == "x":
-            raise StoreExistsError(f'there is a store at {self.root} already, and mode="x" must create one')
-        stored = metafile.load(snapshot.current(self.root))
-        changed = opening.agree(self.root, stored, wanted) != stored
-        self.session = Session(self.root, lock, self._alarm.set)
-        if changed:
-            commit(self.root, self.session.live, change=lambda meta: opening.agree(self.root, meta, wanted))
+        differs = False
+
+        def create_or_compare() -> None:
+            nonlocal differs
+            self.root.require_in_place()
+            if opening.is_store(self.path):
+                differs = self._differs(mode, wanted)
+            else:
+                opening.create(self.root, wanted)
+
+        self.session = Session(self.root, lock, self._alarm.set, create_or_compare)
+        if differs:
+            self.session.commit_locked(change=lambda meta: opening.agree(self.path, meta, wanted))
 
     def writing(self) -> Session:
         if session := self.session:
@@ -75,8 +92,9 @@ class Store:
         with self._mutex:
             self.require_open()
             if not self.writable:
-                raise ReadOnlyError(f'the buffer at {self.root} was opened with mode="r", so it takes no writes')
+                raise ReadOnlyError(f'the buffer at {self.path} was opened with mode="r", so it takes no writes')
             if self.session is None:
+                self.root.require_in_place()
                 lock = CommitLock(self.root)
                 self.session = lock.run(lambda: Session(self.root, lock, self._alarm.set))
                 self.keep()
@@ -84,14 +102,33 @@ class Store:
 
     def require_open(self) -> None:
         if self.closed:
-            raise ClosedError(f"the buffer at {self.root} is closed")
+            raise ClosedError(f"the buffer at {self.path} is closed")
+
+    def load_meta(self) -> Meta:
+        """The metadata file as it is now."""
+        self.require_open()
+        return metafile.load(current(self._root_at_path()))
+
+    def count_writers(self) -> int:
+        return len(writers(Folder(self.path) if self.closed else self._root_at_path()))
+
+    def _root_at_path(self) -> Folder:
+        try:
+            self.root.require_in_place()  # which does not wait for a read to end
+        except StoreNotFoundError:
+            return self.reader.root_at_path()
+        return self.root
 
     def keep(self) -> None:
-        """Start the background thread."""
+        """Start the background thread. None can start past a limit on threads, or while the interpreter exits."""
         if not self.tended:
             self.tended = True
-            with contextlib.suppress(RuntimeError):  # none can start while the interpreter exits
+            try:
                 threading.Thread(target=self._tend, name="mmreplay", daemon=True).start()
+            except RuntimeError:
+                self._threadless = True
+        if self.session:
+            self.session.threadless = self._threadless
 
     def _tend(self) -> None:
         while True:
@@ -99,10 +136,9 @@ class Store:
             self._alarm.clear()
             if self.closed:
                 return
-            # What goes wrong here goes wrong again in the caller's next flush or read, or is kept for it.
-            with contextlib.suppress(OSError, ReplayError):
+            with contextlib.suppress(Exception):  # it goes wrong again in the caller's next read
                 self.reader.idle()
-            with contextlib.suppress(OSError, ReplayError):
+            with contextlib.suppress(Exception):  # and this in the next write
                 if self.session:
                     self.session.idle()
 
@@ -113,42 +149,41 @@ class Store:
             session, self.session, self.closed = self.session, None, True
         self._alarm.set()
         self.reader.close()
-        if session:
-            with session.lock.mutex:
-                try:
-                    if not session.live.replaced() and not session.commit_lock.held:
-                        session.commit(mutable=True)
-                finally:
-                    session.leave()
+        interrupted = AppendLock.held_by_this_thread(self.root) or (session is not None and session.commit_lock.held)
+        try:
+            if session:
+                session.finish()
+        finally:
+            if not interrupted:  # or else a signal handler is closing, and the call that it interrupted goes on
+                self.root.close()
 
     def clear(self) -> None:
         def expire(session: Session) -> None:
             try:
-                commit(self.root, session.live, change=lambda meta: replace(meta, start=meta.stop))
+                session.commit_locked(change=lambda meta: replace(meta, start=meta.stop))
             finally:
                 self._leave(session)
 
         self._alone("clear()", expire)
 
-    def restore(self, path: str) -> None:
+    def restore(self, path: str, *, verify: bool) -> None:
         def replace_store(session: Session) -> None:
-            with snapshot.replacing(self.root) as staging:
-                _stage_as_read(path, staging, self.root, lineage=metafile.load(self.root).lineage, is_snapshot=False)
+            with replacing(self.root) as folder:
+                snapshot.stage_restore(self.root, source, folder, verify=verify)
+                session.require_ours()
                 self._leave(session)
 
         self.writing()
-        _require_apart(self.root, path)
-        if not opening.is_store(path):
-            raise StoreNotFoundError(f"there is no store at {path} to restore")
+        source = snapshot.source_of_restore(self.root, path)
         self._alone("restore()", replace_store)
 
     def _alone(self, name: str, action: Callable[[Session], None]) -> None:
         """Run an action that ends the session, as the only writer. The next one recovers the store."""
 
         def checked() -> None:
-            session.live.require_in_place()
+            session.require_ours()
             if others := len(writers(self.root)) - 1:
-                raise BusyError(f"{name} is for the only writer, but {others} more have {self.root} open to write")
+                raise BusyError(f"{name} is for the only writer, but {others} more have {self.path} open to write")
             action(session)
 
         session = self.writing()
@@ -161,75 +196,22 @@ class Store:
         self.session = None
         session.leave()
 
-    def snapshot(self, path: str, *, overwrite: bool) -> None:
+    def snapshot(self, path: str, *, overwrite: bool, verify: bool) -> None:
         self.require_open()
-        _require_apart(self.root, path)
-        if not os.path.lexists(path):
-            with snapshot.scratch_beside(path) as staging:
-                self._stage(staging, None)
-                os.rename(staging, path)
-                files.sync(os.path.dirname(path))
-            return
-
-        def replace_store() -> None:
-            self._require_replaceable(path, overwrite)
-            if snapshot.current(path) != path:
-                recover(path, Live(path, writable=True))
-            with snapshot.replacing(path) as staging:
-                self._stage(staging, path)
-            recover(path, live := Live(path, writable=True))
-            live.words[EPOCH] = random_word()
-
-        self._require_replaceable(path, overwrite)
-        files.make_folder(control(path))
-        CommitLock(path).run(replace_store)
-
-    def _require_replaceable(self, path: str, overwrite: bool) -> None:
-        if opening.is_store(path):
-            if writers(path):
-                raise BusyError(f'{path} cannot be replaced while it is open for writing; open snapshots with mode="r"')
-            if not overwrite:
-                old = metafile.load(snapshot.current(path))
-                if not old.snapshot or set(old.lineage).isdisjoint(metafile.load(snapshot.current(self.root)).lineage):
-                    raise StoreExistsError(
-                        f"{path} is no snapshot of {self.root}, or has steps of its own; overwrite=True replaces it"
-                    )
-
-    def _stage(self, staging: str, earlier: str | None) -> None:
-        if not self.writable:
-            return _stage_as_read(self.root, staging, earlier, lineage=(), is_snapshot=True)
-        session = self.writing()
-
-        def stage() -> None:
-            meta = commit(self.root, session.live, mutable=True)
-            snapshot.stage(self.root, replace(meta, snapshot=True), meta.stop, staging, earlier)
-
-        session.commit_lock.run(stage)  # which holds off deletion
-
-
-def _stage_as_read(
-    path: str, staging: str, earlier: str | None, *, lineage: tuple[str, ...], is_snapshot: bool
-) -> None:
-    """Stage what a reader sees at `path`. Nothing holds off deletion there, so start again if the ring outruns us."""
-    reader = Reader(path)
-
-    def stage() -> None:
-        shutil.rmtree(staging, ignore_errors=True)
-        names = tuple(dict.fromkeys(reader.meta.lineage + lineage))
-        meta = replace(reader.meta, start=reader.start, stop=reader.stop, lineage=names, snapshot=is_snapshot)
-        snapshot.stage(reader.root, meta, reader.meta.stop, staging, earlier)
-
-    reader.read(stage, attempts=20)
-
-
-def _require_apart(root: str, path: str) -> None:
-    if os.path.commonpath(both := [os.path.realpath(root), os.path.realpath(path)]) in both:
-        raise ValueError(f"got the path {path}, expected one that neither holds nor lies in the store at {root}")
+        session = self.writing() if self.writable else None
+        snapshot.take(self._root_at_path(), session, path, overwrite=overwrite, verify=verify)
 
 
 def _after_fork() -> None:
-    for store in list(Store._all):
-        store._reset()
+    stores = list(Store._all)
+    # If a view or a signal handler forked, the call around it may go on in the child, and needs its maps.
+    if not (AppendLock.held_by_this_thread() or any(store.reader.held_by_this_thread() for store in stores)):
+        for store in stores:
+            store.reader.table = None
+        Region.vacate_all_chunks()
+        Sink.close_all()
+    for store in stores:
+        store._reset(store.root)
 
 
 os.register_at_fork(after_in_child=_after_fork)

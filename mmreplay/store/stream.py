@@ -19,10 +19,15 @@ class Stream:
         self.last, self.episode, self.position = -1, 0, 0
         self.frames: dict[str, dict[int, Frame]] = {}
 
+    def resume(self, position: int) -> None:
+        """Make the next step the first of an episode that has lost `position` earlier ones."""
+        self.reset()
+        self.position = position
+
     def link(self, step: int, ended: bool) -> tuple[int, int, int]:
         """Take one step, and return its row of LINKS."""
         position = self.position
-        if not position:
+        if not position or self.last < 0:
             self.episode = step
         links = self.episode, position, self.last
         self.position, self.last = 0 if ended else position + 1, step
@@ -37,7 +42,7 @@ class Stream:
         np.subtract(ids, 1, out=links[:, PREV])
         links[0, PREV] = self.last
         if self.position:
-            links[: edges[1], EPISODE] = self.episode
+            links[: edges[1], EPISODE] = first if self.last < 0 else self.episode
             links[: edges[1], POSITION] += self.position
         self.last, self.episode = int(ids[-1]), int(links[-1, EPISODE])
         self.position = 0 if ended[-1] else int(links[-1, POSITION]) + 1

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..schema import Array
 from . import raw, shard
+from .folder import Folder
 from .layout import Layout, Pool
 from .maps import announce, blocks_read
 from .meta import Meta
@@ -18,9 +19,9 @@ _MOST_SLOTS = 4096
 
 
 class Table:
-    """The maps of one layout. Not safe for two threads at once."""
+    """The maps of one layout. Not safe for two threads at once, nor after an exception in `move`."""
 
-    def __init__(self, root: str, meta: Meta, *, writable: bool = False, mapped: bool = True) -> None:
+    def __init__(self, root: Folder, meta: Meta, *, writable: bool = False, mapped: bool = True) -> None:
         self.layout = layout = Layout(root, meta)
         self._writable, self._mapped = writable, mapped
         self._pooled = {name: pool for pool in layout.pools for name in pool.members}
@@ -36,7 +37,7 @@ class Table:
         for column in self.layout.columns:
             ring = self._rings.get(column.name, self.ring)
             if column.sharded:
-                self._shards[column.name] = ShardRows(column, ring)
+                self._shards[column.name] = ShardRows(column, ring, mapped=self._mapped)
             elif column.mutable or not self._writable:
                 self.raw[column.name] = RawRows(column, ring, writable=self._writable, mapped=self._mapped)
         self._plain = {name: rows for name, rows in self.raw.items() if name not in self._pooled}

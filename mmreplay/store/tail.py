@@ -5,12 +5,13 @@ import os
 import numpy as np
 
 from ..schema import Array
-from . import files
-from .check import extents, scan
-from .layout import CHECK, LINKS, NEXT, PREV, PRIORITY, Layout, runs
+from .check import extents, lost_links, scan
+from .layout import CHECK, NEXT, PRIORITY, Layout, runs
 from .pool import end_before
 from .raw import as_bytes, open_chunk, read_range
-from .shard import ShardSink
+from .shard import trim_shard
+
+_CHOSEN_ZERO = np.float32(-0.0).view(np.uint32)
 
 
 def sound_stop(layout: Layout, committed: int, cursor: int) -> int:
@@ -20,22 +21,7 @@ def sound_stop(layout: Layout, committed: int, cursor: int) -> int:
     anything, so it is only an upper bound, and only if it is a possible one.
     """
     limit = cursor if cursor >= committed else 1 << 62
-    return next((damage.ids.start for damage in scan(layout, committed, limit)), limit)
-
-
-def lost_links(layout: Layout, start: int, committed: int, stop: int) -> tuple[Array, Array]:
-    """The ids, sorted, whose link to a step of the tail did not reach the disk, and what each should be."""
-    lost = [np.empty((2, 0), np.int64)]
-    for _, first, after in runs(max(start, committed), stop, layout.split):
-        pairs = np.stack([read_range(layout.stepped[LINKS], first, after)[:, PREV], np.arange(first, after)])
-        pairs = pairs[:, pairs[0] >= start]
-        for chunk in np.unique(pairs[0] // layout.split).tolist():
-            some, base = pairs[:, pairs[0] // layout.split == chunk], chunk * layout.split
-            hints = read_range(layout.stepped[NEXT], base, int(some[0].max()) + 1)
-            lost.append(some[:, hints[some[0] - base] != some[1]])
-    pairs = np.concatenate(lost, axis=1)
-    ids, following = pairs[:, np.argsort(pairs[0])]
-    return ids, following
+    return next((damage.ids.start for damage in scan(layout, committed, limit, spreading=False)), limit)
 
 
 def set_link(layout: Layout, step: int, value: int) -> None:
@@ -43,18 +29,38 @@ def set_link(layout: Layout, step: int, value: int) -> None:
         file.write(value.to_bytes(8, "little", signed=True), step % layout.split * 8)
 
 
-def mend(layout: Layout, start: int, committed: int, stop: int, max_priority: float) -> None:
-    """Rebuild what no checksum covers: the links to the tail's steps, and their priorities."""
-    ids, following = lost_links(layout, start, committed, stop)
-    for step, value in zip(ids.tolist(), following.tolist(), strict=True):
-        set_link(layout, step, value)
-    column = layout.stepped[PRIORITY]
-    for chunk, first, after in runs(committed, stop, layout.split):
+def mend_links(layout: Layout, start: int, lo: int, hi: int) -> bool:
+    """Rebuild and sync the links that lead to the steps `[lo, hi)`. Returns whether any was lost."""
+    mended = False
+    for ids, following in lost_links(layout, start, lo, hi):
+        with open_chunk(layout.stepped[NEXT], int(ids[0]) // layout.split, os.O_RDWR) as file:
+            for at, row in enumerate((ids % layout.split).tolist()):
+                file.write(following[at].tobytes(), row * 8)
+            file.sync()
+        mended = True
+    return mended
+
+
+def mend(layout: Layout, start: int, committed: int, stop: int, max_priority: float) -> bool:
+    """Rebuild what no checksum covers: the links to the tail's steps, and their priorities. True if any was lost."""
+    mended, column = mend_links(layout, start, committed, stop), layout.stepped[PRIORITY]
+    for chunk, first, after in runs(max(start, committed), stop, layout.split):
         priorities = read_range(column, first, after)
-        if (unset := ~(np.isfinite(priorities) & (priorities > 0))).any():
-            priorities[unset] = max_priority
+        is_set = (np.isfinite(priorities) & (priorities > 0)) | (priorities.view(np.uint32) == _CHOSEN_ZERO)
+        if not is_set.all():
+            priorities[~is_set] = max_priority
             with open_chunk(column, chunk, os.O_RDWR) as file:
                 file.write(as_bytes(priorities), first % layout.split * 4)
+                file.sync()
+            mended = True
+    return mended
+
+
+def mark_zeros(ids: Array, priorities: Array, committed: int) -> Array:
+    """A page that a power cut lost reads as 0. So in the tail, a priority that is meant to be 0 is stored as -0.0."""
+    if priorities.item(priorities.argmin()):
+        return priorities
+    return np.where((priorities == 0) & (ids >= committed), np.float32(-0.0), priorities)
 
 
 def rewrite(layout: Layout, committed: int, stop: int) -> None:
@@ -70,14 +76,15 @@ def trim(layout: Layout, stop: int) -> None:
     ends = {pool.frames: end_before(pool, stop) for pool in layout.pools}
     for column in layout.columns:
         chunk, rows = divmod(ends.get(column, stop), layout.split)
-        if extra := [
-            path for number, path in column.listing() if number >= chunk + bool(rows) or path.endswith(".new")
-        ]:
-            for path in extra:
-                files.remove(path)
-            files.sync(column.folder)
+        kept = chunk + bool(rows)
+        if extra := [name for number, name in column.listing() if number >= kept or name.endswith(".new")]:
+            for name in extra:
+                layout.root.remove(name)
+            layout.root.sync(column.name)
         if rows and column.sharded:
-            ShardSink(column, chunk).trim(rows)
+            with open_chunk(column, chunk, os.O_RDWR) as file:
+                trim_shard(column, chunk, file, rows)
+                file.sync()
         elif rows and column.name == CHECK:
             stale = np.flatnonzero(read_range(column, stop, (chunk + 1) * layout.split))
             with open_chunk(column, chunk, os.O_RDWR) as file:

@@ -4,13 +4,12 @@ It is spelled out here, and not asked of zarr-python, so that the format does no
 """
 
 import json
-import os
 from typing import Any
 
 from ..schema import BOOKKEEPING
-from . import files
+from .folder import CONTROL, Folder
 from .layout import INT64, Column, Layout
-from .meta import CONTROL, Meta, control
+from .meta import SCRATCH, Meta
 
 RESERVED_ATTRS = ("start", "stop")
 
@@ -61,7 +60,7 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-def documents(root: str, meta: Meta) -> dict[str, dict[str, Any]]:
+def documents(root: Folder, meta: Meta) -> dict[str, dict[str, Any]]:
     """What each node's zarr.json holds, by the node's path. The root, "", comes last."""
     taken = {part for name in meta.fields for part in name.split("/")}
     step = _unused("step", taken)
@@ -88,12 +87,16 @@ def documents(root: str, meta: Meta) -> dict[str, dict[str, Any]]:
     return {**dict.fromkeys(groups, group), **nodes, "": top}
 
 
-def publish(root: str, meta: Meta) -> None:
+def publish(root: Folder, meta: Meta) -> None:
     """Create the nodes' folders, and rewrite each zarr.json that is out of date."""
-    for name, document in documents(root, meta).items():
-        folder, text = os.path.join(root, name), json.dumps(document).encode()
-        if (old := files.read(f"{folder}/zarr.json")) != text:
-            files.make_folder(folder.rstrip("/"))
-            files.replace(f"{folder}/zarr.json", text, control(root, "scratch"))
-            if old is None or not name:
-                files.sync(folder)
+    for node, document in documents(root, meta).items():
+        name, text = f"{node}/zarr.json".lstrip("/"), json.dumps(document).encode()
+        if (old := root.read(name)) != text:
+            if old is None and node:
+                root.make_folder(node)
+            # A field's folder may be a link to another disk, from which the control folder is out of reach.
+            with root.creating(name, None if node else SCRATCH) as file:
+                file.write(text, 0)
+                file.sync()
+            if old is None or not node:
+                root.sync(node)

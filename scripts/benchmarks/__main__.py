@@ -12,7 +12,7 @@ import offline
 
 from . import chart
 
-GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis", "sharded"]
+GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis", "sharded", "released"]
 OPT_IN = ["beyond_ram"]
 
 

@@ -56,6 +56,19 @@ def in_turns(calls: Mapping[str, Callable[[], object]], repeat: int = 200, round
     return {name: statistics.median(some[1:]) for name, some in times.items()}
 
 
+def median_ratio(ours: Callable[[], object], theirs: Callable[[], object], repeat: int) -> tuple[float, float]:
+    """For differences of a few percent: the median of our time over theirs in 200 rounds, and their seconds a call."""
+
+    def turn(call: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        for _ in range(repeat):
+            call()
+        return time.perf_counter() - began
+
+    rounds = [(turn(ours), turn(theirs)) if n % 2 else (turn(theirs), turn(ours))[::-1] for n in range(220)][20:]
+    return statistics.median(a / b for a, b in rounds), statistics.median(b for _, b in rounds) / repeat
+
+
 def timed(call: Callable[[], object]) -> float:
     began = time.perf_counter()
     call()

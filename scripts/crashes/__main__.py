@@ -3,13 +3,28 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import faults, fuzz, mutants, soak
+import pytest
+
+from . import callers, faults, fuzz, machines, meddling, mutants, soak
 
 # Each part, and how many faults, cases or laps it has at a budget of 1.
 PARTS = {
     "kills": (faults.kills, 1000),
     "simulated-cuts": (faults.simulated_cuts, 1000),
     "real-cuts": (faults.real_cuts, 20),
+    "first-steps": (meddling.first_steps, 200),
+    "replacements": (meddling.replacements, 60),
+    "lock-files": (meddling.lock_files, 40),
+    "hard-links": (meddling.hard_links, 100),
+    "slow-copies": (meddling.slow_copies, 100),
+    "checkpoints": (meddling.checkpoints, 100),
+    "failing-commits": (meddling.failing_commits, 8),
+    "two-hosts": (machines.two_hosts, 12),
+    "full-disks": (machines.full_disks, 16),
+    "overlays": (machines.overlays, 40),
+    "rereads": (callers.rereads, 40),
+    "signals": (callers.signals, 8),
+    "odd-requests": (callers.odd_requests, 20),
     "mutants": (mutants.run, 1000),
     "fuzz": (fuzz.run, 3000),
     "soak": (soak.run, 100),
@@ -28,7 +43,10 @@ def main() -> None:
     for name in options.parts or PARTS:
         (part, count), began = PARTS[name], time.monotonic()
         with tempfile.TemporaryDirectory(prefix="campaign-", dir=options.dir) as folder:
-            summary = part(Path(folder).resolve(), options.seed, max(4, round(count * options.budget)))
+            try:
+                summary = part(Path(folder).resolve(), options.seed, max(4, round(count * options.budget)))
+            except pytest.skip.Exception as reason:  # this machine cannot mount the filesystem
+                summary = f"skipped: {reason}"
         print(f"{name} ({time.monotonic() - began:.0f} s): {summary}", flush=True)
 
 

@@ -15,7 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from mmreplay import ReplayBuffer
-from tests.helpers import SCHEMAS, ext4_image, steps
+from tests import mounts
+from tests.helpers import SCHEMAS, steps
 from tests.store.disk import Disk
 
 from .crew import ROLES, Crew
@@ -83,11 +84,12 @@ def _mounted(image: Path) -> Iterator[Path]:
 
 def real_cuts(folder: Path, seed: int, count: int) -> str:
     """ext4 on a loop device is shut down under the running crew, without a flush of its data or its journal."""
-    if os.geteuid():
-        return "skipped: a loop device needs root"
     rng, lossy = np.random.default_rng(seed), 0
     for place, encoding, _ in _rounds(folder, count, 1):
-        with _mounted(image := ext4_image(place / "disk.img", 64)) as disk, Crew(disk, encoding, rng) as crew:
+        with (
+            _mounted(image := mounts.image(place / "disk.img", megabytes=64)) as disk,
+            Crew(disk, encoding, rng) as crew,
+        ):
             time.sleep(rng.uniform(0.1, 1.5))
             crew.require_alive()
             mark, fd = crew.ledger.mark(), os.open(disk, os.O_RDONLY)

@@ -1,41 +1,93 @@
 """The campaign must be able to fail: take a safeguard out, and see it notice."""
 
 import multiprocessing
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 from mmreplay.errors import ReplayError
-from mmreplay.store import check, commit, locks
+from mmreplay.sampling.steps import Steps
+from mmreplay.store import check, commit, head, locks, meta, presence, raw, staging, torn, unshare
+from mmreplay.store.folder import Folder
+from mmreplay.store.live import Live
+from mmreplay.store.reader import Reader
+from mmreplay.store.session import Session
 
-from . import faults
+from . import callers, faults, machines, meddling
 
-# What to replace, by what, and which part of the campaign should notice.
-MUTANTS: dict[str, tuple[Any, str, Callable[..., object], Callable[[Path, int, int], str]]] = {
-    "the sync of the chunks": (commit, "_sync_steps", lambda *_: None, faults.simulated_cuts),
-    "the checksum check": (check, "_scan_block", lambda *_: [], faults.simulated_cuts),
-    "the append lock": (locks.AppendLock, "acquire", lambda _: None, faults.kills),
+Part = Callable[[Path, int, int], str]
+
+
+def _giving(value: object = None) -> Callable[..., object]:
+    return lambda *_, **__: value
+
+
+def _names_of_a_folder_that_exists(root: Folder, name: str) -> list[str]:
+    return os.listdir(root.locate(name))
+
+
+_NO_CHECK = (Session, "_check", _giving())
+
+# For each safeguard: the part of the campaign that should notice, and what to replace by what.
+MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, Callable[..., object]]]]] = {
+    "the sync of the chunks": (faults.simulated_cuts, [(commit, "_sync_steps", _giving())]),
+    "the checksum check": (faults.simulated_cuts, [(check, "_scan_block", _giving([]))]),
+    "the append lock": (faults.kills, [(locks.AppendLock, "acquire", _giving())]),
+    "the writer's periodic check": (meddling.replacements, [_NO_CHECK]),
+    "the check of the folder's identity": (
+        meddling.replacements,
+        [(Folder, "_require_same", _giving(os.stat("/"))), (Session, "_require_locks", _giving())],
+    ),
+    "the lock on a folder": (meddling.lock_files, [(presence.Presence, "_has_members", _giving(False))]),
+    "the unsharing of chunks": (meddling.hard_links, [(unshare, "chunks", _giving(False))]),
+    "the check of a copy's newest chunk": (meddling.slow_copies, [(torn, "require_whole", _giving())]),
+    "the check of what a snapshot copies": (meddling.checkpoints, [(staging, "require_sound", _giving())]),
+    "recovery from missing folders": (meddling.first_steps, [(Folder, "names", _names_of_a_folder_that_exists)]),
+    "the report of a failed commit": (
+        meddling.failing_commits,
+        [(Session, "_commit_in_place_of_the_background", _giving())],
+    ),
+    "the heartbeat": (machines.two_hosts, [(presence, "_require_dead", _giving())]),
+    "the watch on free space": (machines.full_disks, [(Folder, "is_low_on_space", _giving(False))]),
+    "the check of the shared page": (machines.full_disks, [(Live, "make_writable", _giving())]),
+    "the copy-up at recovery": (machines.overlays, [(unshare, "chunks", _giving(False))]),
+    "the wait for a read to hold": (callers.rereads, [(Steps, "_on_success", lambda _, effect: effect())]),
+    "the reload after an interrupted move": (
+        callers.signals,
+        [(Reader, "refresh", lambda reader: reader.busy or reader._catch_up())],
+    ),
+    "the small first reserve": (callers.odd_requests, [(head, "first_reserve", _giving(raw.FOLIO))]),
+    "the exact comparison of notes": (callers.odd_requests, [(meta, "differ", operator.ne)]),
 }
 
 
 def _try(name: str, folder: Path, seed: int, count: int, pipe: Any) -> None:
-    owner, attribute, stand_in, part = MUTANTS[name]
-    setattr(owner, attribute, stand_in)
+    part, patches = MUTANTS[name]
+    for owner, attribute, stand_in in patches:
+        assert hasattr(owner, attribute), f"{owner} has no {attribute} to take out"
+        setattr(owner, attribute, stand_in)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the crew's tracebacks
     try:
         part(folder, seed, count)
-    except (AssertionError, ReplayError) as error:
-        pipe.send(f"{type(error).__name__}: {' '.join(str(error).split()):.110}")
+    except (AssertionError, ReplayError, FileNotFoundError) as error:
+        pipe.send((True, f"{type(error).__name__}: {' '.join(str(error).split()):.110}"))
+    except pytest.skip.Exception as reason:
+        pipe.send((False, f"skipped: {reason}"))
 
 
-def run(folder: Path, seed: int, count: int) -> str:
+def run(folder: Path, seed: int, count: int, names: Iterable[str] = MUTANTS) -> str:
     """`count` is the most faults that each mutant gets."""
-    context, lines = multiprocessing.get_context("fork"), []
-    for name in MUTANTS:
+    context, lines, caught = multiprocessing.get_context("fork"), [], 0
+    for name in names:
         ours, theirs = context.Pipe()
         (process := context.Process(target=_try, args=(name, folder, seed, count, theirs))).start()
         process.join()
         assert ours.poll(), f"without {name}, {count} faults went by unnoticed"
-        lines.append(f"\n  without {name}: {ours.recv()}")
-    return f"all {len(lines)} were caught{''.join(lines)}"
+        ran, how = ours.recv()
+        caught += ran
+        lines.append(f"\n  without {name}: {how}")
+    return f"{caught} of {len(lines)} were caught{''.join(lines)}"

@@ -14,6 +14,7 @@ import numpy as np
 from mmreplay import Field, ReplayBuffer, export_dataset
 from mmreplay.optional import require
 from mmreplay.store import meta
+from mmreplay.store.folder import Folder
 
 SCHEMA = {
     "zstd": Field(codec="zstd"),
@@ -42,7 +43,7 @@ def make(folder: Path) -> None:
             for n in range(20):
                 writers[n % 3 == 0].add(step(n))
             buf.extend({key: np.array([step(20)[key], step(21)[key]]) for key in step(0)})
-    meta.save(str(folder / "crashed"), replace(meta.load(str(folder / "crashed")), stop=17))
+    meta.save(crashed := Folder(str(folder / "crashed")), replace(meta.load(crashed), stop=17))
 
     t = np.arange(12)
     obs, action, reward, done = np.stack([t, -t], 1).astype(np.float32), t % 3, t / 2, t % 6 == 5

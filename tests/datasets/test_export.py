@@ -20,6 +20,9 @@ TARGETS = [
     ("a.parquet", None),
 ]
 
+# Most stores here have wrapped. The warning has a test of its own.
+pytestmark = pytest.mark.filterwarnings("ignore:.* lack their first steps:mmreplay.errors.ReplayWarning")
+
 
 def interleaved(path, encoding="pooled-zstd"):
     """Two environments, wrapped: episodes that have lost their start, terminated, were truncated, and are open."""

@@ -39,20 +39,17 @@ class Disk:
     def _note(self, fd):
         with open(self.records / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            state = self._state(Path(f"/proc/self/fd/{fd}"), pin=True)
+            state = self._state(Path(f"/proc/self/fd/{fd}"))
             (self.records / "new").write_bytes(pickle.dumps(state))
             (self.records / "new").replace(self.records / str(os.fstat(fd).st_ino))
 
-    def _state(self, path, pin=False):
-        """A file's bytes, or a folder's entries. A hard link keeps a file that a synced entry names."""
+    def _state(self, path):
+        """A file's bytes, or a folder's entries."""
         if not path.is_dir():
             return path.read_bytes()
         entries = {}
         for entry in os.scandir(path):
             with contextlib.suppress(FileNotFoundError):
-                if pin and entry.is_file():
-                    with contextlib.suppress(FileExistsError):
-                        os.link(entry.path, self.records / f"{entry.inode()}.now")
                 entries[entry.name] = entry.inode(), entry.is_dir()
         return entries
 
@@ -63,9 +60,9 @@ class Disk:
         self._write(self.root.stat().st_ino, True, paths, Path(target), rng, loss)
 
     def _write(self, inode, is_folder, paths, target, rng, loss):
-        record, path = self.records / str(inode), paths.get(inode, self.records / f"{inode}.now")
+        record, path = self.records / str(inode), paths.get(inode)
         old = pickle.loads(record.read_bytes()) if record.exists() else {} if is_folder else b""
-        new = self._state(path) if path.exists() else type(old)()
+        new = self._state(path) if path else {} if is_folder else old
         if is_folder:
             target.mkdir()
             for name in sorted(old | new):

@@ -8,6 +8,7 @@ import pytest
 from mmreplay import Field, ReplayBuffer
 from mmreplay.errors import DamageError, SchemaError
 from mmreplay.store import meta
+from mmreplay.store.folder import Folder
 
 from ..helpers import assert_whole, chunk_file, create, flip, steps
 
@@ -81,7 +82,7 @@ def test_verify_names_the_very_step(path):
 def test_metadata_that_cannot_be_true(path, change, told, mode):
     with ReplayBuffer(path, split=4) as buf:
         buf.add(text="a")
-    meta.save(str(path), replace(meta.load(str(path)), **change))
+    meta.save(Folder(str(path)), replace(meta.load(Folder(str(path))), **change))
     with pytest.raises(DamageError, match=rf"meta\.json.*{told}"):
         ReplayBuffer(path, mode=mode)
 
@@ -91,7 +92,7 @@ def test_a_shard_must_bear_out_its_shape_before_memory_is_taken(path, value, len
     with ReplayBuffer(path, schema={"x": Field(codec="zstd")}) as buf:
         buf.add(x=[value])
         field = Field(length, buf.schema["x"].dtype, codec="zstd")
-    meta.save(str(path), replace(meta.load(str(path)), fields={"x": field}))
+    meta.save(Folder(str(path)), replace(meta.load(Folder(str(path))), fields={"x": field}))
     with ReplayBuffer(path, mode="r") as buf, pytest.raises(DamageError, match="'x'.*does not decode"):
         buf.sample(1000)
 
@@ -138,7 +139,7 @@ def test_links_that_go_in_a_circle_or_forward(path, step, column, number):
 def test_a_shape_that_the_chunks_do_not_bear_out_takes_no_memory(path):
     with ReplayBuffer(path) as buf:
         buf.extend(x=np.zeros(10_000))
-    meta.save(str(path), replace(meta.load(str(path)), fields={"x": Field(2**27, float)}))
+    meta.save(Folder(str(path)), replace(meta.load(Folder(str(path))), fields={"x": Field(2**27, float)}))
     with ReplayBuffer(path, mode="r") as buf:
         for ids in (buf.ids, np.arange(10_000)):
             with pytest.raises(DamageError, match="field 'x'"):

@@ -2,24 +2,23 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import shutil
-import signal
 
 import pytest
 
 from mmreplay import ReplayBuffer, errors
 
-from ..helpers import SCHEMAS, create, finish, numbers, start, steps
-from .faults import AtCall, AtLine, interrupt, kill, no_room
+from ..helpers import SCHEMAS, contents, create, numbers, start, steps
+from .faults import AtCall, AtLine, each_point, interrupt, kill, no_room, strike
 
 BEFORE = list(range(7))
-EVERY_POINT = bool(os.environ.get("MMREPLAY_EVERY_POINT"))  # which takes several minutes more
+FAULTS = [kill, interrupt, no_room]
 
-# For each operation: what it does to a store of BEFORE with a capacity of 8, and what that then holds.
+# For each operation: what it does to a store of BEFORE with a capacity of 8, what that then holds, and what else it
+# may hold on the way. The second `add` starts a chunk.
 OPERATIONS = {
-    "add": (lambda buf, e: buf.add(steps(7, e)), list(range(8))),
+    "add": (lambda buf, e: (buf.add(steps(7, e)), buf.add(steps(8, e))), list(range(1, 9)), list(range(8))),
     "extend": (lambda buf, e: buf.extend(steps(range(7, 11), e)), list(range(3, 11))),
     "flush": (lambda buf, e: buf.flush(), BEFORE),
     "clear": (lambda buf, e: buf.clear(), []),
@@ -54,101 +53,118 @@ def cases():
     for name in OPERATIONS:
         appends = name in ("add", "extend")
         for encoding in SCHEMAS if appends else ("pooled-zstd",) if name in ("flush", "snapshot") else ("raw",):
-            for fault in (kill, interrupt, no_room):
+            for fault in FAULTS:
                 yield pytest.param(name, encoding, AtCall, fault, id=f"{name}-{encoding}-{fault.__name__}")
         if appends:
-            yield pytest.param(name, "raw" if name == "extend" else "pooled-zstd", AtLine, kill, id=f"{name}-lines")
+            for encoding in ("raw", "pooled-zstd"):
+                yield pytest.param(name, encoding, AtLine, kill, id=f"{name}-{encoding}-lines")
 
 
 @pytest.mark.parametrize(("name", "encoding", "at", "fault"), list(cases()))
 def test_a_fault_at_each_point(fast, name, encoding, at, fault):
-    operation, after = OPERATIONS[name]
+    operation, after, *between = OPERATIONS[name]
 
-    def child(folder, n):
+    def child(point, folder):
         buf = prepare(folder, encoding, name.startswith("re"))
-        with at(n, fault) as point, contextlib.suppress(KeyboardInterrupt, OSError):
+        with point, contextlib.suppress(KeyboardInterrupt, OSError):
             operation(buf, encoding)
         with contextlib.suppress(errors.SyncError):
             buf.close()
-        os._exit(3 if point.struck else 0)
 
-    # Every point of a short operation; of a long one, each kind of fault takes a different twelfth.
-    stride = 12 if name in ("restore", "snapshot", "resnapshot") or (at, name) == (AtLine, "extend") else 1
-    stride = 1 if EVERY_POINT else stride
-    for n in itertools.count([kill, interrupt, no_room].index(fault) * 4 % stride, stride):
-        (process := start(child, folder := fast / str(n), n)).join()
-        assert process.exitcode in (0, -signal.SIGKILL if fault is kill else 3)
-        done = process.exitcode == 0
+    def attempt(n):
+        struck = strike(at, n, fault, child, folder := fast / str(n))
         if name == "resnapshot":
             with ReplayBuffer(folder / "old", mode="r") as old:
-                assert numbers(old, encoding) in ([BEFORE] if done else [BEFORE[:5], BEFORE])
+                assert numbers(old, encoding) in ([BEFORE[:5], BEFORE] if struck else [BEFORE])
             with ReplayBuffer(folder / "store") as buf:
                 buf.snapshot(folder / "old")
             assert_usable(folder / "old", encoding, BEFORE)
-        elif name == "snapshot" and (done or (folder / "new").exists()):
+        elif name == "snapshot" and (not struck or (folder / "new").exists()):
             assert_usable(folder / "new", encoding, BEFORE)
-        assert_usable(folder / "store", encoding, after, *([] if done else [BEFORE]))
+        assert_usable(folder / "store", encoding, after, *([BEFORE, *between] if struck else []))
         shutil.rmtree(folder)
-        if done:
-            assert n or name == "add"
-            break
+        return struck
+
+    # By default each kind of fault takes different points, and the longer an operation, the fewer.
+    stride = 30 if name in ("restore", "snapshot", "resnapshot") else 11 if at is AtLine else 6
+    each_point(attempt, least=25, first=FAULTS.index(fault) * stride // 3, stride=stride)
 
 
-@pytest.mark.parametrize("fault", [kill, interrupt])
-def test_a_fault_at_each_point_of_creation(fast, fault):
-    def child(path, n):
-        with AtCall(n, fault) as point, contextlib.suppress(KeyboardInterrupt):
-            ReplayBuffer(path, 8, 4).add(steps(0))
-        os._exit(3 if point.struck else 0)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_at_each_point_of_creation_and_the_first_append(fast, encoding, fault):
+    """Twice in a row: the second run meets whatever the first left, and is struck at the same point or an early one."""
 
-    for n in itertools.count() if EVERY_POINT else itertools.count(fault is kill, 2):
-        (process := start(child, path := fast / str(n), n)).join()
-        with ReplayBuffer(path, 8, 4) as buf:
-            buf.add(steps(1))
-            assert numbers(buf) in ([1], [0, 1]) and buf.to_zarr()["n"][-1] == 1
-        if process.exitcode == 0:
-            assert n > 30
-            break
+    def child(point, path, number):
+        with point, contextlib.suppress(KeyboardInterrupt, OSError):
+            buf = create(path, encoding, capacity=8, split=4)
+            buf.add(steps(number, encoding))
+            (path.parent / f"stored-{path.name}-{number}").symlink_to("/")  # which is no point to strike
+
+    def attempt(n):
+        struck = strike(AtCall, n, fault, child, path := fast / str(n), 0)
+        assert strike(AtCall, n, fault, child, path, 1) or strike(AtCall, n % 6, fault, child, path, 2)
+        with create(path, encoding, capacity=8, split=4) as buf:
+            buf.add(steps(9, encoding))
+            found = numbers(buf, encoding)
+            assert found == sorted(set(found)) and buf.verify() and buf.to_zarr()["n"][:].tolist() == found
+        assert {number for number in range(3) if (fast / f"stored-{n}-{number}").exists()} <= set(found)
+        shutil.rmtree(path)
+        return struck
+
+    each_point(attempt, least=100, first=list(SCHEMAS).index(encoding) * 3 + FAULTS.index(fault), stride=12)
 
 
-def test_a_kill_at_each_point_of_recovery(fast, encoding="pooled-zstd"):
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_kill_at_each_point_of_recovery(fast, linked, encoding="pooled-zstd"):
+    """Also of a copy made of hard links, whose original must not change."""
+
     def crash():
         buf = prepare(fast, encoding, False)
-        with AtCall(12, kill):
+        with AtCall(20, kill):
             buf.extend(steps(range(7, 11), encoding))
 
-    def child(path, n):
-        with AtCall(n, kill):
-            buf = ReplayBuffer(path)
-        os._exit(len(buf))
+    def child(point, path):
+        with point:
+            point.buf = ReplayBuffer(path)
 
-    start(crash).join()
-    for n in itertools.count():
-        (process := start(child, path := shutil.copytree(fast / "store", fast / str(n)), n)).join()
+    def attempt(n):
+        path = shutil.copytree(fast / "store", fast / str(n), copy_function=os.link if linked else shutil.copy2)
+        struck = strike(AtCall, n, kill, child, path)
         assert_usable(path, encoding, BEFORE)
-        if process.exitcode == len(BEFORE):
-            assert n > 10
-            break
+        shutil.rmtree(path)
+        return struck
+
+    (process := start(crash)).join()
+    assert process.exitcode == -9
+    before = contents(fast / "store", but="live")
+    each_point(attempt, least=40, stride=7 if linked else 4)
+    assert contents(fast / "store", but="live") == before
 
 
 def test_a_survivor_clears_what_a_killed_append_left(fast, encoding):
-    for n in itertools.count(0, 2):
+    def child(point, buf):
+        buf.flush()
+        with point:
+            buf.extend(steps(range(7, 11), encoding))
+
+    def attempt(n):
         buf = prepare(fast / str(n), encoding, False)
+        if struck := strike(AtCall, n, kill, child, buf):
+            for number in (20, 21):
+                buf.add(steps(number, encoding))
+            buf.close()
+            assert_usable(buf.path, encoding, [*BEFORE[1:], 20, 21])
+        return struck
 
-        def child(buf=buf, n=n):
-            buf.flush()
-            with AtCall(n, kill):
-                buf.extend(steps(range(7, 11), encoding))
-            os._exit(0)
+    each_point(attempt, least=25, stride=5)
 
-        (process := start(child)).join()
-        if process.exitcode == 0:
-            break
-        for number in (20, 21):
-            buf.add(steps(number, encoding))
-        buf.close()
-        assert_usable(buf.path, encoding, [*BEFORE[1:], 20, 21])
-    assert n > 4
+
+def test_a_block_that_no_fault_strikes_fails():
+    for at in (AtCall, AtLine):
+        with pytest.raises(AssertionError, match="before its fault"), at(0, kill):
+            pass
+    with pytest.raises(AssertionError, match="only 0 faults"):
+        each_point(lambda n: False, least=0)
 
 
 def test_an_exception_in_an_append_ends_the_episode(path):
@@ -177,20 +193,19 @@ def test_a_failed_sync_is_never_retried_into_success(path, monkeypatch):
     assert_usable(path, "raw", [0, 1, 2, 3])
 
 
-def test_a_signal_handler_may_close_during_an_append(path):
-    def child(n):
-        buf = ReplayBuffer(path / str(n))
+def test_a_signal_handler_may_close_during_an_append(fast):
+    def child(point, path):
+        buf = ReplayBuffer(path)
         buf.add(steps(0))
-
-        def handler():
-            buf.close()
-            os._exit(0)
-
-        with AtLine(n, handler):
+        point.fault = buf.close
+        with point, contextlib.suppress(errors.ClosedError):
             buf.add(steps(1))
-        os._exit(0)
+            (path / "stored").touch()
 
-    for n in range(0, 30, 3):
-        finish(start(child, n))
-        with ReplayBuffer(path / str(n), mode="r") as buf:
-            assert numbers(buf) in ([0], [0, 1])
+    def attempt(n):
+        struck = strike(AtLine, n, None, child, path := fast / str(n))
+        with ReplayBuffer(path, mode="r") as buf:
+            assert numbers(buf) == ([0, 1] if (path / "stored").exists() else [0])
+        return struck
+
+    each_point(attempt, least=20, stride=3)

@@ -103,6 +103,7 @@ def test_the_largest_priority_survives_a_kill(path):
         Prioritized(buf).update([0], 100)
         kill()
 
-    start(child).join()
+    (process := start(child)).join()
+    assert process.exitcode == -9
     buf = ReplayBuffer(path)
     assert Prioritized(buf).priorities(buf.add(STEP)) == 100

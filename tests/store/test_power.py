@@ -8,7 +8,8 @@ import pytest
 from mmreplay import Prioritized, ReplayBuffer, Window
 from mmreplay.store.store import Store
 
-from ..helpers import create, ext4_image, mounted, numbers, start, steps
+from ..helpers import create, numbers, start, steps
+from ..mounts import image, mounted
 from .disk import Disk
 from .faults import AtCall, kill
 
@@ -73,17 +74,17 @@ def test_a_cut_at_each_point_of(fast, disk, operation, encoding="pooled-zstd"):
         def step(self):
             if self.left and rng.random() < (0.3 if operation == "flush" else 0.08):
                 self.left = 0
-                disk.cut(image := fast / f"after{len(images)}", rng)
-                images.append(image)
+                images.append(fast / f"after{len(images)}")
+                disk.cut(images[-1], rng)
                 self.left = 1
 
-    with Cutting(1, None):
+    with Cutting(1, None, may_miss=True):  # the count of images shows that it struck
         buf.flush() if operation == "flush" else buf.snapshot(disk.root / "saved")
     disk.cut(fast / "done", rng, loss=1)
     assert len(images) > 10
-    for image in images:
-        assert_survived(image / "store", encoding, 6, 14, 8)
-        assert assert_survived(image / "saved", encoding, 6, 14, 8) in (6, 14)
+    for after in images:
+        assert_survived(after / "store", encoding, 6, 14, 8)
+        assert assert_survived(after / "saved", encoding, 6, 14, 8) in (6, 14)
     assert_survived(fast / "done" / ("store" if operation == "flush" else "saved"), encoding, 14, 14, 8)
 
 
@@ -123,8 +124,9 @@ def test_a_real_cut_on_a_loop_device(tmp_path, encoding):
             buf.add(steps(n, encoding))
         kill()
 
-    with mounted(tmp_path / "disk", "-o", "loop", ext4_image(tmp_path / "disk.img", 32)):
-        start(child).join()
+    with mounted(tmp_path / "disk", "-o", "loop", image(tmp_path / "disk.img", megabytes=32)):
+        (process := start(child)).join()
+        assert process.exitcode == -9
         subprocess.run(["cp", tmp_path / "disk.img", tmp_path / "cut.img"], check=True)
     with mounted(tmp_path / "after", "-o", "loop", tmp_path / "cut.img") as after:
         assert assert_survived(after / "store", encoding, 700, 900, 500) >= 700

@@ -2,25 +2,17 @@ import multiprocessing
 import os
 import pickle
 import threading
-import time
 
 import numpy as np
 import pytest
 
 from mmreplay import NStep, Prioritized, ReplayBuffer, Window, errors
-from mmreplay.store import locks, reader
+from mmreplay.store import locks, presence, reader
 
-from ..helpers import assert_whole, contents, create, finish, numbers, python, start, steps
+from ..helpers import assert_whole, contents, create, finish, numbers, python, start, steps, until
 from .faults import AtLine, kill
 
 METHODS = ["fork", "spawn", "forkserver"]
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def write(buf, first, count, encoding="raw"):
@@ -235,10 +227,11 @@ def test_steps_are_committed_with_no_flush(path):
 
 
 def test_another_host(path, monkeypatch):
+    monkeypatch.setattr(presence, "SILENCE_SECONDS", 1)
     added, again = multiprocessing.Event(), multiprocessing.Event()
 
     def elsewhere():
-        monkeypatch.setattr(locks, "host", lambda: "elsewhere")
+        monkeypatch.setattr(presence, "host", lambda: "elsewhere")
         monkeypatch.setattr("mmreplay.store.store.Store.keep", lambda self: None)
         buf = ReplayBuffer(path)
         for first in (0, 5):
@@ -257,7 +250,7 @@ def test_another_host(path, monkeypatch):
     assert numbers(watcher) == [0, 1, 2]
     again.set()
     process.join()
-    until(lambda: len(watcher) >= 8)
+    until(lambda: len(watcher) == 10)
     assert numbers(ReplayBuffer(path)) == list(range(10))
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from mmreplay import Field, ReplayBuffer, errors
 
-from ..helpers import chunk_file, contents, create, mounted, numbers, steps
+from ..helpers import chunk_file, contents, create, numbers, steps
+from ..mounts import mounted
 
 
 def inode(path, field, chunk):

@@ -9,26 +9,16 @@ import numpy as np
 import pytest
 
 from mmreplay import Prioritized, ReplayBuffer
-from mmreplay.store import append, maps, session
+from mmreplay.store import filesystem, maps
 
-from ..helpers import assert_whole, create, ext4_image, finish, mounted, numbers, python, start, steps
-from .test_processes import until
+from ..helpers import assert_whole, create, finish, numbers, python, start, steps, until
+from ..mounts import disk, fill
 
 
 @pytest.fixture(params=["tmpfs", "ext4"])
 def small_disk(request, tmp_path):
-    kinds = {
-        "tmpfs": lambda: ("-t", "tmpfs", "-o", "size=8m", "tmpfs"),
-        "ext4": lambda: ("-o", "loop", ext4_image(tmp_path / "img", 16)),
-    }
-    with mounted(tmp_path / "small", *kinds[request.param]()) as folder:
+    with disk(tmp_path / "small", request.param) as folder:
         yield folder
-
-
-def fill(file):
-    with open(file, "ab", buffering=0) as handle, pytest.raises(OSError, match="No space"):
-        while True:
-            handle.write(bytes(4096))
 
 
 def test_a_full_disk(small_disk, encoding):
@@ -60,7 +50,9 @@ def test_a_full_disk(small_disk, encoding):
 @pytest.mark.parametrize("many", [False, True])
 def test_disk_use_stays_near_the_capacity(path, many, monkeypatch):
     buf, peak, real = ReplayBuffer(path, 100, 10), [], os.replace
-    monkeypatch.setattr(os, "replace", lambda *args: (real(*args), peak.append(len(list(path.glob("n/c.*"))))))
+    monkeypatch.setattr(
+        os, "replace", lambda *args, **at: (real(*args, **at), peak.append(len(list(path.glob("n/c.*")))))
+    )
     buf.extend(n=np.arange(600)) if many else [buf.add(n=n) for n in range(600)]
     assert 10 < max(peak) <= 14
     buf.flush()
@@ -119,10 +111,11 @@ def test_reading_falls_back_past_a_limit(path, encoding, limit):
 
 def test_the_path_for_other_systems_and_filesystems(path, encoding, monkeypatch):
     monkeypatch.setattr(maps, "LINUX", False)
+    monkeypatch.setattr(filesystem, "LINUX", False)
     monkeypatch.delattr(os, "posix_fallocate")
     monkeypatch.delattr(resource, "RUSAGE_THREAD")
-    assert not append.writes_in_place("/") and not session.writes_in_place("/")
     buf = create(path, encoding, capacity=20, split=8)
+    assert not buf._store.root.filesystem.takes_mapped_writes
     buf.extend(steps(range(20), encoding))
     for n in range(20, 30):
         buf.add(steps(n, encoding))

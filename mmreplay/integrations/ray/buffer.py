@@ -16,12 +16,13 @@ import ray
 from ...batch import Batch
 from ...buffer import Names, wait_for
 from ...errors import ClosedError, NotLiveError, ReplayError
+from ...paths import local_text
 from ...prefetch import Prefetcher
 from ...prioritized import Prioritized
 from ...sampling.draw import View
 from ...sampling.gather import frozen, require_protocols
 from ...schema import Array, Field, declare, end_names, flatten, nest, whole_number
-from ...values import as_ids, conform_update
+from ...values import as_ids, conform_update, without_padding
 from ...writer import merged
 from .calls import Cluster, on_node, this_node
 from .disks import Family
@@ -59,8 +60,7 @@ class ShardedReplayBuffer:
         timeout: float = 30.0,
         seed: int | None = None,
     ) -> None:
-        if not (root := os.fspath(root)) or "://" in root:
-            raise ValueError(f"got the root {root!r}, expected a folder on the nodes' disks")
+        root = local_text(root, "a folder on the nodes' disks")
         if mode not in ("a", "r+", "x"):
             raise ValueError(f"got mode={mode!r}, expected 'a', 'r+' or 'x'")
         if shards is not None and (shards := whole_number(shards, "shards")) >= 1 << 63 - SHIFT:
@@ -139,6 +139,7 @@ class ShardedReplayBuffer:
     def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Change mutable fields."""
         rows = conform_update(flatten(merged(values, fields), paths=True), self.schema, (where := as_ids(ids)).shape)
+        where, rows = without_padding(where.ravel(), rows)
         local, places = self._route(where)
         self._cluster.ask_each(
             list(places),

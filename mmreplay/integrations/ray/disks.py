@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...buffer import ReplayBuffer
@@ -69,8 +70,8 @@ def survey(root: str) -> tuple[Family | None, list[Found]]:
         if not isinstance(note, dict) or path != shard_path(root, note.get("index", -1)):
             raise NotAStoreError(f"{path} has the note {NOTE}={note!r:.100}, expected that of this shard")
         found.append(Found(_family(note, path), note["index"], os.stat(path).st_ino, stop, meta))
-    manifest = files.read(f"{folder}/{_MANIFEST}")
-    return None if manifest is None else _family(manifest, f"{folder}/{_MANIFEST}"), found
+    manifest = Path(folder, _MANIFEST)
+    return _family(manifest.read_bytes(), str(manifest)) if manifest.exists() else None, found
 
 
 def _family(record: Any, path: str) -> Family:
@@ -89,6 +90,11 @@ def create(root: str, family: Family, shard: int, options: dict[str, Any]) -> No
 def leave_manifest(root: str, family: Family) -> None:
     """Every node gets one, so that any of them can tell a buffer whose shards are missing from no buffer."""
     files.make_folder(folder := local_root(root))
-    scratch = f"{folder}/.{os.urandom(8).hex()}"
-    files.replace(f"{folder}/{_MANIFEST}", json.dumps(family._asdict()).encode(), scratch)
+    scratch = Path(folder, f".{os.urandom(8).hex()}")
+    try:
+        scratch.write_text(json.dumps(family._asdict()))
+        files.sync(str(scratch))
+        scratch.replace(Path(folder, _MANIFEST))
+    finally:
+        scratch.unlink(missing_ok=True)
     files.sync(folder)

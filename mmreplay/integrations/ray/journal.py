@@ -7,7 +7,7 @@ import time
 
 from ...errors import BusyError
 from ...store.files import File
-from ...store.locks import host
+from ...store.presence import host
 
 _SLOT = struct.Struct("<4q")  # a writer or 0; its count; and, of an append under way, the store's stop and the length
 _WAIT_SECONDS = 10

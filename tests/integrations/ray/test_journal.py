@@ -8,8 +8,8 @@ from mmreplay.integrations.ray.shard import Parcel, Shard
 from mmreplay.schema import flatten
 from mmreplay.store.meta import Meta
 
-from ...helpers import numbers, start, steps
-from ...store.faults import AtCall, kill
+from ...helpers import numbers, steps
+from ...store.faults import AtCall, each_point, kill, strike
 
 FAMILY = disks.Family("f", 1, 8)
 
@@ -19,26 +19,26 @@ def parcel(lo, hi):
 
 
 def test_a_parcel_sent_again_after_a_kill_at_any_point_is_stored_once(fast):
-    def child(root, n):
+    def child(point, root):
         shard = Shard(root, FAMILY, 0)
         shard.join(7, Meta())
         shard.append(7, 1, parcel(0, 3))
-        with AtCall(n, kill):
+        with point:
             shard.append(7, 1, parcel(3, 17))  # it overflows, so it appears a chunk at a time
 
-    stops = set()
-    for n in range(0, 10_000, 5):
+    def attempt(n):
         disks.create(root := str(fast / str(n)), FAMILY, 0, {"split": 8})
-        (process := start(child, root, n)).join()
-        assert process.exitcode in (0, -9)
+        struck = strike(AtCall, n, kill, child, root)
         stops.add((shard := Shard(root, FAMILY, 0)).ids().stop)
         assert shard.append(7, 1, parcel(20, 22)) <= 17  # out of turn
         assert [shard.append(7, 1, parcel(*span)) for span in [(3, 17), (3, 17), (0, 3), (17, 20)]] == [17, 17, 17, 20]
         shard.close()
         with ReplayBuffer(f"{root}/shard-000", mode="r") as buf:
             assert buf.stop == 20 and numbers(buf) == list(range(12, 20))
-        if not process.exitcode:
-            break
+        return struck
+
+    stops = set()
+    each_point(attempt, least=50, stride=7)
     assert len(stops) > 2
 
 

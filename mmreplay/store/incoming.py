@@ -1,0 +1,87 @@
+"""Putting one store in the place of another.
+
+The new one is staged whole inside the old, and renamed to `incoming`. From that moment it is the store: readers read
+it there, and whoever next holds the commit lock finishes moving it in. The lock files stay where they are, and nothing
+needs an exchange of two folders, which few systems have.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from ..errors import DamageError
+from ..schema import BOOKKEEPING
+from . import meta as metafile
+from . import zarr_json
+from .folder import CONTROL, Folder, control
+from .layout import Layout
+from .live import random_word
+
+INCOMING = control("incoming")
+_STAGING = "staging"
+
+
+def current(root: Folder) -> Folder:
+    """The folder that holds the store at `root` just now."""
+    return root.inside(INCOMING) if root.is_folder(INCOMING) else root
+
+
+def _staging_name() -> str:
+    """Each is new, because NFS cannot remove an old one while a reader has one of its files open."""
+    return control(f"{_STAGING}.{random_word()}")
+
+
+def discard_staging(root: Folder) -> None:
+    for name in root.names(CONTROL):
+        if name.partition(".")[0] == _STAGING:
+            root.discard(control(name))
+
+
+@contextlib.contextmanager
+def replacing(root: Folder) -> Iterator[Folder]:
+    """Under the commit lock: the folder to stage in. It becomes the store if the block ends well."""
+    discard_staging(root)
+    name = _staging_name()
+    try:
+        root.make_folder(f"{name}/{CONTROL}")
+        yield root.inside(name)
+        root.rename(name, INCOMING)
+        root.sync(CONTROL)
+    finally:
+        root.discard(name)
+
+
+def install(root: Folder) -> None:
+    """Move `incoming` in. It stays whole until the last step, so this can be cut off anywhere and run again."""
+    incoming = root.inside(INCOMING)
+    meta = metafile.load(incoming)
+    new_nodes = set(zarr_json.documents(root, meta))
+    nodes = set(new_nodes)
+    with contextlib.suppress(DamageError):
+        nodes.update(zarr_json.documents(root, metafile.load(root)))
+    for name in {node.split("/")[0] for node in nodes} - {""}:
+        _clear(root, name, nodes, new_nodes)
+    for column in Layout(incoming, meta).columns if meta.fixed else ():
+        root.make_folder(column.name)
+        for _, name in column.listing():
+            if not root.link(name, incoming):
+                with incoming.open(name) as file, root.create(name) as copy:
+                    file.copy_to(copy, file.size(), sparse=True)
+                    copy.sync()
+        root.sync(column.name)
+    zarr_json.publish(root, meta)
+    metafile.save(root, meta)
+    root.rename(INCOMING, _staging_name())
+    root.sync(CONTROL)
+
+
+def _clear(root: Folder, folder: str, nodes: set[str], new_nodes: set[str]) -> None:
+    """Remove the arrays in a folder. The folder itself may be a user's link to another disk, or be held by NFS."""
+    for entry in root.names(folder):
+        name = f"{folder}/{entry}"
+        if root.is_folder(name, follow=name in nodes):
+            if name != CONTROL:
+                _clear(root, name, nodes, new_nodes)
+        elif entry.startswith(("c.", "zarr.json")) and folder != BOOKKEEPING:
+            root.remove(name)
+    if folder not in new_nodes:
+        root.remove_if_empty(folder)

@@ -1,0 +1,60 @@
+"""Making sure that the files which are changed in place are this store's alone.
+
+A copy made of hard links (`cp -al`, `rsync --link-dest`) shares them with another store. In the lower layer of an
+overlay, as in a container image, the first write replaces a file by a copy that earlier maps do not show. The first
+writer settles both at once, so that readers have to be told only once.
+"""
+
+import contextlib
+import os
+
+from ..errors import DamageError
+from .check import extents
+from .folder import Folder
+from .layout import Layout, runs
+from .live import EPOCH, LIVE, SIZE, random_word
+from .locks import APPEND_LOCK
+from .reserve import RESERVE
+
+
+def _is_shared(root: Folder, name: str) -> bool:
+    return (status := root.stat(name)) is not None and status.st_nlink > 1
+
+
+def _replace_by_copy(root: Folder, name: str) -> None:
+    with root.open(name) as file, root.creating(name) as copy:
+        file.copy_to(copy, file.size(), sparse=True)
+        copy.sync()
+    root.sync(os.path.dirname(name))
+
+
+def control_files(root: Folder) -> None:
+    for name in (APPEND_LOCK, RESERVE):
+        if _is_shared(root, name):
+            root.remove(name)
+    if _is_shared(root, LIVE):
+        with root.open(LIVE, os.O_RDWR) as old:
+            _replace_by_copy(root, LIVE)
+            if old.size() == SIZE:  # send this store's readers to the new file; the other's only reload
+                old.write(random_word().to_bytes(8, "little"), EPOCH * 8)
+
+
+def chunks(layout: Layout, start: int, stop: int) -> bool:
+    """The mutable chunks, and those that are not yet full. Returns whether any file was replaced."""
+    root, replaced = layout.root, False
+    mutable = [column for column in layout.columns if column.mutable]
+    names = {column.file(chunk) for chunk, _, _ in runs(start, stop, layout.split) for column in mutable}
+    if stop % layout.split:
+        names.update(column.file(stop // layout.split) for column in layout.stepped.values())
+        with contextlib.suppress(DamageError):  # which then also stops any append
+            names.update(column.file(number) for column, number, rows in extents(layout, stop) if rows < layout.split)
+    for name in sorted(names):
+        if (before := root.stat(name)) is None:
+            continue
+        if before.st_nlink > 1:
+            _replace_by_copy(root, name)
+            replaced = True
+        elif root.filesystem.overlay:
+            with root.open(name, os.O_RDWR) as file:
+                replaced |= os.fstat(file.fd).st_ctime_ns != before.st_ctime_ns
+    return replaced

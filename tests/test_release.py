@@ -1,0 +1,183 @@
+"""Today's code beside the last release, which runs in processes of its own."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import release
+
+from mmreplay import Batch, Field, Prioritized, ReplayBuffer, copy, errors
+
+from .helpers import ROOT, assert_same, assert_whole, create, numbers, steps, until
+
+SERVE = """
+import os, pickle, sys
+import mmreplay
+from mmreplay import *
+from tests.helpers import *
+assert mmreplay.__file__.startswith(os.getcwd()), mmreplay.__file__
+while True:
+    try:
+        code = pickle.load(sys.stdin.buffer)
+    except EOFError:
+        break
+    try:
+        *statements, last = code.split(";")
+        exec(";".join(statements).strip())
+        result = eval(last.strip())
+    except Exception as error:
+        result = error
+    pickle.dump(result, sys.stdout.buffer)
+    sys.stdout.flush()
+"""
+
+
+class Released:
+    """Calling it runs statements there, and returns the value of the last, as the release pickled it."""
+
+    def __init__(self, source):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, "PYTHONPATH": str(ROOT)}}
+        self.process = subprocess.Popen([sys.executable, "-c", SERVE], cwd=source, **options)
+
+    def send(self, code):
+        pickle.dump(code, self.process.stdin)
+        self.process.stdin.flush()
+
+    def receive(self):
+        if isinstance(result := pickle.load(self.process.stdout), Exception):
+            raise result
+        return result
+
+    def __call__(self, code):
+        self.send(code)
+        return self.receive()
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return release.unpack(tmp_path_factory.mktemp("release")) or pytest.skip(release.ABSENT)
+
+
+@pytest.fixture
+def old(source, path):
+    released = Released(source)
+    released(f"path = {str(path)!r}; None")
+    yield released
+    if released.process.returncode is None:
+        released.kill()
+
+
+@pytest.mark.parametrize("mode", "ra")
+def test_its_stores_open_here(old, path, encoding, mode):
+    old(f"e = {encoding!r}; buf = create(path, e, capacity=20, split=8); buf.extend(steps(range(30), e))")
+    old("Prioritized(buf).update([15], 4); buf.attrs['a'] = 1; buf.snapshot(path + '-saved')")
+    old("buf.extend(steps(range(30, 35), e))")
+    old.kill()
+    for name, stop in (("store", 35), ("store-saved", 30)):
+        with ReplayBuffer(path.with_name(name), mode=mode) as buf:
+            assert numbers(buf, encoding) == list(range(stop - 20, stop)) and buf.verify() == 20
+            assert Prioritized(buf).priorities(15) == 4 and dict(buf.attrs) == {"a": 1}
+
+
+def test_our_stores_open_there(old, path, encoding):
+    with create(path, encoding, capacity=20, split=8) as buf:
+        buf.extend(steps(range(30), encoding))
+        Prioritized(buf).update([15, 29], [4, 0])
+        buf.snapshot(f"{path}-saved")
+        copy(buf, f"{path}-copy").close()
+    for suffix in ("", "-saved", "-copy"):
+        old(f"e = {encoding!r}; buf = ReplayBuffer(path + {suffix!r}); buf.add(steps(30, e))")
+        assert old("numbers(buf, e), buf.verify()") == (list(range(11, 31)), 20)
+        assert old("Prioritized(buf).priorities([buf.stop - 16, buf.stop - 2]).tolist()") == [4, 0]
+        assert old("buf.episode(buf.start)['n'].tolist()") == list(range(11, 22))
+
+
+def test_its_pickles_load(old, path):
+    old(
+        "buf = ReplayBuffer(path); buf.extend(steps(range(30))); epochs = Epochs(0); buf.sample(5, selector=epochs).ids"
+    )
+    expected = old("copy = pickle.loads(pickle.dumps(epochs)); buf.sample(5, selector=copy).ids")
+    buf, batch, field = old("buf, buf.get(range(3)), Field((2,), 'f8', codec='zstd')")
+    assert numbers(buf) == list(range(30)) and field in {Field((2,), float, codec="zstd")}
+    assert type(batch) is Batch and batch.ids.tolist() == [0, 1, 2]
+    assert_same(batch, steps(range(3)))
+    assert buf.sample(5, selector=old("epochs")).ids.tolist() == expected.tolist()
+    for selector in old("Prioritized(buf), Newest(20), Episodes([11]), None"):
+        for view in old("Window(3), NStep(2), None"):
+            assert buf.sample(4, selector=selector, view=view).ids.shape == (4,)
+    mix = old("Mix([buf, buf], [3, 1])")
+    assert mix.shares == (0.75, 0.25) and mix.sample(4).source.tolist() == [0, 0, 0, 1]
+    assert old("buf.writer()").add(steps(30)) == 30 and old("buf.vector_writer(1)").add(steps([31])).tolist() == [31]
+
+
+@pytest.mark.parametrize("first", ["ours", "theirs"])
+def test_both_write_to_one_store_at_once(old, path, encoding, first):
+    opening = f"e = {encoding!r}; buf = create(path, e, split=64); buf.add(steps(10_000, e))"
+    if first == "theirs":
+        old(opening)
+    buf = create(path, encoding, split=64)
+    buf.add(steps(0, encoding))
+    if first == "ours":
+        old(opening)
+    old.send("[(buf.add(steps(n, e)), n % 100 or buf.flush()) for n in range(10_001, 10_400)] and None")
+    until(lambda: len(buf) > 2)
+    for n in range(1, 400):
+        buf.add(steps(n, encoding))
+        if not n % 100:
+            buf.flush()
+    old.receive()
+    found = numbers(buf, encoding)
+    assert sorted(found) == [*range(400), *range(10_000, 10_400)] and old("numbers(buf, e)") == found
+    assert buf.verify() == old("buf.verify()") == 800 and buf.num_writers == old("buf.num_writers") == 2
+    with pytest.raises(errors.BusyError):
+        buf.clear()
+    with pytest.raises(errors.BusyError):
+        old("buf.clear()")
+
+
+def test_they_take_turns_and_each_ones_readers_keep_up(old, path):
+    ReplayBuffer(path, 50, 8).close()
+    reader = ReplayBuffer(path, mode="r")
+    old("reader = ReplayBuffer(path, mode='r'); None")
+    for turn in range(0, 120, 20):
+        if turn % 40:
+            old(f"buf = ReplayBuffer(path); buf.extend(steps(range({turn}, {turn} + 20)))")
+        else:
+            (buf := ReplayBuffer(path)).extend(steps(range(turn, turn + 20)))
+        assert numbers(reader) == old("numbers(reader)") == list(range(turn + 20))[-50:]
+        assert_whole(reader.sample(64, selector=Prioritized(reader)))
+        old("buf.close()") if turn % 40 else buf.close()
+
+
+def test_a_flush_here_also_syncs_what_a_released_writer_updated(old, path, monkeypatch):
+    def synced_by_flush():
+        synced.clear()
+        buf.flush()
+        return str(path / "_mmreplay/priority/c.0") in synced
+
+    buf, synced, real = ReplayBuffer(path, split=4), [], os.fsync
+    buf.extend(n=np.arange(20))
+    buf.flush()
+    monkeypatch.setattr(os, "fsync", lambda fd: (synced.append(os.readlink(f"/proc/self/fd/{fd}")), real(fd)))
+    old("buf = ReplayBuffer(path); None")
+    for _ in range(2):
+        old("Prioritized(buf).update([0], 5)")
+        assert synced_by_flush()
+    old.kill()
+    assert [synced_by_flush(), synced_by_flush()] == [True, False]
+
+
+def test_a_store_that_a_kill_in_its_first_add_left_unusable_opens_here(old, path):
+    old("from mmreplay.store import zarr_json; buf = ReplayBuffer(path); None")
+    old.send("zarr_json.publish = lambda *_: os._exit(9); buf.add(x='a')")
+    assert old.process.wait() == 9
+    old.kill()
+    with ReplayBuffer(path) as buf:
+        assert buf.add(x="b") == 0 and buf.get(0)["x"] == "b"
