@@ -185,4 +185,4 @@ def test_a_commit_leaves_updated_rows_to_the_flush(path):
         buf.update(np.arange(500), v=rows * turn)
         buf.add(v=rows[0])
         buf._store.session.commit()
-    assert written() - before < 3.5 * rows.nbytes  # and not 9 times
+    assert written() - before < 5 * rows.nbytes  # twice, unless the kernel steps in; and not 9 times

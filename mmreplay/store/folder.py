@@ -212,16 +212,22 @@ class Folder:
             os.replace(self._prefix + name, relative, src_dir_fd=fd, dst_dir_fd=fd)
 
     def link(self, name: str, source: "Folder") -> bool:
-        """Share the file of that name in `source`. False if the filesystem will not, or if it would lock anyone out."""
-        theirs, model = source.stat(name), self._control_status()
-        if theirs is None or not _readable_as(theirs, model):
-            return False
+        """Share the file of that name in `source`. False if the filesystem will not."""
         with source._at(name) as (source_fd, old), self._at(name) as (fd, new):
             try:
                 os.link(old, new, src_dir_fd=source_fd, dst_dir_fd=fd)
             except OSError:  # another filesystem, or one without links; any other cause stops a copy too
                 return False
         return True
+
+    def locks_nobody_out(self, file: os.stat_result) -> bool:
+        """Whether all who may read this store may read that file, which would keep its owner and mode if linked."""
+        if file.st_mode & stat.S_IROTH:
+            return True
+        model = self._control_status()
+        same_group = file.st_gid == model.st_gid and bool(file.st_mode & stat.S_IRGRP)
+        group_may = same_group or not model.st_mode & stat.S_IRGRP
+        return not model.st_mode & stat.S_IROTH and group_may and (file.st_uid == model.st_uid or same_group)
 
     def touch(self, name: str) -> None:
         with self._at(name) as (fd, relative):
@@ -264,12 +270,3 @@ def _hand_over(file: File, model: os.stat_result, mode: int) -> None:
     if status.st_uid != model.st_uid:
         with contextlib.suppress(OSError):
             os.fchown(file.fd, model.st_uid, -1)
-
-
-def _readable_as(file: os.stat_result, model: os.stat_result) -> bool:
-    """Whether all who may read the folder `model` may read `file`."""
-    if file.st_mode & stat.S_IROTH:
-        return True
-    same_group = file.st_gid == model.st_gid and bool(file.st_mode & stat.S_IRGRP)
-    group_may = same_group or not model.st_mode & stat.S_IRGRP
-    return not model.st_mode & stat.S_IROTH and group_may and (file.st_uid == model.st_uid or same_group)

@@ -98,7 +98,8 @@ class AppendLock:
     Every write passes through here, so this is also where `check` is called, once `check_at` has come.
     """
 
-    _all: ClassVar["weakref.WeakSet[AppendLock]"] = weakref.WeakSet()
+    # Not a `WeakSet`, which cannot be listed while another thread adds to it.
+    _all: ClassVar["weakref.WeakValueDictionary[int, AppendLock]"] = weakref.WeakValueDictionary()
 
     def __init__(self, root: Folder, live: Live, token: int, check: Callable[[], None]) -> None:
         self.mutex, self.token = threading.RLock(), token
@@ -110,7 +111,7 @@ class AppendLock:
         self._fence = threading.Lock()
         self._sole = ORDERED and live.words[SOLE] == token
         self._flocked = self._check_failed = False
-        self._all.add(self)
+        self._all[token] = self
 
     def acquire(self) -> None:
         self.refusal = True
@@ -154,7 +155,7 @@ class AppendLock:
     @classmethod
     def held_by_this_thread(cls, root: Folder | None = None, apart_from: "AppendLock | None" = None) -> bool:
         """Whether the caller, a signal handler, has interrupted a write to that store, or to any."""
-        for lock in list(cls._all):
+        for lock in filter(None, [reference() for reference in cls._all.valuerefs()]):
             wanted = lock is not apart_from and (root is None or lock._root.identity == root.identity)
             if wanted and lock.refusal and not lock.closed and lock.mutex.acquire(blocking=False):
                 held = lock.refusal

@@ -33,11 +33,12 @@ def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: F
     suspect = []
     if meta.fixed:
         layout, spare = Layout(source, meta), _comparable(earlier, meta)
-        restoring = not meta.snapshot  # damage is a usual reason for that, so `earlier` must prove its chunks
+        restoring = not meta.snapshot
         for _, first, after in runs(meta.start // layout.split * layout.split, meta.stop, layout.split):
             sealed = after - first == layout.split and after <= committed
+            # Damage is a usual reason for a restore, so then `earlier` must prove its chunks.
             same = functools.cache(functools.partial(_same_chunk, layout, spare, first, prove=restoring))
-            if not _stage_chunk(layout, after, sealed, target, earlier, same):
+            if not _stage_chunk(layout, after, sealed, target, earlier, same, restoring):
                 suspect.append(range(first, after))
         staged = Layout(target, meta)
         tail.mend(staged, meta.start, committed, meta.stop, meta.max_priority)
@@ -65,7 +66,13 @@ def require_sound(target: Folder, spans: list[range] | None, source: str, destin
 
 
 def _stage_chunk(
-    layout: Layout, stop: int, sealed: bool, target: Folder, earlier: Folder | None, same: Callable[[], bool]
+    layout: Layout,
+    stop: int,
+    sealed: bool,
+    target: Folder,
+    earlier: Folder | None,
+    same: Callable[[], bool],
+    restoring: bool,
 ) -> bool:
     """Stage the chunk that ends at `stop`. Returns whether its write-once files need no check."""
     harmless = True
@@ -74,7 +81,7 @@ def _stage_chunk(
         with open_chunk(column, number) as file:
             if sealed and not column.mutable:
                 status, old = os.fstat(file.fd), earlier.stat(name) if earlier else None
-                if target.link(name, layout.root):
+                if (not restoring or target.locks_nobody_out(status)) and target.link(name, layout.root):
                     harmless &= earlier is None or (old is not None and os.path.samestat(old, status))
                     continue
                 if earlier and old and old.st_size == status.st_size and same() and target.link(name, earlier):

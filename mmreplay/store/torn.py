@@ -27,7 +27,8 @@ def require_whole(layout: Layout, meta: Meta, stop: int, dead: list[Peer], at_ho
     # A writer of another folder had it open when it was copied. One of release 0.1 does not say which folder it had.
     if any(peer.same_folder is False or (peer.same_folder is None and not at_home) for peer in dead):
         newest = range(max(start, (meta.stop - 1) // layout.split * layout.split), meta.stop)
-        damage = check.scan_all(layout, [newest], start, meta.stop) or _missing(layout, start // layout.split)
+        linked_until = meta.stop if any(peer.same_folder is False for peer in dead) else 0  # 0.1 could lose links
+        damage = check.scan_all(layout, [newest], start, linked_until) or _missing(layout, start // layout.split)
     else:
         damage = _blank_end(layout, start, meta.stop)
     if damage := check.merge(check.clip(damage, start, stop)):

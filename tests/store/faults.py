@@ -13,7 +13,7 @@ from mmreplay.store.head import Head
 
 from ..helpers import start
 
-EVERY_POINT = bool(os.environ.get("MMREPLAY_EVERY_POINT"))  # which takes several minutes more
+EVERY_POINT = os.environ.get("MMREPLAY_EVERY_POINT", "")  # "1" takes minutes more, and "all" twice as long again
 CHANGING_CALLS = [
     *("open", "pwrite", "fsync", "ftruncate", "posix_fallocate"),
     *("replace", "rename", "mkdir", "link", "unlink", "rmdir"),
@@ -110,9 +110,12 @@ def strike(at, n, fault, child, *args):
     return process.exitcode != 0
 
 
-def each_point(attempt, *, least, first=0, stride=1):
-    """Call `attempt(n)` for the points in turn, until it returns that no fault struck. There must be `least` points."""
-    first, stride = (0, 1) if EVERY_POINT else (first % stride, stride)
+def each_point(attempt, *, least, first=0, stride=1, share=(0, 1)):
+    """Call `attempt(n)` for the points in turn, until it returns that no fault struck. There must be `least` points.
+
+    By default it takes every `stride`th point. Where `n` tests divide all points among them, `share` is `(i, n)`.
+    """
+    first, stride = {"": (first % stride, stride), "all": (0, 1)}.get(EVERY_POINT, share)
     for count, n in enumerate(itertools.count(first, stride)):
         if not attempt(n):
             assert count and n >= least, f"only {count} faults struck, before point {n}"

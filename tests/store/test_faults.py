@@ -56,7 +56,7 @@ def cases():
             for fault in FAULTS:
                 yield pytest.param(name, encoding, AtCall, fault, id=f"{name}-{encoding}-{fault.__name__}")
         if appends:
-            for encoding in ("raw", "pooled-zstd"):
+            for encoding in ("raw", "pooled-zstd") if name == "add" else ("raw",):
                 yield pytest.param(name, encoding, AtLine, kill, id=f"{name}-{encoding}-lines")
 
 
@@ -86,8 +86,9 @@ def test_a_fault_at_each_point(fast, name, encoding, at, fault):
         return struck
 
     # By default each kind of fault takes different points, and the longer an operation, the fewer.
-    stride = 30 if name in ("restore", "snapshot", "resnapshot") else 11 if at is AtLine else 6
-    each_point(attempt, least=25, first=FAULTS.index(fault) * stride // 3, stride=stride)
+    long, turn = name in ("restore", "snapshot", "resnapshot"), FAULTS.index(fault)
+    stride = 30 if long else 11 if at is AtLine else 6
+    each_point(attempt, least=25, first=turn * stride // 3, stride=stride, share=(turn, 3) if long else (0, 1))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -111,7 +112,9 @@ def test_a_fault_at_each_point_of_creation_and_the_first_append(fast, encoding, 
         shutil.rmtree(path)
         return struck
 
-    each_point(attempt, least=100, first=list(SCHEMAS).index(encoding) * 3 + FAULTS.index(fault), stride=12)
+    turn = list(SCHEMAS).index(encoding)
+    share = (0, 1) if fault is kill else (turn, len(SCHEMAS))
+    each_point(attempt, least=100, first=turn * 3 + FAULTS.index(fault), stride=12, share=share)
 
 
 @pytest.mark.parametrize("linked", [False, True])

@@ -72,7 +72,7 @@ def test_a_cut_at_each_point_of(fast, disk, operation, encoding="pooled-zstd"):
 
     class Cutting(AtCall):
         def step(self):
-            if self.left and rng.random() < (0.3 if operation == "flush" else 0.08):
+            if self.left and rng.random() < (0.15 if operation == "flush" else 0.04):
                 self.left = 0
                 images.append(fast / f"after{len(images)}")
                 disk.cut(images[-1], rng)

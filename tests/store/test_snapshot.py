@@ -106,3 +106,12 @@ def test_a_damaged_store_does_not_replace_a_sound_snapshot(path):
         buf.snapshot(saved)
     buf.restore(saved)
     assert numbers(buf) == list(range(10))
+
+
+def test_a_private_stores_chunks_are_shared_too(path):
+    buf = ReplayBuffer(path, split=4)
+    buf.extend(steps(range(6)))
+    chunk_file(path, "obs", 0).chmod(0o600)
+    for _ in range(2):
+        buf.snapshot(saved := path.with_name("saved"))
+        assert inode(saved, "obs", 0) == inode(path, "obs", 0)
