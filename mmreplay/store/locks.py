@@ -41,9 +41,9 @@ class CommitLock:
     _threads = threading.local()  # each has, as attributes, the stores whose lock it holds through any handle
 
     def __init__(self, root: Folder) -> None:
-        # Slow to import, and readers never need it. `FileLock` will not do: it goes by path, turns into a lock that
-        # outlives a kill where there is no `flock`, and from Python 3.12 on makes forks from several threads fail.
-        from filelock import lock_descriptor
+        # Slow to import, and readers never need it. `FileLock` will not do: it goes by path, and where there is no
+        # `flock` it turns into a lock that outlives a kill.
+        from .fork_turns import lock_descriptor
 
         self._root, self._key, self._lock_descriptor = root, str(root.identity), lock_descriptor
 

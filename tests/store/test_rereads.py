@@ -261,23 +261,21 @@ def test_a_view_may_fork_and_go_on_in_the_child(path):
 
 
 def test_forks_from_several_threads(path):
-    """From Python 3.12 on, using one of `filelock`'s classes would add an audit hook that makes these fail."""
     code = """
         import os, sys, threading, warnings
+        import mmreplay
         warnings.simplefilter("ignore", DeprecationWarning)
-        import filelock, mmreplay
-        used = []
-        filelock.BaseFileLock.acquire = lambda *_, **__: used.append(1)
-        buf = mmreplay.ReplayBuffer(sys.argv[1])
+        buf, forks = mmreplay.ReplayBuffer(sys.argv[1]), []
+        sys.version_info = max(tuple(sys.version_info), (3, 12, 0))  # from which on `filelock` audits forks
+        sys.setswitchinterval(1e-4)
         def fork():
-            for _ in range(10):
-                buf.flush()
-                os.waitpid(os.fork() or os._exit(0), 0)
+            for _ in range(30):
+                forks.append(os.waitpid(os.fork() or os._exit(0), 0))
         threads = [threading.Thread(target=fork) for _ in range(3)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
-        print(used)
+        print(len(forks))
     """
-    assert python(code, path) == "[]\n"
+    assert python(code, path) == "90\n"
 
 
 def test_those_who_wait_to_open_do_not_poll(path):
