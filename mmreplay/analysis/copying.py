@@ -15,7 +15,7 @@ import numpy.typing as npt
 from ..attrs import MAX_BYTES
 from ..batch import Batch
 from ..buffer import Names, ReplayBuffer, open_for_salvage
-from ..errors import ReplayWarning, SchemaError
+from ..errors import DamageError, ReplayWarning, SchemaError
 from ..ordered import block_rows, row_bytes
 from ..output import new_store, outrunning
 from ..paths import AnyPath
@@ -206,8 +206,19 @@ def _pour(source: ReplayBuffer, target: ReplayBuffer, recipe: _Recipe, progress:
             steps = {new: leaves[name] for name, new in names.items()}
             steps.update({name: function(batch) for name, function in recipe.derive.items()})
             stored = writer.extend(nest(steps), slots[rows], ended=batch.ids == table["last_id"][rows])
-            Prioritized(target).update(stored, Prioritized(source).priorities(batch.ids))
+            Prioritized(target).update(stored, _priorities(source, batch.ids, recipe.salvage))
             advance(len(stored))
+
+
+def _priorities(source: ReplayBuffer, ids: Array, salvage: bool) -> Array:
+    """Those that a power cut has garbled, or that a damaged store has lost, become 1, as in a new store."""
+    try:
+        priorities = Prioritized(source).priorities(ids)
+    except DamageError:
+        if not salvage:
+            raise
+        return np.ones(len(ids))
+    return np.where(np.isfinite(priorities) & (priorities >= 0), priorities, 1)
 
 
 def _slots(table: dict[str, Array], fragments: Array) -> Array:

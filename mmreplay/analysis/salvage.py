@@ -7,7 +7,7 @@ import numpy as np
 from ..buffer import ReplayBuffer
 from ..errors import DamageError
 from ..schema import Array, flatten
-from ..store.layout import NEXT
+from ..store.layout import NEXT, PRIORITY
 
 _BLOCK = 1 << 16
 _NAMED = 1000
@@ -19,11 +19,12 @@ def survey(buf: ReplayBuffer, progress: bool | None) -> tuple[list[range], dict[
     Damaged steps cannot say whose they are. So an episode is also left out if no flag ends it, its writer is not seen
     to go on, and there is damage after it.
     """
-    ids, damage = buf.ids, []
+    ids, named, damage = buf.ids, [], []
     try:
         buf.verify(progress=progress)
     except DamageError as error:
-        damage = [found for found in error.damage if found.field != NEXT]  # a copy makes its own
+        named = error.damage
+        damage = [found for found in named if found.field not in (NEXT, PRIORITY)]  # a copy can make its own
     sound, at = [], ids.start
     for span in [*(found.ids for found in damage), range(ids.stop, ids.stop)]:
         sound += [range(at, min(span.start, ids.stop))] * (min(span.start, ids.stop) > at)
@@ -45,7 +46,7 @@ def survey(buf: ReplayBuffer, progress: bool | None) -> tuple[list[range], dict[
         & ((ended > 0) | unharmed | np.isin(last, np.concatenate(gone_on)))
     )
     account = {
-        "damage": [str(found) for found in damage[:_NAMED]],
+        "damage": [str(found) for found in named[:_NAMED]],
         "episodes_left_out": first[~whole][:_NAMED].tolist(),
         "steps_left_out": len(ids) - int(count[whole].sum()),
     }

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from ..errors import DamageError
 from ..schema import Array
 from . import tail
 from .commit import raise_if_failed
 from .encode import Cuts, Encoder
 from .folder import Folder
 from .head import Head
-from .layout import LINKS, NEXT, PREV, PRIORITY, Layout, runs
-from .live import INTENT, NOTICE, STOP, Live, random_word
+from .layout import LINKS, NEXT, PREV, PRIORITY, Column, Layout, runs
+from .live import COMMITTED, INTENT, NOTICE, STOP, Live, random_word
 from .locks import AppendLock
 from .meta import Meta
 from .stream import Stream
@@ -31,6 +32,7 @@ class Appender:
         self.layout, self.meta = Layout(root, meta), meta
         self._live, self._words, self._lock, self._pace = live, live.words, lock, pace
         self._mapped = True
+        self._lost: Column | None = None
         self._encoder = encoder if (encoder := Encoder(self.layout)).needed else None
         self._priority = live.max_priority
         self._unchecked = sum(field.mutable for field in meta.fields.values())
@@ -160,6 +162,19 @@ class Appender:
         """Let go of a chunk that other writers have filled. Call it under the lock's mutex."""
         if self._head and self._words[STOP] >= self._head.base + self.layout.split:
             self.leave_chunk()
+
+    def require_files_in_place(self, most: int | None = None) -> None:
+        """Raise, from now on, if rows have gone to a file that is no longer part of the store. Any thread may ask."""
+        head, notice, words = self._head, self._notice, self._words
+        if head and not self._lost and (column := head.replaced_column(most)):
+            # The words are read afterwards: a trim changes NOTICE before it removes a chunk, and a commit COMMITTED.
+            is_current = words[NOTICE] == notice and words[COMMITTED] < head.base + self.layout.split
+            self._lost = column if is_current else None
+        if self._lost:
+            raise DamageError(
+                f"the files of field {self._lost.name!r} in {self.layout.root.path} were deleted or replaced while "
+                "this writer had them open, so its newest steps are lost. Close all writers before moving a field"
+            )
 
     def use_maps(self, mapped: bool) -> None:
         """Say whether rows may be written through maps. Call it under the lock's mutex."""

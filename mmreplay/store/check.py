@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from ..errors import Damage, DamageError
 from ..schema import Array
 from ..threads import threaded_map
-from .layout import CHECK, LINKS, NEXT, PREV, Column, Layout, runs
+from .layout import CHECK, LINKS, NEXT, PREV, PRIORITY, Column, Layout, runs
 from .pool import end_after, end_before
 from .raw import as_bytes, open_chunk, read_range
 from .shard import read_stored
@@ -63,9 +63,9 @@ def scan(layout: Layout, lo: int, hi: int, *, spreading: bool = True) -> Iterato
                 open_chunk(column, chunk).close()
             except DamageError as error:
                 damage.append(error.damage[0]._replace(ids=range(first, stop)))
-        if not damage:
-            damage = _scan_chunk(layout, first, stop)
-            damage += _referring_to(layout, damage, first, stop) if spreading else []
+        if all(found.field in (NEXT, PRIORITY) for found in damage):  # the steps can be had without those
+            failed = _scan_chunk(layout, first, stop)
+            damage += failed + (_referring_to(layout, failed, first, stop) if spreading else [])
         yield from sorted(damage, key=lambda found: found.ids.start)
 
 

@@ -15,7 +15,7 @@ from . import reserve, zarr_json
 from .check import extents
 from .folder import CONTROL, Folder
 from .layout import LINKS, NEXT, PREV, PRIORITY, Column, Layout, runs
-from .live import COMMITTED, COMMITTED_AT, EPOCH, FAILED, NOTICE, OPENS, STOP, SWEPT, TRACKED, Live, random_word
+from .live import COMMITTED, COMMITTED_AT, EPOCH, FAILED, LIVE, NOTICE, OPENS, STOP, SWEPT, TRACKED, Live, random_word
 from .maps import sync_range
 from .meta import Meta
 from .presence import writers
@@ -28,13 +28,13 @@ def commit(
     *,
     mutable: bool = False,
     change: Callable[[Meta], Meta] | None = None,
-    require_locks: Callable[[], None] = lambda: None,
+    require_safe: Callable[[], None] = lambda: None,
 ) -> Meta:
     """Call it under the commit lock. `mutable` also syncs changes to older steps, and `change` edits the metadata.
 
-    `require_locks` is called again after the syncs, during which another host may have taken the store over.
+    `require_safe` is called again after the syncs, during which another host may have taken the store over.
     """
-    require_locks()
+    require_safe()
     raise_if_failed(root, live)
     reserve.using_reserve(root, live.make_writable)
     words, old = live.words, metafile.load(root)
@@ -46,7 +46,7 @@ def commit(
     try:
         if old.fixed:
             _sync_steps(Layout(root, old), live, new.start, old.stop, stop, mutable)
-        require_locks()
+        require_safe()
         reserve.using_reserve(root, lambda: _record(root, new, changed))
     except SyncError as error:  # a second sync would succeed, and prove nothing
         words[FAILED], words[NOTICE] = error.errno or errno.EIO, random_word()
@@ -56,6 +56,9 @@ def commit(
             words[EPOCH] = random_word()
     reserve.using_reserve(root, live.make_writable)  # again, since the syncs may have taken long
     words[COMMITTED], words[COMMITTED_AT] = stop, time.monotonic_ns()
+    if changed:
+        with root.open(LIVE) as file:
+            file.advance_mtime()
     if new.fixed:
         _delete_expired(Layout(root, new), new.start, live)
     reserve.refill(root, new)
@@ -77,6 +80,7 @@ def _sync_steps(layout: Layout, live: Live, start: int, committed: int, stop: in
             if column.mutable and column.name in layout.fields and live.is_changed(changes, chunk) and not mutable:
                 # Updated rows are promised only by a flush, and writing them at each commit would wear the disk.
                 with open_chunk(column, number, os.O_RDWR) as file:
+                    file.advance_mtime()
                     sync_range(file, first % split * column.row_bytes, (after - chunk * split) * column.row_bytes)
             else:
                 dirty.add((column, number))
@@ -90,6 +94,7 @@ def _sync_steps(layout: Layout, live: Live, start: int, committed: int, stop: in
         dirty |= _updated(layout, live, changes if tracked else None, start, stop)
     for column, number in dirty:
         with open_chunk(column, number) as file:
+            file.advance_mtime()
             file.sync()
     for name in grown:
         layout.root.sync(name)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from typing import Any, Self
 
 from ..errors import SyncError
@@ -82,6 +83,15 @@ class File:
                 other.write(part, offset)
         if sparse:
             other.resize(size)
+
+    def advance_mtime(self) -> None:
+        """Move the time of the last change to another second. `rsync` goes by it, and writes through a map may not."""
+        now, second = time.time_ns(), 10**9
+        with contextlib.suppress(OSError):
+            if os.fstat(self.fd).st_mtime_ns // second < now // second:
+                os.utime(self.fd)
+            else:  # which only the owner may do
+                os.utime(self.fd, ns=(now, (now // second + 1) * second))
 
     def sync(self) -> None:
         try:

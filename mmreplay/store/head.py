@@ -1,6 +1,7 @@
 """The chunk that is being filled, in every column."""
 
 import functools
+import random
 import struct
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -15,6 +16,8 @@ from .layout import CHECK, NEXT, PRIORITY, Column, Layout, Pool, runs
 from .pool import Frame, end_before, place
 from .raw import FOLIO, RawSink, as_bytes, create_chunk, first_reserve
 from .shard import ShardSink
+
+_random = random.Random()
 
 
 class Head:
@@ -41,6 +44,13 @@ class Head:
         if column.sharded:
             return ShardSink(column, chunk)
         return RawSink(column, chunk, mapped=self._mapped, first_reserve=self._first_reserve)
+
+    def replaced_column(self, most: int | None = None) -> Column | None:
+        """One whose file has been deleted or replaced, among all or among `most` that are picked at random."""
+        sinks = [*self._sinks.values(), *self._frame_sinks.values()]
+        if most and len(sinks) > most:
+            sinks = _random.sample(sinks, most)
+        return next((sink.column for sink in sinks if sink.was_replaced()), None)
 
     def reserve(self, step: int) -> int:
         """Make room for `step`. Returns the id at which the room ends."""

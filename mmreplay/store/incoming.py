@@ -22,7 +22,9 @@ _STAGING = "staging"
 
 def current(root: Folder) -> Folder:
     """The folder that holds the store at `root` just now."""
-    return root.inside(INCOMING) if root.is_folder(INCOMING) else root
+    # A listing is fresh where a name's attributes may come from a cache.
+    waiting = root.is_folder(INCOMING) if root.filesystem.local else "incoming" in root.names(CONTROL)
+    return root.inside(INCOMING) if waiting else root
 
 
 def _staging_name() -> str:

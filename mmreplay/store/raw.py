@@ -198,6 +198,14 @@ class Sink:
     def __init__(self, column: Column, chunk: int) -> None:
         self.column, self.chunk = column, chunk
         self._file: File | None = None
+        self._status: os.stat_result | None = None
+
+    def was_replaced(self) -> bool:
+        """Whether the file that this writes to, by a map or a descriptor, is no longer the one of that name."""
+        if self._status is None:
+            return False
+        now = self.column.root.stat(self.column.file(self.chunk))
+        return now is None or not os.path.samestat(now, self._status)
 
     def _keep_open(self, file: File) -> None:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -206,7 +214,11 @@ class Sink:
             self._file = file
 
     def _open(self) -> File:
-        return self._file or open_chunk(self.column, self.chunk, os.O_RDWR)
+        if self._file:
+            return self._file
+        file = open_chunk(self.column, self.chunk, os.O_RDWR)
+        self._status = self._status or os.fstat(file.fd)
+        return file
 
     @classmethod
     def close_all(cls) -> None:

@@ -169,7 +169,8 @@ class Reader:
             try:
                 self._load(source, live, committed_elsewhere and live.words[HOME] != self._home)
             except (DamageError, FileNotFoundError):
-                if live.words[EPOCH] == epoch and current(self.root).path == source.path:
+                moved = live.words[EPOCH] != epoch or current(self.root).path != source.path
+                if not moved and self._disk_stamp() == stamp:
                     raise
             else:
                 steady = live.words[EPOCH] == epoch or only_reopened(epoch, live.words[EPOCH])

@@ -4,8 +4,8 @@ import contextlib
 import math
 
 from ..errors import DamageError
+from . import linked, tail, torn, unshare
 from . import meta as metafile
-from . import tail, torn, unshare
 from .commit import commit
 from .folder import Folder
 from .incoming import current, discard_staging, install
@@ -41,6 +41,9 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[Live, Meta]:
     stop = tail.sound_stop(layout, meta.stop, live.last_cursor()) if layout else meta.stop
     if layout and not installed:
         torn.require_whole(layout, meta, stop, dead, at_home)
+        if stop != live.last_cursor():
+            tail.require_within_reach(layout, meta.stop)
+        linked.claim_folders(layout)
     for peer in dead:
         root.remove(peer.name)
     if stop != words[STOP]:

@@ -23,6 +23,7 @@ from .table import Table
 
 COMMIT_SECONDS = 2.0
 CHECK_SECONDS = 0.25
+_FILES_A_CHECK = 32  # a commit looks at all
 
 # How far appends may run ahead of the commit before they wait for it.
 _EXPIRED_CHUNKS = 2
@@ -102,6 +103,8 @@ class Session:
         """The append lock calls this before a write, four times a second at most unless the disk is nearly full."""
         if (now := time.monotonic()) > self._checked_at + CHECK_SECONDS or self._background_failed:
             self.require_ours()
+            if self._appender:
+                self._appender.require_files_in_place(_FILES_A_CHECK)
             self._watch_space()
             if (self._background_failed or (self.threadless and self._due())) and not self.commit_lock.held:
                 self._commit_in_place_of_the_background()
@@ -153,7 +156,12 @@ class Session:
 
     def commit_locked(self, *, mutable: bool = False, change: Callable[[Meta], Meta] | None = None) -> Meta:
         """For a caller that holds the commit lock."""
-        return commit(self.root, self.live, mutable=mutable, change=change, require_locks=self._require_locks)
+        return commit(self.root, self.live, mutable=mutable, change=change, require_safe=self._require_safe_to_commit)
+
+    def _require_safe_to_commit(self) -> None:
+        self._require_locks()
+        if (appender := self._appender) and self.words[STOP] != self.words[COMMITTED]:
+            appender.require_files_in_place()
 
     def _lag(self, stop: int) -> float:
         """How far the commit is behind, where more than 1 is too far."""

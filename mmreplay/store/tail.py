@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 
+from ..errors import DamageError
 from ..schema import Array
 from .check import extents, lost_links, scan
 from .layout import CHECK, NEXT, PRIORITY, Layout, runs
@@ -22,6 +23,19 @@ def sound_stop(layout: Layout, committed: int, cursor: int) -> int:
     """
     limit = cursor if cursor >= committed else 1 << 62
     return next((damage.ids.start for damage in scan(layout, committed, limit, spreading=False)), limit)
+
+
+def require_within_reach(layout: Layout, committed: int) -> None:
+    """Before steps are dropped. No crash takes what a commit has synced, but a disk that is not mounted hides it."""
+    chunk, rows = divmod(committed, layout.split)
+    for column in layout.columns:
+        synced = column.file(chunk) if rows and column.name in layout.stepped else f"{column.name}/zarr.json"
+        if committed and not layout.root.stat(synced):
+            raise DamageError(
+                f"{layout.root.locate(synced)} is missing, so the steps from id {committed} on cannot be checked, and "
+                "writing would drop them. If that folder is on another disk, mount it. If it is lost for good, open "
+                'the store with mode="r" and copy it with salvage=True, or snapshot a checkpoint onto it'
+            )
 
 
 def set_link(layout: Layout, step: int, value: int) -> None:

@@ -114,6 +114,7 @@ def checkpoints(folder: Path, seed: int, count: int) -> str:
             buf.extend(steps(range(early := rng.randint(1, 20)), encoding))
             buf.snapshot(saved := place / "saved")
             buf.extend(steps(range(early, late := early + rng.randint(1, 20)), encoding))
+            buf.flush()
             restoring = rng.random() < 0.5
             step = rng.randrange(early // 8 * 8, late) if not restoring else rng.randrange(early)
             file = (saved if restoring else buf.path) / f"n/c.{step // 8}"

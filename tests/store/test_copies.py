@@ -200,3 +200,37 @@ def test_opening_a_copy_checks_no_more_than_its_newest_chunk(fast, closed):
     for chunk in range(3):
         flip(chunk_file(shutil.copytree(buf.path, fast / str(chunk)), "n", chunk), 0)
         assert len(ReplayBuffer(fast / str(chunk), mode="r")) == len(ReplayBuffer(fast / str(chunk))) == 14
+
+
+def test_a_tool_that_goes_by_size_and_time_sees_every_change(fast):
+    def sync():
+        """As `rsync -a` does: a file is passed over if its size and the second of its last change are the same."""
+        for file in [file for file in buf.path.rglob("*") if file.is_file()]:
+            (target := fast / "copy" / file.relative_to(buf.path)).parent.mkdir(parents=True, exist_ok=True)
+            if not target.exists() or len({(s.st_size, int(s.st_mtime)) for s in map(os.stat, (file, target))}) > 1:
+                shutil.copy2(file, target)
+
+    with ReplayBuffer(fast / "store", split=50) as buf:
+        for n in range(120):
+            buf.add(steps(n))
+            if n == 10:
+                Prioritized(buf).update([0], 2)
+                sync()
+        Prioritized(buf).update([0], 7)
+    sync()
+    with ReplayBuffer(fast / "copy") as copied:
+        assert numbers(copied) == list(range(120)) and copied.verify() and Prioritized(copied).priorities(0) == 7
+
+
+@pytest.mark.parametrize("harm", ["garbled", "missing"])
+def test_a_salvage_does_without_the_priorities_and_still_checks_the_steps(path, harm):
+    with ReplayBuffer(path, split=33) as buf:
+        for n in range(33):
+            buf.add(steps(n))
+    file = chunk_file(path, "_mmreplay/priority", 0)
+    file.unlink() if harm == "missing" else file.write_bytes(b"\xff" * 4 * 33)
+    flip(chunk_file(path, "n", 0), 8 * 15)
+    salvaged = copy(path, path.with_name("salvaged"), salvage=True)
+    assert (
+        numbers(salvaged) == [*range(11), *range(22, 33)] and (Prioritized(salvaged).priorities(range(22)) == 1).all()
+    )

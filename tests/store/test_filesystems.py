@@ -292,3 +292,21 @@ def test_another_hosts_store_is_read_without_maps(hosts, encoding, first_writer)
             until(lambda stop=stop: (reader.sample(50, fields="n").ids >= stop - 20).all())
             assert_whole(batch := reader.sample(100), encoding)
             assert (batch["n"] == batch.ids).all() and not mapped()
+
+
+def test_a_checkpoint_is_read_on_one_host_while_another_renews_it(hosts, tmp_path):
+    def renew():
+        for first in range(40, 400, 20):
+            buf.extend(steps(range(first, first + 20)))
+            buf.snapshot(hosts[0])
+
+    buf = ReplayBuffer(tmp_path / "run", 40, 16)
+    buf.extend(steps(range(40)))
+    buf.snapshot(hosts[0])
+    with ReplayBuffer(hosts[1], mode="r") as reader:
+        process = start(renew)
+        while process.is_alive():
+            assert_whole(batch := reader.sample(16))
+            assert (batch["n"] == batch.ids).all()
+        finish(process)
+        until(lambda: reader.stop == 400)

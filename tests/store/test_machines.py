@@ -164,6 +164,7 @@ def test_a_fields_folder_may_be_a_link(path, fast, elsewhere):
         "c.0.0.0",
         "c.1.0.0",
         "notes.txt",
+        "owner",
         "zarr.json",
     ]
 

@@ -216,3 +216,56 @@ def test_uncommitted_steps_outlive_a_kill_and_the_loss_of_the_live_file(path, en
     (path / "_mmreplay/control/live").unlink()
     for mode in "ra":
         assert numbers(ReplayBuffer(path, mode=mode), encoding) == list(range(20))
+
+
+def move_behind_a_link(path, name):
+    shutil.copytree(path / name, target := path.with_name("other-disk"))
+    shutil.rmtree(path / name)
+    (path / name).symlink_to(target)
+    return target
+
+
+def test_a_field_that_is_moved_under_its_writer(path, encoding):
+    buf = create(path, encoding)
+    buf.extend(steps(range(5), encoding))
+    move_behind_a_link(path, "obs")
+    with pytest.raises(errors.DamageError, match="field 'obs' .* were deleted or replaced"):
+        until(lambda: buf.add(steps(buf.stop, encoding)) < 0)
+    with contextlib.suppress(errors.DamageError):
+        buf.close()
+    with ReplayBuffer(path) as buf:
+        assert numbers(buf, encoding) == list(range(5)) and buf.verify()
+
+
+@pytest.mark.parametrize("committed", [6, 8])
+@pytest.mark.parametrize("left", ["a dangling link", "an empty folder"])
+def test_no_step_is_dropped_while_a_fields_disk_is_not_mounted(path, left, committed):
+    def killed():
+        buf = ReplayBuffer(path)
+        buf.extend(steps(range(committed, 11)))
+        os._exit(0)
+
+    with ReplayBuffer(path, split=4) as buf:
+        buf.extend(steps(range(committed)))
+    disk = move_behind_a_link(path, "obs")
+    in_child(killed)
+    away = disk.rename(disk.with_name("away"))
+    if left == "an empty folder":
+        disk.mkdir()
+    with pytest.raises(errors.DamageError, match="obs/.* is missing.*mount it"):
+        ReplayBuffer(path)
+    away.rename(disk)
+    assert numbers(ReplayBuffer(path)) == list(range(11))
+
+
+def test_two_stores_do_not_write_through_one_link(path):
+    with ReplayBuffer(path, split=4) as buf:
+        buf.extend(steps(range(6)))
+    move_behind_a_link(path, "obs")
+    shutil.copytree(path, fork := path.with_name("fork"), symlinks=True)
+    with ReplayBuffer(path) as buf:
+        buf.add(steps(6))
+    with pytest.raises(errors.BusyError, match=f"to which the store at {path} writes"):
+        ReplayBuffer(fork)
+    with ReplayBuffer(path.rename(path.with_name("renamed"))) as buf:
+        assert numbers(buf) == list(range(7)) and len(buf.to_zarr()["obs"][:]) == 7

@@ -265,8 +265,10 @@ def test_forks_from_several_threads(path):
         import os, sys, threading, warnings
         import mmreplay
         warnings.simplefilter("ignore", DeprecationWarning)
+        if sys.version_info < (3, 12):  # `filelock` audits forks only from then on, so tell it that it is
+            import filelock
+            sys.version_info = (3, 12, 0)
         buf, forks = mmreplay.ReplayBuffer(sys.argv[1]), []
-        sys.version_info = max(tuple(sys.version_info), (3, 12, 0))  # from which on `filelock` audits forks
         sys.setswitchinterval(1e-4)
         def fork():
             for _ in range(30):
