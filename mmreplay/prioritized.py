@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from .buffer import ReplayBuffer
 from .errors import NotEnoughStepsError
-from .sampling.draw import Draw
+from .sampling.draw import Draw, identity
 from .sampling.steps import Steps
 from .sampling.tree import Forest, Tree
 from .sampling.window import Window
@@ -102,7 +102,7 @@ class Prioritized:
         key = (self._alpha, self._eps, view if isinstance(view, Window) and not view.pad else None)
         if (forest := steps._memo.get((Forest,))) is None:
             forest = steps._memo[Forest,] = Forest()
-        tree: Tree = forest.tree(self, key)
+        tree: Tree = forest.tree(identity(self), key)
         tree.catch_up(steps)
         return tree
 

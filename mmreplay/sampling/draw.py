@@ -25,6 +25,15 @@ class View(Protocol):
         """For a 1-D array of live ids: arrays by flat field name, and attributes for the batch, a row an id."""
 
 
+class _Identity:
+    pass
+
+
+def identity(selector: object) -> object:
+    """A key for weak dictionaries that lives as long as `selector`, which itself may not be hashable."""
+    return vars(selector).get("_identity") or vars(selector).setdefault("_identity", _Identity())
+
+
 class Sieve:
     """The live ids that pass a test which few do. Each step is looked at once, when it is new."""
 

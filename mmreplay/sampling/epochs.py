@@ -1,5 +1,6 @@
 """Each step once, in a shuffled order that is computed and never stored."""
 
+import functools
 import secrets
 from collections.abc import Mapping
 
@@ -92,7 +93,8 @@ class Epochs:
                 if not needed or (not draw.replace and needed < draw.size):
                     break
         # A read that fails or is done again must not use up its steps.
-        steps._on_success(lambda: self._state.update(state))
+        steps._on_failure(functools.partial(self._state.update, dict(self._state)))
+        self._state.update(state)
         return np.concatenate(found)
 
     def _upcoming(self, state: dict[str, int]) -> Array:

@@ -10,7 +10,7 @@ from ..errors import SchemaError
 from ..schema import Array, whole_number
 from ..store.layout import EPISODE, LINKS
 from ..values import as_ids
-from .draw import Draw, has_sieve, sift, uniform
+from .draw import Draw, has_sieve, identity, sift, uniform
 from .steps import Steps
 
 
@@ -67,7 +67,7 @@ class Episodes:
         """Each id is looked at once, when it is first live."""
         if (checked_until := steps._memo.get((Episodes,))) is None:
             checked_until = steps._memo[Episodes,] = weakref.WeakKeyDictionary()
-        if (lo := checked_until.get(self, 0)) == steps.stop:
+        if (lo := checked_until.get(key := identity(self), 0)) == steps.stop:
             return
         ids = self._chosen[self._chosen.searchsorted(max(lo, steps.start)) : self._chosen.searchsorted(steps.stop)]
         if ids.size and (wrong := np.flatnonzero((episodes := steps._column(LINKS, ids)[:, EPISODE]) != ids)).size:
@@ -75,4 +75,4 @@ class Episodes:
                 f"Episodes got the id {ids[wrong[0]]}, which starts no episode of {steps._path}: it is a step of the "
                 f'episode {episodes[wrong[0]]}. Expected values of the column "first_id" of episodes()'
             )
-        checked_until[self] = steps.stop
+        checked_until[key] = steps.stop

@@ -63,9 +63,9 @@ class Steps:
         """
         return self._follow(self._live_array(ids), length, across_episodes, backward)
 
-    def _on_success(self, effect: Callable[[], None]) -> None:
-        """Call `effect` once this read has held. A read that fails, or is done again, must leave no trace."""
-        self._reader.on_success.append(effect)
+    def _on_failure(self, undo: Callable[[], None]) -> None:
+        """Call `undo` if this read fails, or has to be done again."""
+        self._reader.undo.append(undo)
 
     def _live_array(self, ids: Any) -> Array:
         """`_require_live`, for a caller that needs an array. It is quicker for what it usually gets."""

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import ClassVar
@@ -19,14 +20,23 @@ class LockFile(File):
     """A forked child closes its copy of the descriptor, or it would hold the lock after its parent died."""
 
     _all: ClassVar["weakref.WeakSet[LockFile]"] = weakref.WeakSet()
-    _opening = threading.RLock()
+    _forking: ClassVar[set[int]] = set()  # the threads that are in the middle of a fork
+    _last_fork = object()
 
     def __init__(self, open_file: Callable[..., File], *arguments: object) -> None:
-        """Take over the file that `open_file(*arguments)` opens. No thread can fork in between."""
-        with self._opening:
-            file = open_file(*arguments)
+        """Take over the file that `open_file(*arguments)` opens.
+
+        A child that is forked before the file is registered keeps its copy, so then it is opened again. A mutex would
+        not do: a signal handler could wait for a lock whose holder waits for the mutex.
+        """
+        for _ in range(1000):
+            last_fork, file = LockFile._last_fork, open_file(*arguments)
+            self.close()
             self.path, self.fd, file.fd = file.path, file.fd, -1
             self._all.add(self)
+            if not self._forking and LockFile._last_fork is last_fork:
+                return
+            time.sleep(0.001)
 
     def is_locked(self, probe: int = fcntl.LOCK_SH) -> bool:
         """Whether another descriptor has a lock that rules out `probe`. If not, this one now has that lock."""
@@ -52,16 +62,21 @@ class LockFile(File):
             self.close()
 
     @classmethod
-    def _after_fork(cls) -> None:
-        cls._opening = threading.RLock()
+    def _after_fork_in_parent(cls) -> None:
+        cls._last_fork = object()
+        cls._forking.discard(threading.get_ident())
+
+    @classmethod
+    def _after_fork_in_child(cls) -> None:
+        cls._forking.clear()
         for file in list(cls._all):
             file.close()
 
 
 os.register_at_fork(
-    before=lambda: LockFile._opening.acquire(),
-    after_in_parent=lambda: LockFile._opening.release(),
-    after_in_child=LockFile._after_fork,
+    before=lambda: LockFile._forking.add(threading.get_ident()),
+    after_in_parent=LockFile._after_fork_in_parent,
+    after_in_child=LockFile._after_fork_in_child,
 )
 
 

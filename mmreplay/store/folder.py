@@ -1,4 +1,4 @@
-"""A store's folder, held open. Every file of a store is reached through it, and never by the store's path.
+"""A store's folder, held open. Every file of an open store is read and written through it, and not by path.
 
 A path can come to mean another store at any moment, because users delete and rename the folders of running jobs. A
 descriptor cannot. The folder can still be emptied and filled anew, so each operation also checks that the control

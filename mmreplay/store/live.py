@@ -35,6 +35,7 @@ HOME = 13  # names the host, the mount and the folder in which the store was las
 RECOVERING = 14  # 1 from the start of a recovery until readers have been told its outcome
 TRACKED = 15  # equals OPENS if every writer that may have unsynced updates has marked their chunks
 _CHANGES = 16  # counts calls that update mutable columns
+_UPDATING = 17  # 1 while such a call has written rows that it has not yet put in the ring
 
 LIVE = control("live")
 HEADER = 4096
@@ -127,6 +128,18 @@ class Live:
     def mark_synced(self, changes: Array) -> None:
         """Call it under the commit lock."""
         self._synced[:] = changes
+
+    def begin_update(self) -> None:
+        self.settle_update()
+        self.words[_UPDATING] = 1
+
+    def end_update(self) -> None:
+        self.words[_UPDATING] = 0
+
+    def settle_update(self) -> None:
+        """If a writer died in mid-update, nobody knows which priorities it changed, so have all trees built again."""
+        if self.words[_UPDATING]:
+            self.words[UPDATES], self.words[_UPDATING] = self.words[UPDATES] % (1 << 62) + RING, 0
 
     def record(self, ids: Array) -> None:
         """Tell the priority trees of all processes. Call it under the append lock."""

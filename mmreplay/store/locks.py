@@ -106,7 +106,8 @@ class AppendLock:
         self.closed = self.refusal = False
         """`refusal`: the lock is closed, or this thread holds it already, as it may under a signal handler."""
         self.check_at = 0.0
-        self._root, self._words, self._check = root, live.words, check
+        self._root, self._words = root, live.words
+        self._check = weakref.WeakMethod(check)  # so that a session which is dropped lets go of its locks at once
         self._file = LockFile(root.open_or_create, APPEND_LOCK)
         self._fence = threading.Lock()
         self._sole = ORDERED and live.words[SOLE] == token
@@ -117,7 +118,8 @@ class AppendLock:
         self.refusal = True
         if monotonic() > self.check_at:
             self._check_failed = True
-            self._check()
+            if check := self._check():
+                check()
             self._check_failed = False
         words = self._words
         if self._sole:
@@ -155,17 +157,29 @@ class AppendLock:
     @classmethod
     def held_by_this_thread(cls, root: Folder | None = None, apart_from: "AppendLock | None" = None) -> bool:
         """Whether the caller, a signal handler, has interrupted a write to that store, or to any."""
-        for lock in filter(None, [reference() for reference in cls._all.valuerefs()]):
-            wanted = lock is not apart_from and (root is None or lock._root.identity == root.identity)
-            if wanted and lock.refusal and not lock.closed and lock.mutex.acquire(blocking=False):
-                held = lock.refusal
-                lock.mutex.release()
-                if held:
-                    return True
-        return False
+        locks = filter(None, [reference() for reference in cls._all.valuerefs()])
+        others = (lock for lock in locks if lock is not apart_from)
+        return any(lock._is_held_here() for lock in others if root is None or lock._root.identity == root.identity)
+
+    def _is_held_here(self) -> bool:
+        if self.closed or not self.refusal or not self.mutex.acquire(blocking=False):
+            return False
+        held = self.refusal
+        self.mutex.release()
+        return held
+
+    @classmethod
+    def forget_other_threads(cls) -> None:
+        """For a forked child, where a new thread can get the id of one that held a mutex, and so seem to hold it."""
+        for token, lock in list(cls._all.items()):
+            if not lock._is_held_here():
+                del cls._all[token]
 
     def release(self) -> None:
-        """Safe to call after an `acquire` that was interrupted, or that found the page unsafe to write."""
+        """Safe to call after an `acquire` that was interrupted, or whose check raised.
+
+        After the latter it leaves the live file alone, since a write to that might end in SIGBUS.
+        """
         if not self._sole:
             fcntl.flock(self._file.fd, fcntl.LOCK_UN)
         elif not self._check_failed:
@@ -202,7 +216,6 @@ class AppendLock:
         self.closed = self.refusal = True
         if not interrupted:
             self._file.close()
-            self._check = lambda: None  # which lets go of the session
         return interrupted
 
 

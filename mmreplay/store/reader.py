@@ -53,8 +53,8 @@ class Reader:
         self.companion: Any = None
         """What the layer above has worked out about this table. It goes when the table does."""
         self.lost_links: tuple[Array, Array] | None = None
-        self.on_success: list[Callable[[], None]] = []
-        """What to do once the read that is under way has held. An attempt that is done again leaves nothing here."""
+        self.undo: list[Callable[[], None]] = []
+        """What takes back the effects of the read that is under way, if it fails or has to be done again."""
         self.busy = _IDLE
         self._words = memoryview(bytes(64)).cast("q")
         self._epoch: int | None = None
@@ -208,7 +208,7 @@ class Reader:
             if self.busy:
                 if self.busy == _MOVING:
                     raise BusyError(f"this call interrupted a read of {self.path} on its own thread")
-                return action()
+                return self._read_within_a_read(action)
             while attempts := attempts - 1:
                 try:
                     self.refresh()
@@ -220,8 +220,8 @@ class Reader:
                     finally:
                         self.busy = _IDLE
                     if (epoch := self._words[EPOCH]) == self._epoch or self._still_good(epoch):
-                        for effect in self.on_success:
-                            effect()
+                        if self.undo:
+                            self.undo = []
                         return result
                 except KeyboardInterrupt:  # it may have left what the layer above keeps half changed
                     self._epoch = None
@@ -229,11 +229,20 @@ class Reader:
                 except OSError as error:
                     self._raise_unless_it_has_passed(error)
                 finally:
-                    if self.on_success:
-                        self.on_success = []
+                    while self.undo:
+                        self.undo.pop()()
                     if self._closed:
                         self.close()
         raise BusyError(f"the steps at {self.path} keep expiring faster than they can be read")
+
+    def _read_within_a_read(self, action: Callable[[], T]) -> T:
+        kept = len(self.undo)
+        try:
+            return action()
+        except BaseException:
+            while len(self.undo) > kept:
+                self.undo.pop()()
+            raise
 
     def _raise_unless_it_has_passed(self, error: OSError) -> None:
         if error.errno == errno.ESTALE:  # another host deleted the file in mid-read

@@ -57,6 +57,7 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[Live, Meta]:
         intent = _trim_unless_it_can_wait(layout, live, stop)
     words[STOP], words[INTENT] = stop, intent
     words[FAILED] = words[SOLE] = words[BUSY] = words[SWEPT] = 0
+    live.settle_update()
     words[OPENS] %= 1 << 40
     if changed or installed:
         words[UPDATES], words[EPOCH] = 0, random_word()
@@ -67,8 +68,8 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[Live, Meta]:
 def _trim_unless_it_can_wait(layout: Layout, live: Live, stop: int) -> int:
     """Returns the value for INTENT: `stop`, or -1 to leave the trimming to the first append.
 
-    A store that looks clean may still have remains, but they harm only appends, so opening stays quick. In a shard,
-    zarr readers would trip over them too.
+    A store that looks clean may still have remains, but they harm only appends, so leaving them keeps opening
+    quick. Remains in a shard would also mislead zarr readers, so those are trimmed at once.
     """
     if not stop == live.words[STOP] == live.words[INTENT] or any(column.sharded for column in layout.columns):
         with contextlib.suppress(DamageError):

@@ -119,6 +119,8 @@ class Session:
         self._require_locks()
 
     def _require_locks(self) -> None:
+        if self.lock.closed:  # by another thread or a signal handler; a commit that was under way may still end
+            return
         present = self._presence.beat()
         if present and not self.lock.was_deleted() and not self.live.replaced():
             return
@@ -241,6 +243,7 @@ class Session:
         mapped = not self._short_of_space
         table = self._mutable or Table(self.root, metafile.load(self.root), writable=True, mapped=mapped)
         self._follow(table)
+        self.live.begin_update()
         try:
             for name, rows in values.items():
                 table.raw[name].put(ids, rows)
@@ -248,6 +251,7 @@ class Session:
             self.live.mark_changed(ids // table.layout.split)
             if PRIORITY in values:
                 self.live.record(ids)
+            self.live.end_update()
         if PRIORITY in values:
             self.live.raise_priority(values[PRIORITY].item(values[PRIORITY].argmax()))
 

@@ -22,7 +22,10 @@ def take(root: Folder, session: Session | None, path: str, *, overwrite: bool, v
     _require_apart(root.path, path)
 
     def fill(target: Folder, earlier: Folder | None) -> None:
-        suspect = _stage_committed(session, target, earlier) if session else _stage_as_read(root, target, earlier, None)
+        if session:
+            suspect = _stage_committed(session, target, earlier)
+        else:
+            suspect = _stage_as_read(Reader(root, salvage=not verify), target, earlier, None)
         if verify:  # with the store's commit lock given back, so that its writers need not wait
             staging.require_sound(target, suspect, root.path, path)
 
@@ -62,7 +65,7 @@ def source_of_restore(root: Folder, path: str) -> Folder:
 
 def stage_restore(root: Folder, source: Folder, folder: Folder, *, verify: bool) -> None:
     """Fill `folder` with what the store at `root` is to become."""
-    _stage_as_read(source, folder, root, metafile.load(root).lineage)
+    _stage_as_read(Reader(source, salvage=not verify), folder, root, metafile.load(root).lineage)
     if verify:
         staging.require_sound(folder, None, source.path, root.path)
 
@@ -95,13 +98,12 @@ def _stage_committed(session: Session, target: Folder, earlier: Folder | None) -
 
 
 def _stage_as_read(
-    root: Folder, target: Folder, earlier: Folder | None, lineage: tuple[str, ...] | None
+    reader: Reader, target: Folder, earlier: Folder | None, lineage: tuple[str, ...] | None
 ) -> list[range]:
     """Stage what a reader sees. Nothing holds off deletion there, so start again if the ring outruns us.
 
     With a `lineage` to add, the result is a store in its own right, and otherwise a snapshot.
     """
-    reader = Reader(root)
 
     def stage() -> list[range]:
         _empty(target)

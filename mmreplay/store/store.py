@@ -96,9 +96,13 @@ class Store:
             if self.session is None:
                 self.root.require_in_place()
                 lock = CommitLock(self.root)
-                self.session = lock.run(lambda: Session(self.root, lock, self._alarm.set))
+                lock.run(lambda: self._join(lock))
                 self.keep()
+            assert self.session is not None
             return self.session
+
+    def _join(self, lock: CommitLock) -> None:
+        self.session = Session(self.root, lock, self._alarm.set)
 
     def require_open(self) -> None:
         if self.closed:
@@ -204,6 +208,7 @@ class Store:
 
 def _after_fork() -> None:
     stores = list(Store._all)
+    AppendLock.forget_other_threads()
     # If a view or a signal handler forked, the call around it may go on in the child, and needs its maps.
     if not (AppendLock.held_by_this_thread() or any(store.reader.held_by_this_thread() for store in stores)):
         for store in stores:

@@ -1,8 +1,8 @@
 """Telling a copy that was taken while steps were being added.
 
 `tar`, `cp` and `rsync` read one file after another. If they read the metadata file last, it counts steps that the
-chunks did not have yet, whose rows would read as zeros. Only the newest chunk that was copied can be like that, so no
-more is checked.
+chunks did not have yet, whose rows would read as zeros. Those lie in the newest chunk that was copied, so no more is
+checked. Mutable fields and priorities have no checksum, and cannot be checked at all.
 """
 
 import os
@@ -22,7 +22,7 @@ from .raw import open_chunk, read_range
 def require_whole(layout: Layout, meta: Meta, stop: int, dead: list[Peer], at_home: bool) -> None:
     """For a store with no living writer. `at_home` says that this very folder was recovered since the host started."""
     start = meta.start_at(stop)
-    if start >= meta.stop or (at_home and not dead):
+    if start >= meta.stop or meta.snapshot or (at_home and not dead):
         return
     # A writer of another folder had it open when it was copied. One of release 0.1 does not say which folder it had.
     if any(peer.same_folder is False or (peer.same_folder is None and not at_home) for peer in dead):
@@ -33,7 +33,7 @@ def require_whole(layout: Layout, meta: Meta, stop: int, dead: list[Peer], at_ho
         damage = _blank_end(layout, start, meta.stop)
     if damage := check.merge(check.clip(damage, start, stop)):
         raise DamageError(
-            f"{layout.root.path} is damaged, most likely because it was copied while it was being written: "
+            f"{layout.root.path} is damaged, or was copied while it was being written: "
             f"{check.describe(damage)}. Copy a running store with `snapshot`. "
             "`mmreplay copy --salvage` saves the sound episodes of this one",
             damage,
@@ -75,7 +75,7 @@ def _last_files(layout: Layout, stop: int) -> Iterator[tuple[Column, int, int]]:
 
 def _is_blank(column: Column, chunk: int, rows: int) -> bool:
     """Whether the last of these rows is as it was created. A flag is so too often to tell."""
-    if column.mutable or (column.row_bytes == 1 and not column.sharded):
+    if column.mutable or (column.dtype == bool and not column.sharded):
         return False
     size, blank = (16, b"\xff") if column.sharded else (column.row_bytes, b"\0")
     with open_chunk(column, chunk) as file:

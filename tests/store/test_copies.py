@@ -234,3 +234,12 @@ def test_a_salvage_does_without_the_priorities_and_still_checks_the_steps(path, 
     assert (
         numbers(salvaged) == [*range(11), *range(22, 33)] and (Prioritized(salvaged).priorities(range(22)) == 1).all()
     )
+
+
+def test_a_copied_checkpoint_with_a_damaged_last_step_still_opens(path):
+    buf = ReplayBuffer(path)
+    buf.add(n=1, reward=0.0)
+    buf.snapshot(saved := path.with_name("saved"))
+    flip(chunk_file(copied := shutil.copytree(saved, path.with_name("copied")), "n", 0), 0)
+    assert len(ReplayBuffer(copied, mode="r")) == 1
+    buf.restore(copied, verify=False)

@@ -13,6 +13,8 @@ import pytest
 from mmreplay import Epochs, Hindsight, Mix, NStep, Prioritized, ReplayBuffer, Window, errors
 from mmreplay.sampling.tree import Tree
 from mmreplay.store import locks, reader
+from mmreplay.store.flocks import LockFile
+from mmreplay.store.live import Live
 from mmreplay.store.table import Table
 
 from ..helpers import assert_whole, create, finish, in_child, numbers, python, start, steps, until
@@ -307,3 +309,79 @@ def test_lz4_leaves_the_start_method_alone(path, first):
         print(multiprocessing.get_start_method(allow_none=True))
     """
     assert python(code, path) == f"{first}\n"
+
+
+def test_a_handler_may_flush_while_its_thread_opens_a_lock_file_and_another_commits(path):
+    def child(point):
+        def flush_beside_another():
+            (thread := threading.Thread(target=buf.flush, daemon=True)).start()
+            thread.join(0.05)
+            buf.flush()
+
+        buf = ReplayBuffer(path)
+        point.fault = flush_beside_another
+        with point:
+            assert buf.num_writers == 1
+
+    each_point(lambda n: strike(functools.partial(AtLine, within=[LockFile]), n, None, child), least=5)
+
+
+def test_a_childs_threads_do_not_take_over_the_appends_of_its_parents(path):
+    def append():
+        with AtLine(12, lambda: (inside.set(), leave.wait())):
+            buf.add(n=1)
+
+    def child():
+        held = []
+        for _ in range(8):  # a new thread gets the id of one that is gone
+            (asking := threading.Thread(target=lambda: held.append(locks.AppendLock.held_by_this_thread()))).start()
+            asking.join()
+        assert held == [False] * 8
+
+    buf, inside, leave = ReplayBuffer(path), threading.Event(), threading.Event()
+    buf.add(n=0)
+    (thread := threading.Thread(target=append)).start()
+    inside.wait()
+    process = start(child)
+    leave.set()
+    thread.join()
+    finish(process)
+
+
+def test_a_flush_that_waited_while_its_handle_was_cleared(path):
+    buf = ReplayBuffer(path)
+    buf.add(n=0)
+    session = buf._store.session
+    buf.clear()
+    assert session.commit(mutable=True).start == 1
+
+
+@pytest.mark.parametrize("then", ["a writer opens", "another updates"])
+def test_a_kill_in_an_update_leaves_no_tree_wrong(path, then):
+    def child():
+        Live.record = lambda *_: os._exit(0)
+        Prioritized(ReplayBuffer(path)).update(range(50), 0)
+
+    buf = ReplayBuffer(path)
+    buf.extend(n=range(100))
+    if then == "a writer opens":
+        buf.close()
+    per = Prioritized(ReplayBuffer(path, mode="r"), alpha=1, eps=0)
+    assert per.total_mass() == 100
+    in_child(child)
+    ReplayBuffer(path).close() if buf.closed else Prioritized(buf).update([99], 1)
+    assert per.total_mass() == 50
+
+
+def test_samples_within_a_selector_go_on_through_an_epoch(path):
+    class Unhashable(Prioritized):
+        __hash__ = None
+
+    class Twice:
+        def select(self, draw):
+            return np.concatenate([buf.sample(4, selector=epochs).ids for _ in range(2)])
+
+    buf, epochs = ReplayBuffer(path), Epochs(0)
+    buf.extend(n=range(8))
+    assert sorted(buf.sample(8, selector=Twice()).ids) == list(range(8))
+    assert len(buf.sample(3, selector=Unhashable(buf)).ids) == 3
