@@ -138,7 +138,7 @@ class Draw:
         found, tried, ask = None, 0, self.size if self._fits is None else self.size + self.size // 4 + 4
         for _ in range(_ROUNDS):
             tried += len(ids := propose(ask))
-            if self._fits is not None and not (fit := self._mask(ids)).all():
+            if self._fits is not None and np.count_nonzero(fit := self._mask(ids)) < len(ids):
                 if on_unfit:
                     on_unfit(ids[~fit])
                 ids = ids[fit]

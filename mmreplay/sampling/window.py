@@ -55,7 +55,7 @@ class Window:
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
         ids = steps._live_array(ids)
         (view, step_ids), steps._walked = steps._walked, (None, None)
-        if view is self and np.array_equal(step_ids[: len(ids), 0], ids):  # a whole window never changes
+        if view is self and step_ids[: len(ids), 0].tobytes() == ids.tobytes():  # a whole window never changes
             step_ids = step_ids[: len(ids)]
         else:
             step_ids = steps._follow(ids, self.length - self.before, self.across_episodes)
@@ -63,7 +63,7 @@ class Window:
             earlier = steps._follow(ids, self.before + 1, self.across_episodes, backward=True)
             step_ids = np.concatenate([earlier[:, :0:-1], step_ids], axis=1)
         valid, nearest = step_ids >= 0, step_ids
-        if padded := not valid.all():
+        if padded := np.count_nonzero(valid) < valid.size:
             oldest = np.where(valid, step_ids, steps.stop).min(axis=1, keepdims=True)
             nearest = np.maximum(np.maximum.accumulate(step_ids, axis=1), oldest)
         rows = steps._rows((*fields, LINKS), nearest)

@@ -1,5 +1,6 @@
 """Reading without a file lock: which ids are live, and reads that are done again if the store moved under them."""
 
+import contextlib
 import errno
 import threading
 from collections.abc import Callable
@@ -25,7 +26,7 @@ from .table import Table
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
-_OVERLAY_POLL_SECONDS = 0.001  # less than it takes a writer to open a store, and so to replace the live file
+_OVERLAY_POLL_SECONDS = 0.002  # less than it takes a writer to open a store, and so to replace the live file
 
 # What the thread that holds the lock is doing, for the views and the signal handlers that call back in.
 _IDLE, _READING, _MOVING = range(3)
@@ -62,7 +63,7 @@ class Reader:
         self._written_elsewhere = False  # another host may delete a chunk, and a map of it would then give SIGBUS
 
     def _take_root(self, root: Folder) -> None:
-        self._poll_at, self._poll_every = 0.0, _OVERLAY_POLL_SECONDS if root.filesystem.overlay else _POLL_SECONDS
+        self._poll_at = self._full_poll_at = 0.0
         self._stamp: tuple[object, ...] = ()
         self.root, self._home = root, home(root)
 
@@ -108,8 +109,7 @@ class Reader:
                 return self._reload()
             self._epoch, self._following, stop = epoch, True, self._words[STOP]
         if not self._following:
-            self._poll_at = monotonic() + self._poll_every
-            if self._disk_stamp() != self._stamp:
+            if self._disk_has_changed():
                 self._reload()
         elif stop != self.stop:
             if self.table is None:
@@ -146,13 +146,25 @@ class Reader:
             self.table.move(start, stop)
         self.start, self.stop = start, stop
 
+    def _disk_has_changed(self) -> bool:
+        """On an overlay the live words may be those of the lower layer, so the live file is looked at more often."""
+        now = monotonic()
+        self._poll_at = now + (_OVERLAY_POLL_SECONDS if self.root.filesystem.overlay else _POLL_SECONDS)
+        if now < self._full_poll_at:
+            with contextlib.suppress(StoreNotFoundError):  # the full poll finds out what has become of the store
+                return self._live_stamp() != self._stamp[1]
+        self._full_poll_at = now + _POLL_SECONDS
+        return self._disk_stamp() != self._stamp
+
     def _disk_stamp(self) -> tuple[object, ...]:
-        """What changes when a writer comes that this reader's live words do not show. The metadata file is first."""
+        """What changes when a writer comes that this reader's live words do not show."""
         root = self.root_at_path()
-        live = root.stat(LIVE)
-        copied_up = live and root.filesystem.overlay and live.st_ctime_ns
         watch_hosts = self._written_elsewhere or not root.filesystem.local
-        return root.stamp(META), live and live.st_ino, copied_up, watch_hosts and self._other_host_writes()
+        return root.stamp(META), self._live_stamp(), watch_hosts and self._other_host_writes()
+
+    def _live_stamp(self) -> object:
+        live = self.root.stat(LIVE)
+        return live and (live.st_ino, self.root.filesystem.overlay and live.st_ctime_ns)
 
     def _other_host_writes(self) -> bool:
         return any(not peer.same_host for peer in writers(self.root))
@@ -258,7 +270,7 @@ class Reader:
             raise DamageError(check.describe(live), live) if live else error from None
 
     def _moved_past(self, damage: list[Damage], table: Table | None) -> bool:
-        self._poll_at = 0.0
+        self._poll_at = self._full_poll_at = 0.0
         if self._epoch is not None and (self.source.path != current(self.root).path or self._cannot_follow()):
             self._epoch = None
         self.refresh()
