@@ -153,7 +153,7 @@ def _scan_block(layout: Layout, bounds: Array, sums: Array) -> list[Damage]:
     try:
         found = _recompute(layout, bounds)
     except OSError as error:
-        if not isinstance(error, DamageError) and error.errno != errno.EIO:
+        if not isinstance(error, DamageError) and error.errno not in (errno.EIO, errno.ESTALE):
             raise
         if (half := len(sums) // 2) > 0:
             return _scan_block(layout, bounds[: half + 1], sums[:half]) + _scan_block(

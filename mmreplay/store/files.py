@@ -32,8 +32,15 @@ class File:
             error.filename = path
             raise
 
+    def status(self) -> os.stat_result:
+        """If another host has deleted the file, this raises ESTALE as NFS does, where FUSE would say ENOENT."""
+        try:
+            return os.fstat(self.fd)
+        except FileNotFoundError:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), self.path) from None
+
     def size(self) -> int:
-        return os.fstat(self.fd).st_size
+        return self.status().st_size
 
     def read_into(self, buffer: Any, offset: int) -> None:
         rest = memoryview(buffer).cast("B")

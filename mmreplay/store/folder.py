@@ -134,8 +134,13 @@ class Folder:
         """A value that changes when a file is touched or replaced. Opening it makes NFS ask the server."""
         if (file := self.find(name)) is None:
             return None
-        with file:
-            status = os.fstat(file.fd)
+        try:
+            with file:
+                status = file.status()
+        except OSError as error:
+            if error.errno not in GONE:
+                raise
+            return None
         return status.st_ino, status.st_mtime_ns
 
     def is_folder(self, name: str, *, follow: bool = True) -> bool:

@@ -60,7 +60,7 @@ def save(root: Folder, meta: Meta) -> None:
 
 def load(root: Folder) -> Meta:
     for _ in range(0 if root.filesystem.local else 5):  # a cache can mix two files, if another host is replacing it
-        with contextlib.suppress(DamageError):
+        with contextlib.suppress(OSError):
             return _load(root)
         time.sleep(0.02)
     return _load(root)

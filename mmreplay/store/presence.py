@@ -89,8 +89,9 @@ def peers(root: Folder, stage: str = "writer") -> list[Peer]:
                 try:
                     with contextlib.suppress(FileNotFoundError), LockFile(root.open, control(entry)) as file:
                         found.append(_examine(root, file, control(entry), where, int(token)))
-                except PermissionError:  # another user was killed just after creating it
-                    if stage == "writer":
+                except OSError as error:
+                    # Another host has just removed it, or another user was killed just after creating it.
+                    if error.errno not in GONE and not (isinstance(error, PermissionError) and stage == "opening"):
                         raise
     return found
 

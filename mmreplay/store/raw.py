@@ -24,7 +24,11 @@ def open_chunk(column: Column, chunk: int, flags: int = os.O_RDONLY) -> File:
     """Open a chunk, raw or not, that must be there and long enough to map."""
     if (file := column.root.find(column.file(chunk), flags)) is None:
         raise column.damaged(chunk, "is missing")
-    if (size := file.size()) < column.least_size:
+    try:
+        size = file.size()
+    except OSError as error:
+        raise column.damaged(chunk, "is missing") if error.errno == errno.ESTALE else error from None
+    if size < column.least_size:
         file.close()
         raise column.damaged(chunk, f"is short: it has {size} bytes, expected {column.least_size}")
     return file
