@@ -8,14 +8,14 @@ if sys.byteorder != "little":
     raise ImportError("mmreplay maps little-endian files as they are, so it needs a little-endian processor.")
 
 from . import errors
-from .analysis.copying import copy, merge
+from ._util.prefetch import Prefetcher
 from .analysis.stats import FieldStats
 from .batch import Batch
 from .buffer import ReplayBuffer
+from .bulk.copying import copy, merge
 from .datasets.load import import_dataset
 from .datasets.save import export_dataset
 from .mix import Mix
-from .prefetch import Prefetcher
 from .prioritized import Prioritized
 from .sampling.draw import Draw, Selector, View
 from .sampling.epochs import Epochs
@@ -24,7 +24,7 @@ from .sampling.nstep import NStep
 from .sampling.selectors import Episodes, Newest
 from .sampling.steps import Steps
 from .sampling.window import Window
-from .schema import Field
+from .schema.field import Field
 from .writer import VectorWriter, Writer
 
 __version__ = "0.1.0"

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .errors import SchemaError
-from .schema import Array, flatten, nest
+from .schema.field import Array, flatten, nest
 
 
 class Batch(dict[str, Any]):

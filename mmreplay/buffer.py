@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from ._util.optional import require
+from ._util.paths import absolute
+from ._util.prefetch import Prefetcher, batches
+from ._util.progress import bar
+from ._util.seeds import Seeds
 from .attrs import Attrs
 from .batch import Batch
 from .errors import DamageError
-from .optional import require
-from .paths import absolute
-from .prefetch import Prefetcher, batches
-from .progress import bar
 from .sampling import episodes, gather
 from .sampling.draw import Selector, View
 from .sampling.steps import Steps
-from .schema import Array, Field, declare, end_names, flatten, whole_number
-from .seeds import Seeds
-from .store.check import describe
+from .schema.field import Array, Field, declare, end_names, flatten, whole_number
+from .schema.values import as_ids, conform_update, without_padding
+from .store.checksums import describe
 from .store.layout import default_split
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store
-from .values import as_ids, conform_update, without_padding
 from .writer import VectorWriter, Writer, merged
 
 if TYPE_CHECKING:

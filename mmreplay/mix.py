@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ._util.prefetch import Prefetcher, batches
 from .batch import Batch
 from .buffer import Names, ReplayBuffer
 from .errors import NotEnoughStepsError, SchemaError
-from .prefetch import Prefetcher, batches
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
 from .sampling.gather import frozen
-from .schema import Array, whole_number
+from .schema.field import Array, whole_number
 
 
 class Mix:

@@ -12,9 +12,9 @@ from .sampling.draw import Draw, identity
 from .sampling.steps import Steps
 from .sampling.tree import Forest, Tree
 from .sampling.window import Window
-from .schema import Array
+from .schema.field import Array
+from .schema.values import as_array, as_ids, without_padding
 from .store.layout import PRIORITY
-from .values import as_array, as_ids, without_padding
 
 _LARGEST = float(np.finfo(np.float32).max)
 

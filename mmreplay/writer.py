@@ -7,13 +7,13 @@ import numpy as np
 import numpy.typing as npt
 
 from .errors import SchemaError
-from .packing import pack_leaves, packer
-from .schema import Array, Field, flatten
+from .schema.field import Array, Field, flatten
+from .schema.packing import pack_leaves, packer
+from .schema.values import as_array, as_ids, conform_steps, count_steps, infer
 from .store.append import Appender
 from .store.session import Session
 from .store.store import Store
 from .store.stream import Stream
-from .values import as_array, as_ids, conform_steps, count_steps, infer
 
 
 def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[str, Any]:

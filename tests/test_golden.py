@@ -13,7 +13,7 @@ import pytest
 import xxhash
 
 from mmreplay import Field, Prioritized, ReplayBuffer, Window
-from mmreplay.schema import flatten
+from mmreplay.schema.field import flatten
 from mmreplay.store.meta import FORMAT
 
 from .helpers import assert_same, finish, start

@@ -21,11 +21,11 @@ HANDED_OUT = {  # users do not construct these
     *("Draw", "Steps", "Selector", "View", "Columns", "Prefetcher", "FieldStats"),
 }
 LAYERS = [
-    "errors schema values packing batch optional progress threads seeds prefetch paths",
+    "errors _util schema batch",
     "store",
     "sampling",
     "attrs writer buffer prioritized mix",
-    "ordered output",
+    "bulk",
     "analysis classic",
     "datasets integrations",
     "cli",

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
-from ..optional import require
-from ..schema import Array, Field, flatten
+from ..schema.field import Array, Field, flatten
 
 _SMALLEST_SIDE = 7
 _MOST_FRAMES = 1500

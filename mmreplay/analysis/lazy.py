@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..buffer import Names, ReplayBuffer
+from ..bulk.blocks import row_bytes
 from ..errors import NotLiveError
-from ..optional import require
-from ..ordered import row_bytes
-from ..schema import Array, Field, flatten, select
+from ..schema.field import Array, Field, flatten, select
 
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 20

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..buffer import ReplayBuffer
+from ..bulk.blocks import BLOCK_BYTES, in_order
 from ..errors import DamageError, NotLiveError
-from ..optional import require
-from ..ordered import BLOCK_BYTES, in_order
-from ..schema import Array
+from ..schema.field import Array
 from . import frames
 from .stats import FieldStats
 from .summary import describe, encoding, form, headline, html_table, printable, size

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._util.progress import bar
+from .._util.threads import THREADS, threaded_map
 from ..buffer import Names, ReplayBuffer
+from ..bulk.blocks import in_order
 from ..errors import SchemaError
-from ..ordered import in_order
-from ..progress import bar
-from ..schema import Array, select
-from ..threads import THREADS, threaded_map
+from ..schema.field import Array, select
 
 _FIRST_IDS = 10
 _BLOCK_BYTES = 24 << 20

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..buffer import ReplayBuffer
-from ..schema import BOOKKEEPING, Field
+from ..schema.field import BOOKKEEPING, Field
 
 
 def printable(text: object) -> str:

@@ -15,8 +15,8 @@ import numpy as np
 
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError, StoreNotFoundError
-from ..schema import Array, Field, whole_number
-from ..values import as_array
+from ..schema.field import Array, Field, whole_number
+from ..schema.values import as_array
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 NOTES = "classic"

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError
-from ..schema import MAX_AXES, Array, check_name
-from ..values import as_array
+from ..schema.field import MAX_AXES, Array, check_name
+from ..schema.values import as_array
 from . import _text
 
 TYPES = "classic/types"

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..buffer import ReplayBuffer
-from ..ordered import block_rows, row_bytes
-from ..schema import Array, Field, flatten, nest
+from ..bulk.blocks import block_rows, row_bytes
+from ..schema.field import Array, Field, flatten, nest
 from ._base import NOTES, Adapter, AnyPath
 from ._forms import Form, Misfit, Rows, columns, encode, fit, widen
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import DatasetError
-from ..schema import Array, whole_number
-from ..values import as_array
+from ..schema.field import Array, whole_number
+from ..schema.values import as_array
 from ._pickles import load_joblib, load_npy, load_pickle, reading
 
 TENSOR_FILES = {name: f"{name}_imitations.dat" for name in ("state", "action", "reward", "next_state", "mask")}

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..errors import DatasetError
-from ..optional import require
 
 _PLAIN = {
     "builtins": ("set", "frozenset", "list", "tuple", "dict", "complex", "bytes", "bytearray"),

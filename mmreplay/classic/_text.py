@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError
-from ..values import as_array
+from ..schema.values import as_array
 
 
 def dumps(name: str, value: Any) -> str:

@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from ..batch import Batch
 from ..errors import SchemaError
-from ..schema import Array, Field, nest, whole_number
+from ..schema.field import Array, Field, nest, whole_number
 from ._base import Adapter, AnyPath, global_rng, shaped
 
 _KEYS = {"s1_img": "obs/img", "s2_img": "next_obs/img", "a": "action", "r": "reward", "terminal": "terminated"}

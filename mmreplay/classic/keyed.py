@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from .._util.paths import local_text
 from ..errors import DatasetError, NotEnoughStepsError, SchemaError
-from ..paths import local_text
-from ..schema import Array, Field
+from ..schema.field import Array, Field
 from ._base import AnyPath, global_rng, is_checkpoint, numbers, shaped
 from ._forms import Form
 from ._loose import Loose

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..batch import Batch
 from ..errors import DatasetError, NotEnoughStepsError, NotLiveError, SchemaError
-from ..optional import require
-from ..schema import Field, whole_number
-from ..values import as_ids
+from ..schema.field import Field, whole_number
+from ..schema.values import as_ids
 from ._base import Adapter, AnyPath, shaped
 from ._old import OFFLINE_KEYS, read_offline
 

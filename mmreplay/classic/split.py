@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import DatasetError, SchemaError
-from ..schema import Array, whole_number
+from ..schema.field import Array, whole_number
 from ._base import AnyPath, global_rng, is_checkpoint, numbers, shaped
 from ._loose import Loose, chunk
 from ._old import read_split

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..errors import DatasetError, SchemaError
-from ..optional import require
-from ..schema import Field, whole_number
+from ..schema.field import Field, whole_number
 from ._base import Adapter, AnyPath, global_rng, is_checkpoint, shaped
 from ._old import TENSOR_FILES, read_tensor
 

@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis import copying, frames
+from ..analysis import frames
 from ..analysis.report import report as make_report
 from ..analysis.summary import describe, encoding, form, headline, printable, size
 from ..buffer import ReplayBuffer
+from ..bulk import copying
+from ..bulk.output import new_file
 from ..datasets.load import import_dataset
 from ..datasets.save import export_dataset
 from ..errors import DamageError, NotEnoughStepsError, StoreExistsError
-from ..output import new_file
-from ..schema import Array, Field
+from ..schema.field import Array, Field
 from ..store.opening import is_store
 from .printing import print_json, table
 

@@ -16,7 +16,7 @@ from ..analysis.summary import printable
 from ..datasets.load import READERS
 from ..datasets.save import WRITERS
 from ..errors import DamageError, ReplayError
-from ..schema import CODECS
+from ..schema.field import CODECS
 from . import commands
 
 _OPTIONS = "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split"

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ..bulk.blocks import Block, block_rows
 from ..classic import _forms, _old
 from ..classic._pickles import holds_one_object
 from ..errors import DatasetError, SchemaError
-from ..ordered import Block, block_rows
-from ..schema import Array
-from ..values import as_array
+from ..schema.field import Array
+from ..schema.values import as_array
+from .arrays import field_names, tidy
 from .source import Options, Source, natural
-from .table import field_names, tidy
 
 _SPLIT = re.compile(r"(.*)_(?:0|[1-9]\d*)\.(.+)")
 _HEAD = 1 << 14

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..errors import DatasetError
 from . import hdf5
+from .arrays import field_names, read_table
 from .export import Export
 from .source import MARKER, Marker, Options, Source, starts_with
-from .table import field_names, read_table
 
 _NAMES = {
     "obs": "observations",

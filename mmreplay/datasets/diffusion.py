@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ..bulk.blocks import block_rows, row_bytes
 from ..errors import DatasetError
-from ..ordered import block_rows, row_bytes
-from ..schema import Array
+from ..schema.field import Array
+from .arrays import read_table
 from .export import Export
 from .source import MARKER, Column, Marker, Options, Source, starts_with
-from .table import read_table
 
 _ENDS = "meta/episode_ends/"
 _CHUNK = re.compile(r"(c[./])?\d+([./]\d+)*")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..ordered import Block
-from ..schema import Array
+from ..schema.field import Array
+from .arrays import read_table
 from .npz import stream
 from .source import Column, Options, Source
-from .table import read_table
 
 _FILE = re.compile(r"(\$store\$_.+|add_count|invalid_range)_ckpt\.(\d+)\.gz")
 _NEEDED = ("$store$_observation", "$store$_action", "$store$_reward", "$store$_terminal", "add_count")

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from .._util.progress import Advance
 from ..buffer import ReplayBuffer
+from ..bulk.blocks import Block, by_episode
 from ..errors import DatasetError
-from ..ordered import Block, by_episode
-from ..progress import Advance
-from ..schema import Array
+from ..schema.field import Array
 from .source import Marker
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..errors import DatasetError
-from ..optional import require
-from ..schema import Array
+from ..schema.field import Array
 from .source import Column
 
 MAGIC = b"\x89HDF\r\n\x1a\n"

@@ -9,16 +9,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._util.paths import AnyPath, local_text
+from .._util.progress import bar
 from ..buffer import ReplayBuffer
+from ..bulk.blocks import Block
+from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
-from ..ordered import Block
-from ..output import new_store
-from ..paths import AnyPath, local_text
-from ..progress import bar
-from ..schema import nest, whole_number
+from ..schema.field import nest, whole_number
 from . import classic, d4rl, diffusion, dqn, minari, npz, parquet
+from .arrays import FLAGS
 from .source import Options, Source, check_text
-from .table import FLAGS
 
 READERS = {
     "minari": minari,

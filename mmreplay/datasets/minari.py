@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from .._util.optional import require
+from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..optional import require
-from ..ordered import Block
-from ..schema import Array
+from ..schema.field import Array
 from . import hdf5
+from .arrays import FLAGS, as_flag, read_table
 from .parquet import to_numpy
 from .source import MARKER, Column, Marker, Options, Source, natural
-from .table import FLAGS, as_flag, read_table
 
 NAMES = {
     "obs": "observations",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DatasetError
-from ..schema import Array, nest
+from ..schema.field import Array, nest
 from . import hdf5
 from .export import Export
 from .minari import NAMES, NOTES

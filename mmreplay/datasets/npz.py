@@ -10,12 +10,12 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..ordered import Block
-from ..schema import Array
+from ..schema.field import Array
+from .arrays import read_table
 from .export import Export
 from .source import MARKER, Column, Marker, Options, Source, check_text, natural, starts_with
-from .table import read_table
 
 _STOPS = "episode_ends"
 _MARKER = f"__{MARKER}__"

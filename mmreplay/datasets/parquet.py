@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from .._util.optional import require
+from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..optional import require
-from ..ordered import Block
-from ..schema import Array
+from ..schema.field import Array
+from .arrays import field_names
 from .export import Export
 from .source import MARKER, Marker, Options, Source, starts_with
-from .table import field_names
 
 _EPISODE = "episode_index"
 _LAST = "episode_end"

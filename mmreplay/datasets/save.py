@@ -3,11 +3,11 @@
 import warnings
 from pathlib import Path
 
+from .._util.paths import AnyPath
+from .._util.progress import bar
 from ..buffer import ReplayBuffer
+from ..bulk.output import new_file, outrunning
 from ..errors import ReplayWarning
-from ..output import new_file, outrunning
-from ..paths import AnyPath
-from ..progress import bar
 from . import d4rl, diffusion, minari_export, npz, parquet
 from .export import Export
 

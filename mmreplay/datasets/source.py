@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..ordered import Block
-from ..schema import Array, flatten
+from ..schema.field import Array, flatten
 
 MARKER = "mmreplay"
 

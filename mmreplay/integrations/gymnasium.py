@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
-from ..optional import require
-from ..schema import Field
-from ..values import conform
+from ..schema.field import Field
+from ..schema.values import conform
 
 if TYPE_CHECKING:
     import gymnasium

@@ -14,12 +14,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .. import optional
+from .._util import optional
+from .._util.paths import absolute
 from ..buffer import ReplayBuffer
 from ..errors import BusyError, DamageError, NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
-from ..paths import absolute
 from ..sampling.steps import Steps
-from ..schema import Array, Field, declare, spread, whole_number
+from ..schema.field import Array, Field, declare, spread, whole_number
 from ..writer import Writer
 
 optional.require("stable_baselines3", "sb3")

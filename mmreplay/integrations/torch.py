@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._util.optional import require
 from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..errors import NotEnoughStepsError
-from ..optional import require
 from ..sampling.epochs import Epochs
-from ..schema import nest, select, whole_number
+from ..schema.field import nest, select, whole_number
 
 if TYPE_CHECKING:
     import torch

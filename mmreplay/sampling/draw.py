@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from ..errors import NotEnoughStepsError
-from ..schema import Array
+from ..schema.field import Array
 from .steps import FEW_LINKS, Steps
 
 _ROUNDS = 12

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DamageError, NotLiveError, SchemaError
-from ..schema import Array
+from ..schema.field import Array
 from ..store.layout import EPISODE, LINKS, POSITION, Column
 from .steps import Steps
 

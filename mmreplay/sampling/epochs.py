@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..errors import NotEnoughStepsError
-from ..schema import Array, whole_number
+from ..schema.field import Array, whole_number
 from .draw import Draw
 
 _ROUNDS = 8

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..batch import Batch
 from ..errors import NotEnoughStepsError, SchemaError
-from ..schema import Array, flatten, nest
-from ..values import as_ids
+from ..schema.field import Array, flatten, nest
+from ..schema.values import as_ids
 from .draw import Draw, Selector, View, first_of_each, uniform
 from .steps import Steps
 

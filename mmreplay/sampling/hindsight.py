@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ..errors import SchemaError
-from ..schema import Array, nest, select
-from ..values import conform
+from ..schema.field import Array, nest, select
+from ..schema.values import conform
 from .steps import Steps
 
 GoalFunction = Callable[[Array, Array, dict[str, Any]], Any]

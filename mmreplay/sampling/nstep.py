@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError
-from ..schema import DEFAULT_ENDS, Array, select, whole_number
+from ..schema.field import DEFAULT_ENDS, Array, select, whole_number
 from .episodes import number_field
 from .steps import Steps
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import SchemaError
-from ..schema import Array, whole_number
+from ..schema.field import Array, whole_number
+from ..schema.values import as_ids
 from ..store.layout import EPISODE, LINKS
-from ..values import as_ids
 from .draw import Draw, has_sieve, identity, sift, uniform
 from .steps import Steps
 

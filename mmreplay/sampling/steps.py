@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import NotLiveError
-from ..schema import Array, select
+from ..schema.field import Array, select
+from ..schema.values import as_ids
 from ..store.layout import EPISODE, INT64, LINKS, NEXT, POSITION, PREV
 from ..store.reader import Reader
-from ..values import as_ids
 
 _FEW_HOPS = 4
 FEW_LINKS = 1 << 18

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..schema import Array
+from ..schema.field import Array
 from ..store.layout import PRIORITY
 from .steps import Steps
 from .window import Window

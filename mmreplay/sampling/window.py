@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..schema import Array, whole_number
+from ..schema.field import Array, whole_number
 from ..store.layout import LINKS, POSITION, PREV
 from .steps import FEW_LINKS, Steps
 

@@ -9,17 +9,17 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ..errors import DamageError
-from ..schema import Array
+from ..schema.field import Array
 from . import tail
 from .commit import raise_if_failed
-from .encode import Cuts, Encoder
-from .folder import Folder
-from .head import Head
+from .encodings.encoder import Cuts, Encoder
 from .layout import LINKS, NEXT, PREV, PRIORITY, Column, Layout, runs
-from .live import COMMITTED, INTENT, NOTICE, STOP, Live, random_word
 from .locks import AppendLock
 from .meta import Meta
+from .open_chunk import Head
+from .page import COMMITTED, INTENT, NOTICE, STOP, Live, random_word
 from .stream import Stream
+from .system.folder import Folder
 
 _pack_links = struct.Struct("<3q").pack
 _pack_word = struct.Struct("<q").pack

@@ -9,17 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import SyncError
-from ..schema import Array
+from ..schema.field import Array
 from . import meta as metafile
 from . import reserve, zarr_json
-from .check import extents
-from .folder import CONTROL, Folder
+from .checksums import extents
+from .encodings.raw import open_chunk, read_range
 from .layout import LINKS, NEXT, PREV, PRIORITY, Column, Layout, runs
-from .live import COMMITTED, COMMITTED_AT, EPOCH, FAILED, LIVE, NOTICE, OPENS, STOP, SWEPT, TRACKED, Live, random_word
-from .maps import sync_range
 from .meta import Meta
+from .page import COMMITTED, COMMITTED_AT, EPOCH, FAILED, LIVE, NOTICE, OPENS, STOP, SWEPT, TRACKED, Live, random_word
 from .presence import writers
-from .raw import open_chunk, read_range
+from .system.folder import CONTROL, Folder
+from .system.maps import sync_range
 
 
 def commit(

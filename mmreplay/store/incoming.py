@@ -9,12 +9,12 @@ import contextlib
 from collections.abc import Iterator
 
 from ..errors import DamageError
-from ..schema import BOOKKEEPING
+from ..schema.field import BOOKKEEPING
 from . import meta as metafile
 from . import zarr_json
-from .folder import CONTROL, Folder, control
 from .layout import Layout
-from .live import random_word
+from .page import random_word
+from .system.folder import CONTROL, Folder, control
 
 INCOMING = control("incoming")
 _STAGING = "staging"

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import Damage, DamageError, SchemaError
-from ..schema import BOOKKEEPING, DEFAULT_ENDS, Field
-from .folder import Folder
+from ..schema.field import BOOKKEEPING, DEFAULT_ENDS, Field
 from .meta import Meta, check_ends
+from .system.folder import Folder
 
 LINKS = f"{BOOKKEEPING}/links"
 CHECK = f"{BOOKKEEPING}/check"

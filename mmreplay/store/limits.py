@@ -6,10 +6,10 @@ import unicodedata
 from collections import defaultdict
 
 from ..errors import SchemaError
-from .folder import Folder, control
 from .layout import Layout
 from .meta import SCRATCH
 from .reserve import using_reserve
+from .system.folder import Folder, control
 
 _PROBE = control("probe")
 _HIGH_CHUNK = 10**6

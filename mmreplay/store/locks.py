@@ -17,11 +17,11 @@ from time import monotonic
 from typing import ClassVar, TypeVar
 
 from ..errors import BusyError, ClosedError
-from .flocks import LockFile, needing_flock
-from .folder import CONTROL, Folder, control
-from .live import BUSY, ORDERED, SOLE, Live
+from .page import BUSY, ORDERED, SOLE, Live
 from .presence import peers
 from .reserve import using_reserve
+from .system.flocks import LockFile, needing_flock
+from .system.folder import CONTROL, Folder, control
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class CommitLock:
     def __init__(self, root: Folder) -> None:
         # Slow to import, and readers never need it. `FileLock` will not do: it goes by path, and where there is no
         # `flock` it turns into a lock that outlives a kill.
-        from .fork_turns import lock_descriptor
+        from .system.fork_turns import lock_descriptor
 
         self._root, self._key, self._lock_descriptor = root, str(root.identity), lock_descriptor
 

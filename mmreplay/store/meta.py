@@ -9,8 +9,8 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest
 
 from ..errors import DamageError, FormatVersionError, SchemaError
-from ..schema import BOOKKEEPING, Field, check_name, declare, whole_number
-from .folder import CONTROL, Folder, control
+from ..schema.field import BOOKKEEPING, Field, check_name, declare, whole_number
+from .system.folder import CONTROL, Folder, control
 
 FORMAT = 1
 MAX_SPLIT = 1 << 31

@@ -5,13 +5,13 @@ import secrets
 from dataclasses import replace
 
 from ..errors import DamageError, NotAStoreError, SchemaError
-from ..schema import BOOKKEEPING, Field, declare, spread
-from . import files
+from ..schema.field import BOOKKEEPING, Field, declare, spread
 from . import meta as metafile
-from .folder import CONTROL, Folder
 from .incoming import INCOMING
-from .live import Live
 from .meta import META, Meta
+from .page import Live
+from .system import files
+from .system.folder import CONTROL, Folder
 
 
 def is_store(path: str) -> bool:

@@ -19,12 +19,12 @@ from typing import NamedTuple
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from ..errors import BusyError
-from ..schema import BOOKKEEPING
-from .files import GONE, NO_ROOM
-from .flocks import LockFile
-from .folder import CONTROL, Folder, control
-from .live import random_word
+from ..schema.field import BOOKKEEPING
 from .meta import META
+from .page import random_word
+from .system.files import GONE, NO_ROOM
+from .system.flocks import LockFile
+from .system.folder import CONTROL, Folder, control
 
 BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 5.0

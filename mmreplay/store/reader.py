@@ -10,18 +10,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..errors import BusyError, ClosedError, Damage, DamageError, StoreNotFoundError
-from ..schema import Array, Field
-from . import check, tail, torn
+from ..schema.field import Array, Field
+from . import checksums as check
 from . import meta as metafile
-from .folder import Folder
+from . import tail, torn
 from .incoming import current
 from .layout import Layout
-from .live import EPOCH, HOME, INTENT, LIVE, ORDERED, STOP, Live, only_reopened
 from .locks import order_after_appends
 from .meta import META, Meta
 from .opening import is_store
+from .page import EPOCH, HOME, INTENT, LIVE, ORDERED, STOP, Live, only_reopened
 from .presence import home, peers, writers
-from .table import Table
+from .rows import Table
+from .system.folder import Folder
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ from ..errors import DamageError
 from . import linked, tail, torn, unshare
 from . import meta as metafile
 from .commit import commit
-from .folder import Folder
 from .incoming import current, discard_staging, install
 from .layout import Layout
-from .live import BUSY, EPOCH, FAILED, HOME, INTENT, OPENS, RECOVERING, SOLE, STOP, SWEPT, UPDATES, Live, random_word
 from .meta import Meta
+from .page import BUSY, EPOCH, FAILED, HOME, INTENT, OPENS, RECOVERING, SOLE, STOP, SWEPT, UPDATES, Live, random_word
 from .presence import Peer, home
 from .reserve import using_reserve
+from .system.folder import Folder
 
 
 def recover(root: Folder, dead: list[Peer]) -> tuple[Live, Meta]:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..errors import SyncError
-from .files import NO_ROOM
-from .folder import Folder, control
 from .meta import Meta
+from .system.files import NO_ROOM
+from .system.folder import Folder, control
 
 T = TypeVar("T")
 

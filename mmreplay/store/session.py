@@ -6,20 +6,20 @@ import time
 from collections.abc import Callable, Mapping
 
 from ..errors import BusyError, NotLiveError, StoreNotFoundError
-from ..schema import Array, Field
+from ..schema.field import Array, Field
 from . import limits, tail
 from . import meta as metafile
 from .append import Appender
 from .commit import commit, raise_if_failed
-from .folder import Folder
 from .layout import PRIORITY, Layout, fix
-from .live import BUSY, COMMITTED, COMMITTED_AT, EPOCH, FAILED, LIVE, OPENS, SOLE, STOP, SWEPT, TRACKED, Live
 from .locks import APPEND_LOCK, AppendLock, CommitLock
 from .meta import META, Meta
+from .page import BUSY, COMMITTED, COMMITTED_AT, EPOCH, FAILED, LIVE, OPENS, SOLE, STOP, SWEPT, TRACKED, Live
 from .presence import Peer, Presence, locks_deleted
 from .recover import recover
 from .reserve import using_reserve
-from .table import Table
+from .rows import Table
+from .system.folder import Folder
 
 COMMIT_SECONDS = 2.0
 CHECK_SECONDS = 0.25

@@ -4,17 +4,18 @@ import os
 from dataclasses import replace
 
 from ..errors import BusyError, StoreExistsError, StoreNotFoundError
-from ..schema import BOOKKEEPING
-from . import files, opening, staging
+from ..schema.field import BOOKKEEPING
 from . import meta as metafile
-from .folder import CONTROL, Folder
+from . import opening, staging
 from .incoming import current, replacing
 from .locks import CommitLock
 from .presence import Presence, writers
 from .reader import Reader
 from .recover import recover
-from .scratch import scratch_beside
 from .session import Session
+from .system import files
+from .system.folder import CONTROL, Folder
+from .system.scratch import scratch_beside
 
 
 def take(root: Folder, session: Session | None, path: str, *, overwrite: bool, verify: bool) -> None:

@@ -9,16 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import DamageError
-from . import check, limits, tail, zarr_json
+from . import checksums as check
+from . import limits, tail, zarr_json
 from . import meta as metafile
-from .files import File
-from .folder import Folder
+from .encodings.indexed import end_of_rows, trim_shard
+from .encodings.raw import open_chunk, read_range
 from .layout import CHECK, Column, Layout, runs
-from .live import HOME, STOP, Live
 from .meta import Meta
+from .page import HOME, STOP, Live
 from .presence import home
-from .raw import open_chunk, read_range
-from .shard import end_of_rows, trim_shard
+from .system.files import File
+from .system.folder import Folder
 
 
 def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: Folder | None) -> list[range]:

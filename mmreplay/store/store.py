@@ -11,15 +11,15 @@ from typing import ClassVar
 from ..errors import BusyError, ClosedError, ReadOnlyError, StoreExistsError, StoreNotFoundError
 from . import meta as metafile
 from . import opening, snapshot
-from .folder import Folder
+from .encodings.raw import Sink
 from .incoming import current, replacing
 from .locks import AppendLock, CommitLock
-from .maps import Region
 from .meta import Meta
 from .presence import writers
-from .raw import Sink
 from .reader import Reader
 from .session import COMMIT_SECONDS, Session
+from .system.folder import Folder
+from .system.maps import Region
 
 MODES = ("a", "r", "r+", "x")
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..schema import Array
+from ..schema.field import Array
+from .encodings.pool import Frame
 from .layout import EPISODE, POSITION, PREV
-from .pool import Frame
 
 
 class Stream:

@@ -5,12 +5,12 @@ import os
 import numpy as np
 
 from ..errors import DamageError
-from ..schema import Array
-from .check import extents, lost_links, scan
+from ..schema.field import Array
+from .checksums import extents, lost_links, scan
+from .encodings.indexed import trim_shard
+from .encodings.pool import end_before
+from .encodings.raw import as_bytes, open_chunk, read_range
 from .layout import CHECK, NEXT, PRIORITY, Layout, runs
-from .pool import end_before
-from .raw import as_bytes, open_chunk, read_range
-from .shard import trim_shard
 
 _CHOSEN_ZERO = np.float32(-0.0).view(np.uint32)
 

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..errors import Damage, DamageError
-from . import check
+from . import checksums as check
+from .encodings.pool import end_after
+from .encodings.raw import open_chunk, read_range
 from .layout import CHECK, Column, Layout
 from .meta import Meta
-from .pool import end_after
 from .presence import Peer
-from .raw import open_chunk, read_range
 
 
 def require_whole(layout: Layout, meta: Meta, stop: int, dead: list[Peer], at_home: bool) -> None:

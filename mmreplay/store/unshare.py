@@ -9,12 +9,12 @@ import contextlib
 import os
 
 from ..errors import DamageError
-from .check import extents
-from .folder import Folder
+from .checksums import extents
 from .layout import Layout, runs
-from .live import EPOCH, LIVE, SIZE, random_word
 from .locks import APPEND_LOCK
+from .page import EPOCH, LIVE, SIZE, random_word
 from .reserve import RESERVE
+from .system.folder import Folder
 
 
 def _is_shared(root: Folder, name: str) -> bool:

@@ -6,10 +6,10 @@ It is spelled out here, and not asked of zarr-python, so that the format does no
 import json
 from typing import Any
 
-from ..schema import BOOKKEEPING
-from .folder import CONTROL, Folder
+from ..schema.field import BOOKKEEPING
 from .layout import INT64, Column, Layout
 from .meta import SCRATCH, Meta
+from .system.folder import CONTROL, Folder
 
 RESERVED_ATTRS = ("start", "stop")
 

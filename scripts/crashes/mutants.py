@@ -11,11 +11,14 @@ import pytest
 
 from mmreplay.errors import ReplayError
 from mmreplay.sampling.steps import Steps
-from mmreplay.store import check, commit, head, locks, meta, presence, raw, staging, torn, unshare
-from mmreplay.store.folder import Folder
-from mmreplay.store.live import Live
+from mmreplay.store import checksums as check
+from mmreplay.store import commit, locks, meta, presence, staging, torn, unshare
+from mmreplay.store import open_chunk as head
+from mmreplay.store.encodings import raw
+from mmreplay.store.page import Live
 from mmreplay.store.reader import Reader
 from mmreplay.store.session import Session
+from mmreplay.store.system.folder import Folder
 
 from . import callers, faults, machines, meddling
 

@@ -12,9 +12,9 @@ import joblib
 import numpy as np
 
 from mmreplay import Field, ReplayBuffer, export_dataset
-from mmreplay.optional import require
+from mmreplay._util.optional import require
 from mmreplay.store import meta
-from mmreplay.store.folder import Folder
+from mmreplay.store.system.folder import Folder
 
 SCHEMA = {
     "zstd": Field(codec="zstd"),

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import Field, Prioritized, ReplayBuffer, Window, ordered
+from mmreplay import Field, Prioritized, ReplayBuffer, Window
 from mmreplay.analysis import lazy, stats
+from mmreplay.bulk import blocks as ordered
 from mmreplay.errors import NotLiveError, SchemaError, StoreExistsError
-from mmreplay.schema import flatten
+from mmreplay.schema.field import flatten
 
 from ..helpers import SCHEMAS, assert_same, assert_whole, chunk_file, contents, create, flip, numbers, steps
 from ..sampling.history import History

@@ -5,7 +5,8 @@ import minari
 import numpy as np
 import pytest
 
-from mmreplay import ReplayBuffer, export_dataset, import_dataset, ordered
+from mmreplay import ReplayBuffer, export_dataset, import_dataset
+from mmreplay.bulk import blocks as ordered
 from mmreplay.datasets import npz
 from mmreplay.errors import DatasetError
 

@@ -14,7 +14,8 @@ import zarr
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from mmreplay import Field, ReplayBuffer, import_dataset, ordered
+from mmreplay import Field, ReplayBuffer, import_dataset
+from mmreplay.bulk import blocks as ordered
 from mmreplay.errors import DatasetError, StoreExistsError
 
 from ..helpers import assert_same, contents, start

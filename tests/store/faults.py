@@ -9,7 +9,7 @@ import sys
 import threading
 
 from mmreplay.store.append import Appender
-from mmreplay.store.head import Head
+from mmreplay.store.open_chunk import Head
 
 from ..helpers import start
 

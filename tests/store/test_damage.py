@@ -8,7 +8,7 @@ import pytest
 from mmreplay import Field, ReplayBuffer
 from mmreplay.errors import DamageError, SchemaError
 from mmreplay.store import meta
-from mmreplay.store.folder import Folder
+from mmreplay.store.system.folder import Folder
 
 from ..helpers import assert_whole, chunk_file, create, flip, steps
 

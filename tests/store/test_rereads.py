@@ -13,9 +13,9 @@ import pytest
 from mmreplay import Epochs, Hindsight, Mix, NStep, Prioritized, ReplayBuffer, Window, errors
 from mmreplay.sampling.tree import Tree
 from mmreplay.store import locks, reader
-from mmreplay.store.flocks import LockFile
-from mmreplay.store.live import Live
-from mmreplay.store.table import Table
+from mmreplay.store.page import Live
+from mmreplay.store.rows import Table
+from mmreplay.store.system.flocks import LockFile
 
 from ..helpers import assert_whole, create, finish, in_child, numbers, python, start, steps, until
 from .faults import AtLine, each_point, strike

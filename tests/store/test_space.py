@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mmreplay import Prioritized, ReplayBuffer
-from mmreplay.store import filesystem, maps
+from mmreplay.store.system import filesystem, maps
 
 from ..helpers import assert_whole, create, finish, numbers, python, start, steps, until
 from ..mounts import disk, fill

@@ -7,10 +7,10 @@ import xarray
 import zarr
 
 from mmreplay import ReplayBuffer
-from mmreplay.schema import flatten
+from mmreplay.schema.field import flatten
 
 from ..helpers import create, steps
-from ..test_values import DTYPES
+from ..schema.test_values import DTYPES
 
 
 def through_tensorstore(folder, index):

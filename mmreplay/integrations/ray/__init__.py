@@ -1,6 +1,6 @@
 """One replay buffer over the disks of a Ray cluster."""
 
-from ...optional import require
+from ..._util.optional import require
 
 require("ray", "ray")
 

@@ -13,16 +13,16 @@ import numpy as np
 import numpy.typing as npt
 import ray
 
+from ..._util.paths import local_text
+from ..._util.prefetch import Prefetcher
 from ...batch import Batch
 from ...buffer import Names, wait_for
 from ...errors import ClosedError, NotLiveError, ReplayError
-from ...paths import local_text
-from ...prefetch import Prefetcher
 from ...prioritized import Prioritized
 from ...sampling.draw import View
 from ...sampling.gather import frozen, require_protocols
-from ...schema import Array, Field, declare, end_names, flatten, nest, whole_number
-from ...values import as_ids, conform_update, without_padding
+from ...schema.field import Array, Field, declare, end_names, flatten, nest, whole_number
+from ...schema.values import as_ids, conform_update, without_padding
 from ...writer import merged
 from .calls import Cluster, on_node, this_node
 from .disks import Family

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...ordered import row_bytes
-from ...schema import Array
-from ...store.live import random_word
+from ...bulk.blocks import row_bytes
+from ...schema.field import Array
 from ...store.meta import Meta
+from ...store.page import random_word
 from .calls import Away, Cluster, answer
 from .shard import Parcel
 

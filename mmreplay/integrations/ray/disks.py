@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from ...buffer import ReplayBuffer
 from ...errors import NotAStoreError, StoreNotFoundError
-from ...store import files
 from ...store.meta import Meta
+from ...store.system import files
 
 NOTE = "shard"
 _MANIFEST = "shards.json"

@@ -6,8 +6,8 @@ import struct
 import time
 
 from ...errors import BusyError
-from ...store.files import File
 from ...store.presence import host
+from ...store.system.files import File
 
 _SLOT = struct.Struct("<4q")  # a writer or 0; its count; and, of an append under way, the store's stop and the length
 _WAIT_SECONDS = 10

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from ...errors import NotAStoreError, ReplayError, SchemaError, StoreExistsError, StoreNotFoundError
-from ...schema import Field
+from ...schema.field import Field
 from ...store.layout import fix
 from ...store.meta import Meta
 from ...store.opening import agree

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...batch import Batch
 from ...errors import NotEnoughStepsError
-from ...schema import Array, nest
+from ...schema.field import Array, nest
 from .calls import Cluster
 from .shard import Answer, Query, Rows
 

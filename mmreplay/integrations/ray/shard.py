@@ -14,7 +14,7 @@ from ...prioritized import Prioritized
 from ...sampling.draw import View
 from ...sampling.steps import Steps
 from ...sampling.tree import mass_of
-from ...schema import Array, flatten, nest
+from ...schema.field import Array, flatten, nest
 from ...store.meta import Meta
 from ...writer import VectorWriter
 from . import disks

@@ -15,10 +15,10 @@ import numpy.typing as npt
 import ray
 
 from ...errors import ClosedError, ReplayError
-from ...packing import Packer, packer
-from ...schema import Array, Field, flatten, whole_number
+from ...schema.field import Array, Field, flatten, whole_number
+from ...schema.packing import Packer, packer
+from ...schema.values import check_names, conform, count_steps, encode_text, infer
 from ...store.meta import Meta
-from ...values import check_names, conform, count_steps, encode_text, infer
 from ...writer import ended_by, merged, pick_envs, pick_steps
 from .calls import Away, Cluster, ShardWarning, this_node
 from .channel import Channel

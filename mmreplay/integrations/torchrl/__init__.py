@@ -1,6 +1,6 @@
 """A storage and a writer for TorchRL's replay buffers."""
 
-from ...optional import require
+from ..._util.optional import require
 
 require("torchrl", "torchrl")
 

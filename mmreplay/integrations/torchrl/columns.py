@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import torch
 from tensordict import TensorDict
 
-from ...schema import Array, flatten, nest
+from ...schema.field import Array, flatten, nest
 from .convert import Key, as_tree, is_key, name_of
 
 if TYPE_CHECKING:

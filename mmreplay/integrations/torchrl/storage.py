@@ -15,7 +15,7 @@ from tensordict import TensorDict, is_tensor_collection
 from torchrl import data as rl  # type: ignore[import-untyped]
 
 from ...buffer import ReplayBuffer
-from ...schema import Array, flatten, nest, whole_number
+from ...schema.field import Array, flatten, nest, whole_number
 from .columns import Columns
 from .convert import Key, as_tensor, as_tree, name_of, same
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torchrl import data as rl  # type: ignore[import-untyped]
 
-from ...schema import Array, nest
+from ...schema.field import Array, nest
 from ...writer import Writer
 from .convert import as_steps
 from .storage import DiskStorage

@@ -5,7 +5,7 @@ from mmreplay import ReplayBuffer
 from mmreplay.errors import BusyError
 from mmreplay.integrations.ray import ShardUnavailableError, disks, journal
 from mmreplay.integrations.ray.shard import Parcel, Shard
-from mmreplay.schema import flatten
+from mmreplay.schema.field import flatten
 from mmreplay.store.meta import Meta
 
 from ...helpers import numbers, steps

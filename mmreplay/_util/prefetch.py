@@ -1,0 +1,95 @@
+"""An iterator that works ahead on a thread."""
+
+import collections
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+from ..schema.field import whole_number
+
+T = TypeVar("T")
+
+
+class _Line(Generic[T]):
+    """What the thread and the iterator share. The thread does not hold the iterator, so dropping that stops it."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.ready: collections.deque[T] = collections.deque()
+        self.error: BaseException | None = None
+        self.done = False
+
+    def fill(self, make: Callable[[], T], count: int | None, depth: int) -> None:
+        made = 0
+        try:
+            while made != count:
+                with self.changed:
+                    self.changed.wait_for(lambda: self.done or len(self.ready) < depth)
+                    if self.done:
+                        return
+                item, made = make(), made + 1
+                with self.changed:
+                    self.ready.append(item)
+                    self.changed.notify_all()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        with self.changed:
+            self.done = True
+            self.changed.notify_all()
+
+
+class Prefetcher(Iterator[T]):
+    """Calls `make` `count` times, or without end, on a thread that keeps up to `prefetch` results ready.
+
+    An error in `make` is raised by `next`, after the results before it. `close`, the end of a `with` block, or dropping
+    the iterator stops the thread.
+    """
+
+    def __init__(self, make: Callable[[], T], *, count: int | None = None, prefetch: int = 2) -> None:
+        arguments = (
+            make,
+            None if count is None else whole_number(count, "count", 0),
+            whole_number(prefetch, "prefetch"),
+        )
+        self._line: _Line[T] = _Line()
+        self._thread = threading.Thread(target=self._line.fill, args=arguments, name="mmreplay-prefetch", daemon=True)
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._line.stop)
+
+    def __next__(self) -> T:
+        line = self._line
+        if not (line.done or self._thread.is_alive() or line.done):
+            raise RuntimeError("the prefetching thread did not survive a fork: make the iterator in the child")
+        with line.changed:
+            line.changed.wait_for(lambda: line.ready or line.done)
+            if line.ready:
+                line.changed.notify_all()
+                return line.ready.popleft()
+            error, line.error = line.error, None
+        raise error or StopIteration
+
+    def close(self) -> None:
+        self._stop()
+        self._thread.join()
+        self._line.ready.clear()
+        self._line.error = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def batches(
+    sample: Callable[..., T], size: int, count: int | None, prefetch: int, options: dict[str, Any]
+) -> Prefetcher[T]:
+    if options.get("out") is not None:
+        raise ValueError("got out=, which the prefetching thread would fill while the caller reads it")
+    return Prefetcher(functools.partial(sample, size, **options), count=count, prefetch=prefetch)

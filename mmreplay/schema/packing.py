@@ -1,0 +1,94 @@
+"""From one step to the bytes of its rows, as quickly as Python can. It must agree with `values.conform`."""
+
+import functools
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import SchemaError
+from .field import Field, flatten
+from .values import check_names, conform, encode_text
+
+Packer = Callable[[Mapping[str, Any]], tuple[list[bytes], bool]]
+"""Takes a step. Returns a row for each field, and whether the step ends its episode."""
+
+_ARRAY = (
+    "v.tobytes() if type(v := step[name{0}]) is ndarray and v.dtype is dtype{0} and v.shape == shape{0} else row{0}(v)"
+)
+_NUMBER = "cuts{0}[kind](v) if (kind := type(v := step[name{0}])) in cuts{0} else row{0}(v)"
+_PACK = """
+def pack(given):
+    try:
+        step = {leaves}
+        if len(step) != {count}:
+            raise KeyError
+        rows = [{rows}]
+    except caught:
+        rows = None
+    rows = rows or pack_leaves(schema, flatten(given))  # the long way accepts the rest, or says what is wrong
+    return rows, {ended}
+"""
+_CAUGHT = (LookupError, TypeError, AttributeError, OverflowError, RecursionError, SchemaError, struct.error)
+
+
+def packer(schema: Mapping[str, Field], ends: Sequence[str]) -> Packer:
+    """Written out for the schema, as `dataclasses` writes methods: a loop over the fields takes half as long again.
+
+    Only numbers go into the source. Names reach it as variables.
+    """
+    known: dict[str, Any] = {"schema": schema, "ndarray": np.ndarray, "caught": _CAUGHT}
+    known.update(pack_leaves=pack_leaves, flatten=flatten, leaves=_leaves)
+    rows, ended = [], []
+    for at, (name, field) in enumerate(schema.items()):
+        parts: dict[str, Any] = {"name": name, "dtype": None if field.text else field.dtype, "shape": field.shape}
+        parts.update(cuts=_short_cuts(field), row=functools.partial(_row, name, field))
+        known.update({f"{part}{at}": value for part, value in parts.items()})
+        rows.append((_NUMBER if parts["cuts"] else _ARRAY).format(at))
+        if name in ends:
+            known[f"false{at}"] = {np.array(zero).astype(field.dtype).tobytes() for zero in (0.0, -0.0)}
+            ended.append(f"rows[{at}] not in false{at}")
+    # A dict's subclass may make up a value for a key that it lacks, as `defaultdict` does.
+    nested = any("/" in name for name in schema)
+    leaves = "leaves(given, '', {})" if nested else "given if type(given) is dict else dict(given.items())"
+    exec(_PACK.format(leaves=leaves, count=len(rows), rows=", ".join(rows), ended=" or ".join(ended) or False), known)
+    pack: Packer = known.pop("pack")
+    return pack
+
+
+def pack_leaves(schema: Mapping[str, Field], leaves: Mapping[str, Any]) -> list[bytes]:
+    check_names(leaves, schema)
+    return [_row(name, field, leaves[name]) for name, field in schema.items()]
+
+
+def _row(name: str, field: Field, value: Any) -> bytes:
+    row = conform(name, field, value)
+    return encode_text(name, row) if field.text else row.tobytes()
+
+
+def _leaves(step: Mapping[str, Any], prefix: str, leaves: dict[str, Any]) -> dict[str, Any]:
+    """`flatten` for names that are about to be matched with checked ones."""
+    for key, value in step.items():
+        if "/" in key:
+            raise KeyError(key)
+        if isinstance(value, dict) and value:
+            _leaves(value, f"{prefix}{key}/", leaves)
+        else:
+            leaves[prefix + key] = value
+    return leaves
+
+
+def _short_cuts(field: Field) -> dict[type, Callable[[Any], bytes]]:
+    """For each scalar type, a function that packs it as `conform` would, or raises."""
+    assert field.dtype is not None
+    if field.shape not in ((), (1,)) or field.dtype.kind not in "biuf":
+        return {}
+    dtype = field.dtype
+    if dtype.kind == "b":
+        flags = {False: b"\0", True: b"\1"}
+        return dict.fromkeys((bool, np.bool_, int, float), flags.__getitem__)
+    # "<" makes struct raise on overflow, where the native mode would store infinity.
+    code = {"l": "q", "L": "Q"}.get(dtype.char, dtype.char) if dtype.itemsize == 8 else dtype.char
+    types = (float, np.float64, int, bool) if dtype.kind == "f" else (int, bool, np.int64, np.int32)
+    return {dtype.type: lambda value: bytes(value.data), **dict.fromkeys(types, struct.Struct(f"<{code}").pack)}

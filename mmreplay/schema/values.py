@@ -1,0 +1,179 @@
+"""From what a caller passes to exact arrays and bytes. Whatever would change a value is refused here."""
+
+import struct
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import SchemaError
+from .field import TEXT, Array, Field, spread
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` as numpy sees it, but with text as an object array: numpy's own strings drop trailing NULs."""
+    try:
+        if hasattr(value, "detach"):  # a torch tensor
+            value = value.detach().cpu()
+            if str(value.dtype) == "torch.bfloat16":
+                value = value.float()
+        elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+            value = [as_array(name, item) for item in value]
+        array = np.asarray(value, object) if _starts_with_text(value) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(f"field {name!r} got a {type(value).__name__} that makes no array: {error}") from None
+    if array.dtype.kind in "UT":
+        return np.asarray(value, object)
+    if array.dtype.kind == "f" and isinstance(value, list | tuple) and array.size and np.abs(array).max() >= 2.0**53:
+        for item in np.asarray(value, object).flat:  # numpy makes floats of integers that it finds beside one
+            if isinstance(item, int | np.integer) and int(float(item)) != int(item):
+                raise SchemaError(f"field {name!r} got {item} in a list that numpy rounds to floats; pass an array")
+    return array
+
+
+def as_ids(ids: Any) -> Array:
+    if type(ids) is np.ndarray and ids.dtype == np.int64:
+        return ids
+    array = np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else as_array("ids", ids)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"got the ids {ids!r:.60} of dtype {array.dtype}, expected integers")
+    return array.astype(np.int64)
+
+
+def without_padding(ids: Array, rows: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+    """Flat ids and a row for each, less those where the id is the -1 with which windows and vectors are padded."""
+    if ids.size and ids.item(ids.argmin()) == -1:
+        real = ids != -1
+        return ids[real], {name: values[real] for name, values in rows.items()}
+    return ids, rows
+
+
+def _starts_with_text(value: Any) -> bool:
+    for _ in range(64):
+        if not (isinstance(value, list | tuple) and value):
+            break
+        value = value[0]
+    return isinstance(value, str)
+
+
+def infer(leaves: Mapping[str, Any], declared: Mapping[str, Field], leading: int) -> dict[str, Field]:
+    """The schema that a first step fixes. Its values have `leading` axes before those of a row."""
+    if not leaves:
+        raise SchemaError("got a step with no fields, expected at least one")
+    declared = spread(declared, leaves)
+    check_names(leaves, {**leaves, **declared})
+    schema = {}
+    for name, value in leaves.items():
+        field, array = declared.get(name, Field()), as_array(name, value)
+        dtype = array.dtype if field.dtype is None else field.dtype
+        if dtype.kind == "O":
+            if not isinstance(first := next(array.flat, None), str):
+                raise SchemaError(f"field {name!r} got {first!r:.60}, expected numbers that numpy can hold, or text")
+            dtype = TEXT
+        elif field.dtype is None and name == "reward" and _is_python_number(value, leading):
+            dtype = np.dtype(np.float32)
+        try:
+            shape = array.shape[leading:] if field.shape is None else field.shape
+            schema[name] = replace(field, shape=shape, dtype=dtype)
+        except SchemaError as error:
+            raise SchemaError(f"field {name!r}: {error}") from None
+    return schema
+
+
+def _is_python_number(value: Any, leading: int) -> bool:
+    if leading and isinstance(value, list | tuple):
+        return all(type(item) in (int, float) for item in value)
+    return type(value) in (int, float)
+
+
+def check_names(leaves: Mapping[str, Any], schema: Mapping[str, Any]) -> None:
+    if leaves.keys() != schema.keys():
+        problems = [f"field {name!r} is missing" for name in schema if name not in leaves]
+        problems += [f"field {name!r} is unknown" for name in leaves if name not in schema]
+        raise SchemaError(f"{', and '.join(problems)}: got {list(leaves)}, expected {list(schema)}")
+
+
+def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
+    """`value` with the field's dtype, and the shape `leading + field.shape`."""
+    assert field.shape is not None and field.dtype is not None
+    array = value if type(value) is np.ndarray and not field.text else as_array(name, value)
+    if array.shape != (shape := leading + field.shape):
+        if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
+            raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}")
+        array = array.reshape(shape)
+    if field.text:
+        for item in array.flat:
+            if not isinstance(item, str):
+                raise SchemaError(f"field {name!r} got {item!r:.60} of type {type(item).__name__}, expected a str")
+        return array
+    return array if array.dtype == field.dtype else _cast(name, array, field.dtype)
+
+
+def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    kind = array.dtype.kind
+    if kind not in "biufc" or (kind == "c" and dtype.kind != "c"):
+        sample = array.ravel()[:1].tolist() or [None]
+        raise SchemaError(f"field {name!r} got {sample[0]!r:.60} (dtype {array.dtype}), expected {dtype}")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if dtype.kind in "fc":  # rounding is allowed, overflow is not
+            changed = np.isinf(cast)
+            if changed.any():
+                changed = changed & ~np.isinf(array)
+        else:
+            changed = cast != array
+            if kind == "f" and dtype.kind != "b":  # the comparison above rounds the largest integers up
+                changed |= array >= np.float64(np.iinfo(dtype).max + 1)
+    if changed.any():
+        raise SchemaError(f"field {name!r} got {array[changed][0]} (dtype {array.dtype}), which {dtype} cannot hold")
+    return cast
+
+
+def encode_text(name: str, row: Array) -> bytes:
+    """A row of text as zarr's vlen-utf8 codec lays it out: a count, then each string behind its length."""
+    try:
+        items = [item.encode() for item in row.flat]
+    except UnicodeEncodeError as error:
+        raise SchemaError(f"field {name!r} got text that is not valid Unicode: {error}") from None
+    return b"".join([struct.pack("<I", len(items)), *(struct.pack("<I", len(item)) + item for item in items)])
+
+
+def conform_steps(leaves: Mapping[str, Any], schema: Mapping[str, Field], count: int) -> dict[str, Any]:
+    """`count` steps: a contiguous array for each field of numbers, and a list of encoded rows for each of text."""
+    check_names(leaves, schema)
+    block: dict[str, Any] = {}
+    for name, field in schema.items():
+        array = conform(name, field, leaves[name], (count,))
+        if field.text:
+            block[name] = [encode_text(name, row) for row in array.reshape(count, -1)]
+        else:
+            block[name] = np.ascontiguousarray(array)
+    return block
+
+
+def conform_update(leaves: Mapping[str, Any], schema: Mapping[str, Field], shape: tuple[int, ...]) -> dict[str, Array]:
+    """New values of mutable fields for ids of that shape, with one leading axis."""
+    rows = {}
+    for name, value in leaves.items():
+        if name not in schema or not (field := schema[name]).mutable:
+            mutable = [key for key, field in schema.items() if field.mutable]
+            raise SchemaError(f"field {name!r} cannot be updated: expected one declared mutable=True, of {mutable}")
+        if field.shape is not None and field.dtype is not None:  # or else there is no step yet
+            rows[name] = conform(name, field, value, shape).reshape(-1, *field.shape)
+    return rows
+
+
+def count_steps(leaves: Mapping[str, Any]) -> int:
+    """The length of the leading axis, which all fields must share."""
+    lengths = {}
+    for name, value in leaves.items():
+        try:
+            lengths[name] = len(
+                as_array(name, value) if isinstance(value, str) or not hasattr(value, "__len__") else value
+            )
+        except TypeError:
+            raise SchemaError(f"field {name!r} got the single value {value!r:.60}, expected a row a step") from None
+    if len(set(lengths.values())) != 1:
+        raise SchemaError(f"got leading axes of {lengths}, expected one length for all fields")
+    return next(iter(lengths.values()))

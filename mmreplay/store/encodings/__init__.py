@@ -1,0 +1,1 @@
+"""How the rows of a field lie on disk."""
