@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -17,18 +17,23 @@ from ._util.paths import absolute
 from ._util.prefetch import Prefetcher, batches
 from ._util.progress import bar
 from ._util.seeds import Seeds
+from .analysis import summary
+from .analysis.lazy import to_xarray
+from .analysis.stats import FieldStats, stats
 from .attrs import Attrs
 from .batch import Batch
 from .errors import DamageError
-from .sampling import episodes, gather
+from .sampling import episodes
 from .sampling.draw import Selector, View
+from .sampling.sampler import Sampler
 from .sampling.steps import Steps
-from .schema.field import Array, Field, declare, end_names, flatten, whole_number
+from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, whole_number
 from .schema.values import as_ids, conform_update, without_padding
 from .store.checksums import describe
-from .store.layout import default_split
+from .store.layout import PRIORITY, default_split
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store
+from .store.streams import Streams
 from .writer import VectorWriter, Writer, merged
 
 if TYPE_CHECKING:
@@ -36,10 +41,7 @@ if TYPE_CHECKING:
     import xarray
     import zarr
 
-    from .analysis.stats import FieldStats
-
 T = TypeVar("T")
-Names = str | Iterable[str] | None
 
 
 class ReplayBuffer:
@@ -79,30 +81,30 @@ class ReplayBuffer:
         self._local = threading.local()
         # What the store has been through goes into the stream, so that a resumed run does not repeat its draws.
         history = (store.session.stop, store.session.number) if store.session else (store.reader.stop, 0)
-        self._seeds = Seeds(seed, history)
+        self._sampler = Sampler(store, Seeds(seed, history))
 
     # Writing
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> int:
         """Store one step in this thread's stream of episodes, and return its id."""
         try:
-            writer: Writer = self._local.writer
+            streams: Streams = self._local.streams
         except AttributeError:
-            writer = self._own_writer()
-        return writer._add(fields if step is None else merged(step, fields) if fields else step)
+            streams = self._own_stream()
+        return streams.add(fields if step is None else merged(step, fields) if fields else step)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:
         """Store consecutive steps, whose leading axis is time, in this thread's stream. Returns their ids."""
-        return self._own_writer().extend(steps, **fields)
+        return self._own_stream().extend(merged(steps, fields))
 
     def end_episode(self) -> None:
         """End the episode of this thread's stream."""
-        self._own_writer().end_episode()
+        self._own_stream().end_episodes([0])
 
-    def _own_writer(self) -> Writer:
-        writer: Writer = getattr(self._local, "writer", None) or Writer(self._store, 1, None)
-        self._local.writer = writer
-        return writer
+    def _own_stream(self) -> Streams:
+        streams: Streams = getattr(self._local, "streams", None) or Streams(self._store, 1)
+        self._local.streams = streams
+        return streams
 
     def writer(self) -> Writer:
         """A new stream of episodes."""
@@ -139,8 +141,8 @@ class ReplayBuffer:
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number(batch_size, "batch_size")
-        names = gather.frozen(fields)
-        return self._read(lambda steps: gather.sample(steps, batch_size, replace, names, selector, view, out), rng)
+        sampler, names = self._sampler, as_names(fields)
+        return sampler.read(lambda steps: sampler.sample(steps, batch_size, replace, names, selector, view, out), rng)
 
     def get(
         self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None, out: Batch | None = None
@@ -150,8 +152,8 @@ class ReplayBuffer:
         `fields` names the fields or groups to read. A `view` reads more than one step around each id. `out` is an
         earlier batch of the same form, to fill again and return.
         """
-        where, names = ids if isinstance(ids, range) else as_ids(ids), gather.frozen(fields)
-        return self._read(lambda steps: gather.get(steps, where, names, view, out))
+        where, names = ids if isinstance(ids, range) else as_ids(ids), as_names(fields)
+        return self._sampler.read(lambda steps: self._sampler.get(steps, where, names, view, out))
 
     def batches(
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
@@ -167,35 +169,23 @@ class ReplayBuffer:
         - "end" is "terminated", "truncated", "cut short" or "open".
         - "expired" is true if its first steps are gone.
         """
-        return self._read(lambda steps: episodes.table(steps, reward))
+        return self._sampler.read(lambda steps: episodes.table(steps, reward))
 
     def episode(self, step: int, *, fields: Names = None) -> Batch:
         """All live steps, in order, of the episode that has the id `step`: its "first_id", or any that is live."""
-        step, names = whole_number(step, "step", 0), gather.frozen(fields)
-        return self._read(lambda steps: gather.get(steps, episodes.ids_of(steps, step), names, None, None))
+        step, names = whole_number(step, "step", 0), as_names(fields)
+        return self._sampler.read(
+            lambda steps: self._sampler.get(steps, episodes.ids_of(steps, step), names, None, None)
+        )
 
     def links(self, ids: npt.ArrayLike | range) -> dict[str, Array]:
         """For live ids: "episode" (its first id), "position" in it, and "prev", the writer's previous id or -1."""
         where = ids if isinstance(ids, range) else as_ids(ids)
-        return self._read(lambda steps: steps.links(where))
+        return self._sampler.read(lambda steps: steps.links(where))
 
     def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
         """Block until `min_steps` are live, and return how many are. Raises `TimeoutError` after `timeout` seconds."""
         return wait_for(self, self.path, min_steps, timeout, 0.005)
-
-    def _read(self, action: Callable[[Steps], T], rng: np.random.Generator | None = None) -> T:
-        store = self._store
-        reader = store.reader
-        if not store.tended:
-            store.keep()
-
-        def act() -> T:
-            if (steps := reader.companion) is None:
-                steps = reader.companion = Steps(reader)
-            steps.rng = rng or self._seeds.rng
-            return action(steps)
-
-        return reader.read(act)
 
     # What is there
 
@@ -311,6 +301,7 @@ class ReplayBuffer:
     def close(self) -> None:
         """Flush, and let go of the store. It also happens when the buffer is dropped, and at exit."""
         self._store.close()
+        self._sampler.forget()
         self._finalizer.detach()
 
     def __enter__(self) -> Self:
@@ -319,12 +310,10 @@ class ReplayBuffer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # Analysis builds on this class, so it is imported when it is used.
+    # Analysis
 
     def stats(self, fields: Names = None, *, progress: bool | None = False) -> "dict[str, FieldStats]":
         """Statistics of the live steps, in one pass, for each field of real numbers or for those in `fields`."""
-        from .analysis.stats import stats
-
         return stats(self, fields, progress)
 
     def to_xarray(self, fields: Names = None, *, fill_value: int | None = None) -> "xarray.Dataset":
@@ -333,9 +322,9 @@ class ReplayBuffer:
         Where a step has expired by the time that it is read, floats are NaN and the coordinates -1. Other fields raise,
         unless `fill_value` says what to put there.
         """
-        from .analysis.lazy import to_xarray
-
-        dataset: xarray.Dataset = to_xarray(self, fields, fill_value)
+        self._store.require_open()
+        own_handle = ReplayBuffer(self.path, mode="r")  # the Dataset may outlive this buffer
+        dataset: xarray.Dataset = to_xarray(self, own_handle, fields, fill_value)
         return dataset
 
     def episodes_frame(self, *, reward: str | None = None) -> "pandas.DataFrame":
@@ -344,20 +333,40 @@ class ReplayBuffer:
         return frame
 
     def __repr__(self) -> str:
-        from .analysis.summary import as_text
-
-        return as_text(self)
+        return summary.as_text(self)
 
     def _repr_html_(self) -> str:
-        from .analysis.summary import as_html
-
-        return as_html(self)
+        return summary.as_html(self)
 
     def _reduce(self, sender: int | None = None) -> tuple[Any, ...]:
-        return _reopen, (type(self), self._store.path, self._store.writable, *self._seeds.child(), sender)
+        return _reopen, (type(self), self._store.path, self._store.writable, *self._sampler.seeds.child(), sender)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduce(os.getpid())
+
+
+class Internals:
+    """What other parts of this package may do with a buffer, beyond its public methods. It is not for users."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
+        self.path = buffer._store.path
+
+    def read(self, action: Callable[[Steps], T]) -> T:
+        """Call `action` with the live steps, as a view is called."""
+        return self._buffer._sampler.read(action)
+
+    def meta(self) -> Meta:
+        """The store's metadata."""
+        return self._buffer._state()[0]
+
+    def set_priorities(self, ids: Array, priorities: Array) -> None:
+        """Both have one axis. The priorities are valid float32s."""
+        self._buffer._store.writing().update(ids, {PRIORITY: priorities})
+
+    def raise_initial_priority(self, priority: float) -> None:
+        """Give new steps at least this priority."""
+        self._buffer._store.writing().raise_priority(priority)
 
 
 def _reopen(
@@ -365,7 +374,7 @@ def _reopen(
 ) -> ReplayBuffer:
     buffer = cls.__new__(cls)
     ReplayBuffer.__init__(buffer, path, mode="r+" if writable else "r")
-    buffer._seeds = Seeds(entropy, key if sender in (None, os.getpid()) else (*key, 0, os.getpid()))
+    buffer._sampler.seeds = Seeds(entropy, key if sender in (None, os.getpid()) else (*key, 0, os.getpid()))
     return buffer
 
 

@@ -7,12 +7,11 @@ import numpy as np
 
 from ._util.prefetch import Prefetcher, batches
 from .batch import Batch
-from .buffer import Names, ReplayBuffer
+from .buffer import ReplayBuffer
 from .errors import NotEnoughStepsError, SchemaError
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
-from .sampling.gather import frozen
-from .schema.field import Array, whole_number
+from .schema.field import Array, Names, as_names, whole_number
 
 
 class Mix:
@@ -58,7 +57,7 @@ class Mix:
             counts[candidates[np.argmax((due - counts)[candidates] * short)]] += np.sign(short)
         states = [(one, one.state_dict()) for one in self.selectors if isinstance(one, Epochs)]
         try:
-            batch = self._gather(counts, replace, frozen(fields), view)
+            batch = self._gather(counts, replace, as_names(fields), view)
         except BaseException:  # a batch that is not returned uses up no steps
             for epochs, state in states:
                 epochs.load_state_dict(state)

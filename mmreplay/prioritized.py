@@ -1,60 +1,63 @@
 """Prioritized replay."""
 
+import functools
 import math
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
-from .buffer import ReplayBuffer
+from .buffer import Internals, ReplayBuffer
 from .errors import NotEnoughStepsError
-from .sampling.draw import Draw, identity
+from .sampling.draw import Draw, View, identity
 from .sampling.steps import Steps
 from .sampling.tree import Forest, Tree
 from .sampling.window import Window
 from .schema.field import Array
 from .schema.values import as_array, as_ids, without_padding
-from .store.layout import PRIORITY
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class _Elsewhere(Protocol):
-    """A buffer whose steps are in other processes, and which does its own drawing."""
-
-    def _set_priorities(self, ids: Array, priorities: Array) -> None: ...
-    def _priorities(self, ids: Array) -> Array: ...
-    def _total_mass(self, alpha: float, eps: float, view: object) -> float: ...
-
-
 class Prioritized:
-    """A selector that draws each step in proportion to its mass, `(priority + eps) ** alpha`.
+    """A selector that draws each step in proportion to its *mass*, `(priority + eps) ** alpha`.
 
-    Priorities are kept in the store, where a new step gets the largest so far. So they survive a restart, and an
-    `update` by any process counts from the next `sample` on. `batch.weights` are `mass ** -beta`, scaled so that the
-    batch's largest is 1. `beta` may be set at any time.
+    Priorities are kept in the store, so they survive a restart, and an `update` by any process counts from the next
+    `sample` on. A new step gets the largest priority so far. `batch.weights` are `mass ** -beta`, scaled so that the
+    largest in the batch is 1.
+
+    Parameters
+    ----------
+    buffer : ReplayBuffer or ShardedReplayBuffer
+        The buffer that has the priorities.
+    alpha : float
+        How much the priorities count, from 0 (not at all) to 6.
+    beta : float
+        How much the weights make up for the uneven drawing, usually from 0 to 1. It may be set at any time.
+    eps : float
+        Is added to each priority, so that a step with the priority 0 can still be drawn.
     """
 
-    _exact = True
+    ids_are_final = True
 
-    def __init__(
-        self, buffer: ReplayBuffer | _Elsewhere, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6
-    ) -> None:
-        if not (isinstance(buffer, ReplayBuffer) or hasattr(buffer, "_set_priorities")):
-            raise TypeError(f"got a {type(buffer).__name__} as the buffer, expected a ReplayBuffer")
+    def __init__(self, buffer: Any, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+        priorities_of(buffer)  # refuses what is no buffer
         self.buffer, self.beta = buffer, beta
         self._alpha, self._eps = _within("alpha", alpha, 6), _within("eps", eps, 1e30)
 
     @property
     def alpha(self) -> float:
+        """The exponent of the masses."""
         return self._alpha
 
     @property
     def eps(self) -> float:
+        """What is added to each priority."""
         return self._eps
 
     @property
     def beta(self) -> float:
+        """The exponent of the weights. It may be set."""
         return self._beta
 
     @beta.setter
@@ -62,7 +65,22 @@ class Prioritized:
         self._beta = _within("beta", value, math.inf)
 
     def update(self, ids: npt.ArrayLike | range, priorities: npt.ArrayLike) -> None:
-        """Set a priority for each id, or one for all. Ids that have expired are dropped, and so is padding (-1)."""
+        """Set priorities.
+
+        Parameters
+        ----------
+        ids : array of int or range
+            The steps, in any shape. Ids that have expired are skipped, and so is the padding id -1.
+        priorities : array of float
+            One for each id, or one for all.
+
+        Raises
+        ------
+        ValueError
+            If the shapes differ, or a priority is negative or not finite. Nothing is changed.
+        NotLiveError
+            If an id has not been given out.
+        """
         where, values = as_ids(ids), as_array("priorities", priorities)
         if values.shape != where.shape:
             if values.shape not in ((), (*where.shape, 1)):
@@ -70,62 +88,118 @@ class Prioritized:
             values = np.broadcast_to(values.reshape(values.shape[:-1]), where.shape)
         if values.dtype.kind not in "biuf":
             raise ValueError(f"got priorities of dtype {values.dtype}, expected real numbers")
-        where, rows = without_padding(where.ravel(), {PRIORITY: values.ravel()})
-        values = rows[PRIORITY]
+        where, rows = without_padding(where.ravel(), {"priority": values.ravel()})
+        values = rows["priority"]
         if values.size and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) <= _LARGEST:
             at = np.flatnonzero(~((values >= 0) & (values.astype(float) <= _LARGEST)))[0]
-            raise ValueError(
-                f"got the priority {values.flat[at]} for id {where.flat[at]}, expected 0 to {_LARGEST:.1e}"
-            )
-        values = values.astype(np.float32)
-        if isinstance(self.buffer, ReplayBuffer):
-            self.buffer._store.writing().update(where, {PRIORITY: values})
-        else:
-            self.buffer._set_priorities(where, values)
+            raise ValueError(f"got the priority {values[at]} for id {where[at]}, expected 0 to {_LARGEST:.1e}")
+        priorities_of(self.buffer).set(where, values.astype(np.float32))
 
     def priorities(self, ids: npt.ArrayLike | range) -> Array:
-        """The stored priorities of live ids."""
-        where = as_ids(ids)
-        if not isinstance(self.buffer, ReplayBuffer):
-            return self.buffer._priorities(where)
-        found = self.buffer._read(lambda steps: steps._column(PRIORITY, steps._require_live(where)))
-        found += 0  # which makes 0.0 of the -0.0 that the store may have
-        return found
+        """Read the stored priorities.
 
-    def total_mass(self, view: object = None) -> float:
-        """The summed mass of the live steps, less those found to start no whole window of `view`."""
-        if not isinstance(self.buffer, ReplayBuffer):
-            return self.buffer._total_mass(self._alpha, self._eps, view)
-        return self.buffer._read(lambda steps: self._tree(steps, view).total() if len(steps) else 0.0)
+        Parameters
+        ----------
+        ids : array of int or range
+            Live ids, in any shape.
 
-    def _tree(self, steps: Steps, view: object) -> Tree:
-        key = (self._alpha, self._eps, view if isinstance(view, Window) and not view.pad else None)
-        if (forest := steps._memo.get((Forest,))) is None:
-            forest = steps._memo[Forest,] = Forest()
-        tree: Tree = forest.tree(identity(self), key)
-        tree.catch_up(steps)
-        return tree
+        Returns
+        -------
+        ndarray
+            A float32 for each id.
+
+        Raises
+        ------
+        NotLiveError
+            If an id is not live.
+        """
+        return priorities_of(self.buffer).get(as_ids(ids))
+
+    def total_mass(self, view: View | None = None) -> float:
+        """Sum the masses of the live steps.
+
+        Parameters
+        ----------
+        view : View, optional
+            If it is a `Window`, the steps are left out at which sampling has found that it does not fit.
+
+        Returns
+        -------
+        float
+            The sum.
+        """
+        return priorities_of(self.buffer).total_mass(self, view)
 
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
-        if not isinstance(self.buffer, ReplayBuffer) or steps._path != self.buffer._store.path:
+        if steps.path != priorities_of(self.buffer).path:
             owner = getattr(self.buffer, "path", self.buffer)
-            raise ValueError(f"this selector belongs to the buffer at {owner}, not the one at {steps._path}")
-        tree = self._tree(steps, draw.view)
+            raise ValueError(f"this selector belongs to the buffer at {owner}, not the one at {steps.path}")
+        tree = _tree(self, steps, draw.view)
         if not tree.total() and not tree.window:
             raise NotEnoughStepsError(f"all {len(steps)} live steps have the priority 0, and eps is {self._eps}")
-        ids = draw._collect(lambda count: tree.propose(steps, count, draw.rng), lambda unfit: tree.park(steps, unfit))
+        ids = draw.collect(lambda count: tree.propose(steps, count, draw.rng), lambda unfit: tree.park(steps, unfit))
         if ids is None:
-            candidates = draw._fitting(range(steps.start, steps.stop))
+            candidates = draw.fitting(range(steps.start, steps.stop))
             masses = tree.exact_masses(steps, candidates)
-            draw._require(np.count_nonzero(masses), "steps with a priority above 0")
+            draw.require(int(np.count_nonzero(masses)), "steps with a priority above 0")
             ids = draw.rng.choice(candidates, draw.size, draw.replace, masses / masses.sum())
         masses = np.maximum(tree.exact_masses(steps, ids), 1e-300)  # another process may just have set one to 0
-        draw.weights = ((masses.min() / masses) ** self._beta).astype(np.float32)
+        draw.weights = ((masses.item(masses.argmin()) / masses) ** self._beta).astype(np.float32)
         return ids
+
+
+def _tree(selector: Prioritized, steps: Steps, view: View | None) -> Tree:
+    """The sum tree for the selector's `alpha` and `eps`, up to date."""
+    window = view if isinstance(view, Window) and not view.pad else None
+    tree = steps.cached(Forest, Forest).tree(identity(selector), (selector.alpha, selector.eps, window))
+    tree.catch_up(steps)
+    return tree
 
 
 def _within(name: str, value: float, most: float) -> float:
     if not (0 <= value <= most and math.isfinite(value)):
         raise ValueError(f"got {name}={value}, expected a finite number from 0 to {most}")
     return float(value)
+
+
+class Priorities(Protocol):
+    """The priorities of a buffer of any kind."""
+
+    path: str | None
+    """The store from which `Prioritized.select` may draw. None if the buffer does its own drawing."""
+
+    def get(self, ids: Array) -> Array:
+        """The priorities of live ids, in their shape."""
+
+    def set(self, ids: Array, priorities: Array) -> None:
+        """Both have one axis. The priorities are valid float32s."""
+
+    def total_mass(self, selector: Prioritized, view: View | None) -> float:
+        """As `Prioritized.total_mass`."""
+
+
+@functools.singledispatch
+def priorities_of(buffer: object) -> Priorities:
+    """Each kind of buffer registers its `Priorities` with this function."""
+    raise TypeError(f"got a {type(buffer).__name__} as the buffer, expected a ReplayBuffer")
+
+
+class _StoredPriorities:
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self._internals = Internals(buffer)
+        self.path: str | None = self._internals.path
+
+    def get(self, ids: Array) -> Array:
+        found = self._internals.read(lambda steps: steps.priorities(ids))
+        found[found == 0] = 0  # the store may have -0.0
+        return found
+
+    def set(self, ids: Array, priorities: Array) -> None:
+        self._internals.set_priorities(ids, priorities)
+
+    def total_mass(self, selector: Prioritized, view: View | None) -> float:
+        return self._internals.read(lambda steps: _tree(selector, steps, view).total() if len(steps) else 0.0)
+
+
+priorities_of.register(ReplayBuffer, _StoredPriorities)

@@ -20,8 +20,13 @@ from .helpers import in_child
 @pytest.fixture
 def follows(monkeypatch):
     """The number of links that each walk has followed."""
-    counts, real = [], Steps._follow
-    monkeypatch.setattr(Steps, "_follow", lambda *args: (counts.append(args[1].size * args[2]), real(*args))[1])
+    counts, real = [], Steps.follow
+
+    def follow(steps, ids, length, **options):
+        counts.append(ids.size * length)
+        return real(steps, ids, length, **options)
+
+    monkeypatch.setattr(Steps, "follow", follow)
     return counts
 
 

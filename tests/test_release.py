@@ -1,9 +1,6 @@
 """Today's code beside the last release, which runs in processes of its own."""
 
 import os
-import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,53 +8,8 @@ import release
 
 from mmreplay import Batch, Field, Prioritized, ReplayBuffer, copy, errors
 
-from .helpers import ROOT, assert_same, assert_whole, create, numbers, steps, until
-
-SERVE = """
-import os, pickle, sys
-import mmreplay
-from mmreplay import *
-from tests.helpers import *
-assert mmreplay.__file__.startswith(os.getcwd()), mmreplay.__file__
-while True:
-    try:
-        code = pickle.load(sys.stdin.buffer)
-    except EOFError:
-        break
-    try:
-        *statements, last = code.split(";")
-        exec(";".join(statements).strip())
-        result = eval(last.strip())
-    except Exception as error:
-        result = error
-    pickle.dump(result, sys.stdout.buffer)
-    sys.stdout.flush()
-"""
-
-
-class Released:
-    """Calling it runs statements there, and returns the value of the last, as the release pickled it."""
-
-    def __init__(self, source):
-        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": {**os.environ, "PYTHONPATH": str(ROOT)}}
-        self.process = subprocess.Popen([sys.executable, "-c", SERVE], cwd=source, **options)
-
-    def send(self, code):
-        pickle.dump(code, self.process.stdin)
-        self.process.stdin.flush()
-
-    def receive(self):
-        if isinstance(result := pickle.load(self.process.stdout), Exception):
-            raise result
-        return result
-
-    def __call__(self, code):
-        self.send(code)
-        return self.receive()
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
+from .helpers import assert_same, assert_whole, create, numbers, steps, until
+from .released import Released
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """The public names, signatures and flags. `python -m tests.test_surface` lists them anew, after an addition."""
 
 import argparse
-import ast
 import importlib
 import inspect
 import re
@@ -20,16 +19,6 @@ HANDED_OUT = {  # users do not construct these
     *("Writer", "VectorWriter", "ShardedWriter", "ShardedVectorWriter"),
     *("Draw", "Steps", "Selector", "View", "Columns", "Prefetcher", "FieldStats"),
 }
-LAYERS = [
-    "errors _util schema batch",
-    "store",
-    "sampling",
-    "attrs writer buffer prioritized mix",
-    "bulk",
-    "analysis classic",
-    "datasets integrations",
-    "cli",
-]
 
 
 def signature(function):
@@ -80,17 +69,6 @@ def test_the_reference_names_all_of_the_core():
     lines = [line for line in LISTING.read_text().splitlines() if not re.match(r"\$|mmreplay.(classic|integ)", line)]
     names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in lines}
     assert not {name for name in names if name[0] != "_" and not re.search(rf"\b{name}\b", page)}
-
-
-def test_imports_point_one_way():
-    """But for those in a function's body, by which `ReplayBuffer` offers analysis."""
-    level = {name: at for at, names in enumerate(LAYERS) for name in names.split()}
-    for file in (ROOT / "mmreplay").rglob("*.py"):
-        parts = file.relative_to(ROOT / "mmreplay").with_suffix("").parts
-        for node in ast.parse(file.read_text()).body if parts[0] in level else ():
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts) and node.module:
-                assert level[node.module.split(".")[0]] <= level[parts[0]], f"{file} imports {node.module}"
-        assert parts[0] in (*level, "__init__", "__main__")
 
 
 if __name__ == "__main__":

@@ -10,18 +10,19 @@ from .._util.optional import require
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
 from ..schema.field import Array, Field, flatten
+from ..schema.kinds import kind_of
 
 _SMALLEST_SIDE = 7
 _MOST_FRAMES = 1500
 
 
 def is_image(field: Field) -> bool:
-    return np.dtype(field.dtype).kind in "buif" and sum(side >= _SMALLEST_SIDE for side in field.shape or ()) >= 2
+    return kind_of(field).is_real and sum(side >= _SMALLEST_SIDE for side in kind_of(field).shape) >= 2
 
 
 def pick_field(buf: ReplayBuffer) -> str | None:
     """The field to show: an image if there is one, and `obs` before others."""
-    real = {name: field for name, field in buf.schema.items() if np.dtype(field.dtype).kind in "buif"}
+    real = {name: field for name, field in buf.schema.items() if kind_of(field).is_real}
     return min(real, key=lambda name: (not is_image(real[name]), not name.startswith("obs")), default=None)
 
 
@@ -40,7 +41,7 @@ def _picture(row: Array, field: Field) -> Array:
 def pictures(buf: ReplayBuffer, name: str, ids: Array, side: int) -> list[Any]:
     """Pillow images, about `side` pixels on their longer side. Values other than bytes are stretched to the range."""
     image, field = require("PIL.Image", "analysis"), buf.schema[name]
-    thin = max(1, max(field.shape or (1,)) // side)
+    thin = max(1, max(kind_of(field).shape, default=1) // side)
     frames = np.stack([_picture(flatten(buf.get(i, fields=name))[name], field)[::thin, ::thin].copy() for i in ids])
     if frames.dtype != np.uint8:
         values = np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
@@ -75,7 +76,7 @@ def _moving_chart(buf: ReplayBuffer, name: str, ids: Array, positions: Array) ->
 
 def play(buf: ReplayBuffer, episode: int, path: Path, name: str | None, fps: float) -> int:
     """Write an animation of an image field, or else a chart with a moving cursor. Returns the number of frames."""
-    real = [key for key, field in buf.schema.items() if np.dtype(field.dtype).kind in "buif"]
+    real = [key for key, field in buf.schema.items() if kind_of(field).is_real]
     if (name := name or pick_field(buf)) is None or name not in real:
         raise SchemaError(f"got the field {name!r} to play, expected one of {real}")
     ids = spread(buf.episode(episode, fields=()).ids, _MOST_FRAMES)

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from .._util.optional import require
-from ..buffer import Names, ReplayBuffer
-from ..bulk.blocks import row_bytes
+from ..bulk.readable import Readable
 from ..errors import NotLiveError
-from ..schema.field import Array, Field, flatten, select
+from ..schema.field import Array, Field, Names, flatten, select
+from ..schema.kinds import kind_of
 
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 20
+_LINK = Field((), np.int64)
 
 
-def _read(buf: ReplayBuffer, name: str, field: Field | None, fill: Any, edges: Array) -> Array:
+def _read(buf: Readable, name: str, field: Field | None, fill: Any, edges: Array) -> Array:
     """The rows of a field, or with no `field` of a link, from the first of `edges` to the last."""
     lo, hi = edges.ravel().tolist()
     while True:
@@ -39,18 +40,20 @@ def _read(buf: ReplayBuffer, name: str, field: Field | None, fill: Any, edges: A
 def _fill(field: Field | None, fill_value: int | None) -> Any:
     if field is None:
         return -1
-    if np.dtype(field.dtype).kind in "fc":
+    kind = kind_of(field)
+    if kind.dtype.kind in "fc":
         return np.nan
-    return "" if field.text and fill_value is not None else fill_value
+    return fill_value if kind.is_real or fill_value is None else kind.blank
 
 
-def to_xarray(buf: ReplayBuffer, fields: Names, fill_value: int | None) -> Any:
+def to_xarray(buf: Readable, reader: Readable, fields: Names, fill_value: int | None) -> Any:
+    """The steps that are live in `buf`. They are read when they are computed, through `reader`, a second handle."""
     xarray, dask, pandas = (require(module, "analysis") for module in ("xarray", "dask.array", "pandas"))
     ids, schema = buf.ids, buf.schema if buf.stop else {}
-    reader = ReplayBuffer(buf.path, mode="r")  # the Dataset may outlive `buf`
     names = list(schema) if fields is None else select(schema, fields)
     # One length for all fields: xarray aligns variables best when their chunks agree.
-    size = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // max((row_bytes(schema[name]) for name in names), default=1)))
+    widest = max((kind_of(schema[name]).row_bytes for name in names), default=1)
+    size = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // widest))
     starts = np.arange(ids.start, max(ids.stop, ids.start + 1), size)
     bounds = np.stack([starts, np.minimum(starts + size, ids.stop)], axis=1)
 
@@ -58,8 +61,8 @@ def to_xarray(buf: ReplayBuffer, fields: Names, fill_value: int | None) -> Any:
         return unused(f"{name}_") if name in names else name
 
     def lazy(name: str, field: Field | None) -> Any:
-        shape = (field and field.shape) or ()
-        dtype = np.dtype(int if field is None else object if field.text else field.dtype)
+        kind = kind_of(field or _LINK)
+        shape, dtype = kind.shape, kind.dtype
         edges = dask.from_array(bounds.ravel(), chunks=2)
         rows = edges.map_blocks(
             functools.partial(_read, reader, name, field, _fill(field, fill_value)),

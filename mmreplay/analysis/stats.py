@@ -7,10 +7,11 @@ import numpy as np
 
 from .._util.progress import bar
 from .._util.threads import THREADS, threaded_map
-from ..buffer import Names, ReplayBuffer
 from ..bulk.blocks import in_order
+from ..bulk.readable import Readable
 from ..errors import SchemaError
-from ..schema.field import Array, select
+from ..schema.field import Array, Names, select
+from ..schema.kinds import kind_of
 
 _FIRST_IDS = 10
 _BLOCK_BYTES = 24 << 20
@@ -124,9 +125,9 @@ def _careful_tally(first: int, rows: Array) -> _Tally:
     return _Tally(len(rows), finite, mean, squares, least, most, counts, ids)
 
 
-def stats(buf: ReplayBuffer, fields: Names, progress: bool | None) -> dict[str, FieldStats]:
+def stats(buf: Readable, fields: Names, progress: bool | None) -> dict[str, FieldStats]:
     schema = buf.schema if buf.stop else {}
-    real = [name for name, field in schema.items() if np.dtype(field.dtype).kind in "biuf"]
+    real = [name for name, field in schema.items() if kind_of(field).is_real]
     names = real if fields is None else select(schema, fields)
     if fields is not None and not (names := [name for name in names if name in real]):
         raise SchemaError(f"got fields={fields!r}, expected some of those with real numbers, {real}")
@@ -135,12 +136,12 @@ def stats(buf: ReplayBuffer, fields: Names, progress: bool | None) -> dict[str, 
         with np.errstate(all="ignore"):
             return len(block[0]), {name: _tally(block[0].start, block[1][name]) for name in names}
 
-    totals = {name: _nothing(schema[name].shape or ()) for name in names}
+    totals = {name: _nothing(kind_of(schema[name]).shape) for name in names}
     with np.errstate(all="ignore"), bar("Reading", len(buf), progress) as advance:
         for count, tallies in threaded_map(tally_block, in_order(buf, names, _BLOCK_BYTES, THREADS + 1)):
             totals = {name: totals[name].join(one) if totals[name].steps else one for name, one in tallies.items()}
             advance(count)
-        return {name: total.result(schema[name].shape or ()) for name, total in totals.items()}
+        return {name: total.result(kind_of(schema[name]).shape) for name, total in totals.items()}
 
 
 def _nothing(shape: tuple[int, ...]) -> _Tally:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..buffer import ReplayBuffer
+from ..bulk.readable import Readable
 from ..schema.field import BOOKKEEPING, Field
 
 
@@ -41,7 +41,7 @@ def _disk_use(folder: Path) -> int:
     return total
 
 
-def describe(buf: ReplayBuffer) -> dict[str, Any]:
+def describe(buf: Readable) -> dict[str, Any]:
     """Plain values. `bytes` are those taken on disk; a pool's frames count apart from the fields that refer to them."""
     ids, schema = buf.ids, buf.schema
     fields = {name: {**field.to_json(), "bytes": _disk_use(buf.path / name)} for name, field in schema.items()}
@@ -62,7 +62,7 @@ def describe(buf: ReplayBuffer) -> dict[str, Any]:
     }
 
 
-def headline(buf: ReplayBuffer) -> str:
+def headline(buf: Readable) -> str:
     if buf.closed:
         return "closed"
     ids, capacity = buf.ids, buf.capacity
@@ -70,11 +70,11 @@ def headline(buf: ReplayBuffer) -> str:
     return f"{len(ids):,}{of} steps" + (f", ids {ids.start:,} to {ids.stop - 1:,}" if ids else "")
 
 
-def _rows(buf: ReplayBuffer) -> list[list[str]]:
+def _rows(buf: Readable) -> list[list[str]]:
     return [] if buf.closed else [[printable(name), form(f), printable(encoding(f))] for name, f in buf.schema.items()]
 
 
-def as_text(buf: ReplayBuffer) -> str:
+def as_text(buf: Readable) -> str:
     rows = _rows(buf)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["\n  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -88,6 +88,6 @@ def html_table(heads: list[str], rows: list[list[Any]]) -> str:
     return f"<table>{cells('th', heads)}{''.join(cells('td', row) for row in rows)}</table>"
 
 
-def as_html(buf: ReplayBuffer) -> str:
+def as_html(buf: Readable) -> str:
     title = f"<b>ReplayBuffer</b> <code>{html.escape(printable(buf.path))}</code>: {headline(buf)}"
     return f"<div>{title}{html_table(['field', 'a row', 'encoding'], _rows(buf))}</div>"

@@ -16,13 +16,15 @@ from .._util.paths import AnyPath
 from .._util.progress import bar
 from ..attrs import MAX_BYTES
 from ..batch import Batch
-from ..buffer import Names, ReplayBuffer, open_for_salvage
+from ..buffer import ReplayBuffer, open_for_salvage
 from ..errors import DamageError, ReplayWarning, SchemaError
 from ..prioritized import Prioritized
-from ..schema.field import Array, Field, declare, flatten, nest, select, spread
+from ..schema.field import Array, Field, Names, declare, flatten, nest, select, spread
+from ..schema.kinds import step_bytes
 from ..schema.values import as_array, as_ids
-from .blocks import block_rows, row_bytes
-from .output import new_store, outrunning
+from ..writer import streams_of
+from .blocks import block_rows
+from .output import new_store, retry_on_snapshots
 from .salvage import survey
 
 Chooser = npt.ArrayLike | Callable[[dict[str, Array]], npt.ArrayLike]
@@ -153,7 +155,7 @@ def _make(
         read = open_for_salvage if recipe.salvage else functools.partial(ReplayBuffer, mode="r")
         opened = [one if isinstance(one, ReplayBuffer) else stack.enter_context(read(one)) for one in sources]
         paths = [buf.path for buf in opened]
-        outrunning(opened, path, work)
+        retry_on_snapshots(opened, path, work)
     return ReplayBuffer(path, mode="r+")
 
 
@@ -193,8 +195,8 @@ def _pour(source: ReplayBuffer, target: ReplayBuffer, recipe: _Recipe, progress:
     lost = source.links(table["last_id"])["position"] + 1 - table["length"]  # steps that expired from each one's start
     names, slots, schema = recipe.names(source), _slots(table, lost > 0), source.schema
     read = list(schema if recipe.derive else names)
-    size, writer = block_rows(sum(row_bytes(schema[name]) for name in read)), target.vector_writer(int(slots.max()) + 1)
-    writer._lost_steps = dict(zip(slots[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True))
+    size, writer = block_rows(step_bytes(schema, read)), target.vector_writer(int(slots.max()) + 1)
+    streams_of(writer).lost_steps = dict(zip(slots[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True))
     with bar("Copying", int(table["length"].sum()), progress) as advance:
         for block in (run[lo : lo + size] for run in runs for lo in range(0, len(run), size)):
             keys, ids = source.links(block)["episode"], np.arange(block.start, block.stop)

@@ -1,4 +1,4 @@
-"""Results that appear whole or not at all, and replace nothing unasked."""
+"""Atomic creation of output files and stores. Nothing is replaced unless the caller asks for it."""
 
 import contextlib
 import os
@@ -67,7 +67,7 @@ def new_file(path: AnyPath, sources: Iterable[Path], overwrite: bool, marker: st
         files.sync(str(target.parent))
 
 
-def outrunning(buffers: list[ReplayBuffer], near: AnyPath, work: Callable[[list[ReplayBuffer]], T]) -> T:
+def retry_on_snapshots(buffers: list[ReplayBuffer], near: AnyPath, work: Callable[[list[ReplayBuffer]], T]) -> T:
     """`work(buffers)`. If a writer expires steps that it needs, it is done again on snapshots made beside `near`."""
     near = absolute(near)
     with contextlib.suppress(NotLiveError):

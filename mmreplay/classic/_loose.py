@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..buffer import ReplayBuffer
-from ..bulk.blocks import block_rows, row_bytes
+from ..bulk.blocks import block_rows
 from ..schema.field import Array, Field, flatten, nest
+from ..schema.kinds import step_bytes
 from ._base import NOTES, Adapter, AnyPath
 from ._forms import Form, Misfit, Rows, columns, encode, fit, widen
 
@@ -49,7 +50,7 @@ class Loose(Adapter):
     def _widen(self, form: Form, step: Step) -> None:
         store, notes = self.store, self._notes()
         encode(wider := widen(form, step), step)  # refuse a bad step before the long part
-        size = min(4096, block_rows(sum(map(row_bytes, store.schema.values()))))
+        size = min(4096, block_rows(step_bytes(store.schema)))
         table = store.episodes()
         cuts = table["last_id"][table["end"] != "open"] + 1
 

@@ -9,6 +9,7 @@ import numpy.typing as npt
 from ..batch import Batch
 from ..errors import SchemaError
 from ..schema.field import Array, Field, nest, whole_number
+from ..schema.kinds import kind_of
 from ._base import Adapter, AnyPath, global_rng, shaped
 
 _KEYS = {"s1_img": "obs/img", "s2_img": "next_obs/img", "a": "action", "r": "reward", "terminal": "terminated"}
@@ -38,8 +39,8 @@ class ReplayMemory(Adapter):
         schema = {f"{group}/{name}": field for group in ("obs", "next_obs") for name, field in state.items()}
         schema.update(action=Field((), dtype), reward=Field((), real), terminated=Field((), bool))
         super().__init__(path, whole_number(capacity, "capacity"), schema)
-        self._shapes = {name: field.shape or () for name, field in state.items()}
-        arrays = {name: np.zeros((batch_size, *(field.shape or ())), field.dtype) for name, field in schema.items()}
+        self._shapes = {name: kind_of(field).shape for name, field in state.items()}
+        arrays = {name: np.zeros((batch_size, *kind_of(field).shape), field.dtype) for name, field in schema.items()}
         self._out = Batch(nest(arrays))
         self._sample = {key: arrays[name] for key, name in (_KEYS | _MISC_KEYS).items() if name in arrays}
 

@@ -9,6 +9,7 @@ from .._util.optional import require
 from ..batch import Batch
 from ..errors import DatasetError, NotEnoughStepsError, NotLiveError, SchemaError
 from ..schema.field import Field, whole_number
+from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from ._base import Adapter, AnyPath, shaped
 from ._old import OFFLINE_KEYS, read_offline
@@ -86,7 +87,7 @@ class ReplayBuffer(Adapter):
     ) -> None:
         """Add a step with its next action."""
         given = zip(_SARSA, (state, action, reward, state_, action_, done), strict=True)
-        step = {name: shaped(name, value, self._schema[name].shape or ()) for name, value in given}
+        step = {name: shaped(name, value, kind_of(self._schema[name]).shape) for name, value in given}
         self.store.add({**step, "done": bool(step["done"])})
 
     def sample_buffer(self, batch_size: int) -> tuple[torch.Tensor, ...]:

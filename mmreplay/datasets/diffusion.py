@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ..bulk.blocks import block_rows, row_bytes
+from ..bulk.blocks import block_rows
 from ..errors import DatasetError
 from ..schema.field import Array
+from ..schema.kinds import Text, kind_of
 from .arrays import read_table
 from .export import Export
 from .source import MARKER, Column, Marker, Options, Source, starts_with
@@ -107,9 +108,9 @@ def write(export: Export, path: Path) -> None:
     )
     ends[:], data = export.stops, root.create_group("data")
     for name, field in marker.names.items():
-        spec, at = export.schema[field], 0
-        shape, rows = spec.shape or (), min(block_rows(row_bytes(spec)), max(export.count, 1))
-        dtype: Any = str if spec.text else spec.dtype
+        kind, at = kind_of(export.schema[field]), 0
+        shape, rows = kind.shape, min(block_rows(kind.row_bytes), max(export.count, 1))
+        dtype: Any = str if isinstance(kind, Text) else kind.dtype
         array = data.create_array(name, shape=(export.count, *shape), chunks=(rows, *shape), dtype=dtype, config=config)
         for block, last in export.blocks([field], 1 / len(marker.names)):
             array[at : (at := at + len(last))] = block[field]

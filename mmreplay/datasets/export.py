@@ -6,7 +6,8 @@ import numpy as np
 
 from .._util.progress import Advance
 from ..buffer import ReplayBuffer
-from ..bulk.blocks import Block, by_episode
+from ..bulk.blocks import Block
+from ..bulk.by_episode import by_episode
 from ..errors import DatasetError
 from ..schema.field import Array
 from .source import Marker

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..errors import DatasetError
 from ..schema.field import Array, nest
+from ..schema.kinds import Text, kind_of
 from . import hdf5
 from .export import Export
 from .minari import NAMES, NOTES
@@ -105,7 +106,7 @@ def _space(node: Any) -> dict[str, Any]:
     if isinstance(node, dict):
         return {"type": "Dict", "subspaces": {key: _space(part) for key, part in node.items()}}
     field, (least, most) = node[0], node[1] or (0, 0)
-    if field.text:
+    if isinstance(kind_of(field), Text):
         return {"type": "Text", "min_length": 0, "max_length": max(most, 1), "charset": string.printable}
     if field.dtype == np.int64 and field.shape == () and most - min(least, 0) < 1 << 31:
         return {"type": "Discrete", "dtype": "int64", "start": min(least, 0), "n": most - min(least, 0) + 1}

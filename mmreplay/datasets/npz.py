@@ -13,6 +13,7 @@ from numpy.lib import format as npy
 from ..bulk.blocks import Block
 from ..errors import DatasetError
 from ..schema.field import Array
+from ..schema.kinds import Text, kind_of
 from .arrays import read_table
 from .export import Export
 from .source import MARKER, Column, Marker, Options, Source, check_text, natural, starts_with
@@ -100,9 +101,10 @@ def write(export: Export, path: Path) -> None:
     marker = export.marker(str, taken=[_STOPS])
     with zipfile.ZipFile(path, "w") as archive:
         for name, field in export.schema.items():
-            dtype = np.dtype(f"U{_longest(export, name)}") if field.text else np.dtype(field.dtype)
+            kind = kind_of(field)
+            dtype = np.dtype(f"U{_longest(export, name)}") if isinstance(kind, Text) else kind.dtype
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                shape = (export.count, *(field.shape or ()))
+                shape = (export.count, *kind.shape)
                 npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
                 for rows, _ in export.blocks([name], 1 / len(export.schema)):
                     file.write(rows[name].astype(dtype, copy=False).reshape(-1).view(np.uint8).data)

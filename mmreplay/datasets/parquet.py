@@ -13,6 +13,7 @@ from .._util.optional import require
 from ..bulk.blocks import Block
 from ..errors import DatasetError
 from ..schema.field import Array
+from ..schema.kinds import Text, kind_of
 from .arrays import field_names
 from .export import Export
 from .source import MARKER, Marker, Options, Source, starts_with
@@ -63,11 +64,12 @@ def write(export: Export, path: Path) -> None:
     arrow, marker = require("pyarrow", "datasets"), export.marker(str, taken=[_EPISODE, _LAST])
     columns = [arrow.field(_EPISODE, arrow.int64()), arrow.field(_LAST, arrow.bool_())]
     for name, field in export.schema.items():
-        if np.dtype(field.dtype).kind == "c":
+        kind = kind_of(field)
+        if kind.dtype.kind == "c":
             raise DatasetError(f"field {name!r} is {field.dtype}, which Parquet cannot hold: export to npz")
-        kind = arrow.large_string() if field.text else arrow.from_numpy_dtype(field.dtype)
-        kind = arrow.list_(kind, math.prod(field.shape)) if field.shape else kind
-        columns.append(arrow.field(name, kind, metadata={"shape": json.dumps(field.shape)}))
+        item = arrow.large_string() if isinstance(kind, Text) else arrow.from_numpy_dtype(kind.dtype)
+        row = arrow.list_(item, math.prod(kind.shape)) if kind.shape else item
+        columns.append(arrow.field(name, row, metadata={"shape": json.dumps(kind.shape)}))
     schema, episode = arrow.schema(columns, {MARKER: marker.dumps()}), 0
     options = {"use_dictionary": False, "write_page_checksum": True}
     with require("pyarrow.parquet", "datasets").ParquetWriter(path, schema, **options) as writer:

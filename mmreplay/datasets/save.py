@@ -6,7 +6,7 @@ from pathlib import Path
 from .._util.paths import AnyPath
 from .._util.progress import bar
 from ..buffer import ReplayBuffer
-from ..bulk.output import new_file, outrunning
+from ..bulk.output import new_file, retry_on_snapshots
 from ..errors import ReplayWarning
 from . import d4rl, diffusion, minari_export, npz, parquet
 from .export import Export
@@ -52,7 +52,7 @@ def export_dataset(
             WRITERS[kind].write(Export(buffers[0], table, advance), target)
         return int(table["expired"].sum())
 
-    if fragments := outrunning([buffer], path, write):
+    if fragments := retry_on_snapshots([buffer], path, write):
         warnings.warn(
             f"{fragments:,} of the episodes in {path} lack their first steps, which had expired, and the format cannot "
             "say so. To leave them out, export a copy made with episodes=lambda table: ~table['expired']",

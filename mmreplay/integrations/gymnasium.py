@@ -9,6 +9,7 @@ from .._util.optional import require
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
 from ..schema.field import Field
+from ..schema.kinds import kind_of
 from ..schema.values import conform
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def _copier(name: str, space: "gymnasium.Space[Any]", leading: tuple[int, ...] =
         raise SchemaError(
             f"{name!r} has the space {space}, expected Box, Discrete, Multi*, Text, or a Dict or Tuple of them"
         )
-    dtype, shape = field.dtype, leading + (field.shape or ())
+    dtype, shape = field.dtype, leading + kind_of(field).shape
 
     plain = _immutable(dtype, shape)
 
@@ -112,7 +113,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             self._obs = after
             if self._info:
                 step["info"] = _chosen(info, self._info)
-            self.last_id = self._writer._add(step)
+            self.last_id = self._writer.add(step)
         except SchemaError:
             self._writer.end_episode()  # the environment has moved on, so the episode would have a gap
             raise

@@ -20,6 +20,7 @@ from ..buffer import ReplayBuffer
 from ..errors import BusyError, DamageError, NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
 from ..sampling.steps import Steps
 from ..schema.field import Array, Field, declare, spread, whole_number
+from ..schema.kinds import kind_of
 from ..writer import Writer
 
 optional.require("stable_baselines3", "sb3")
@@ -86,7 +87,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.n_steps, self.gamma = whole_number(n_steps, "n_steps"), gamma
         self._keys = tuple(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None
         self._schema = _schema(observation_space, action_space, declare(schema or {}))
-        self._shapes = {name: (n_envs, *(field.shape or ())) for name, field in self._schema.items()}
+        self._shapes = {name: (n_envs, *kind_of(field).shape) for name, field in self._schema.items()}
         self._split = split
         self._checkpoint: Path | None = None  # what a loaded buffer reads, until it first writes
         self._forget()

@@ -13,6 +13,7 @@ from ..buffer import ReplayBuffer
 from ..errors import NotEnoughStepsError
 from ..sampling.epochs import Epochs
 from ..schema.field import nest, select, whole_number
+from ..schema.kinds import kind_of
 
 if TYPE_CHECKING:
     import torch
@@ -49,11 +50,11 @@ def sample(buffer: ReplayBuffer, batch_size: int, device: "torch.device | str" =
         return to_tensors(buffer.sample(batch_size, **options), device)
     schema, staged, arrays = buffer.schema, {}, {}
     for name in schema if options.get("fields") is None else select(schema, options["fields"]):
-        shape = (batch_size, *(schema[name].shape or ()))
-        if schema[name].text:
-            staged[name] = arrays[name] = np.empty(shape, object)
+        kind = kind_of(schema[name])
+        if not kind.has_fixed_size:
+            staged[name] = arrays[name] = kind.empty(batch_size)
         else:  # torch hands such a block out again only once the copy from it has finished
-            tensor: Any = _empty_pinned(shape, getattr(torch, str(schema[name].dtype)))
+            tensor: Any = _empty_pinned((batch_size, *kind.shape), getattr(torch, kind.dtype.name))
             staged[name], arrays[name] = tensor, tensor.numpy()
     batch = buffer.sample(batch_size, **{**options, "out": Batch(nest(arrays))})
     batch.update(nest(staged))

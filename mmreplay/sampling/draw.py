@@ -1,28 +1,280 @@
-"""The protocols of selectors and views, and the drawing of ids that a view can read."""
+"""The protocols of selectors and views, and the drawing of ids at which a view can read."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Hashable
+from typing import Protocol, cast
 
 import numpy as np
 
 from ..errors import NotEnoughStepsError
 from ..schema.field import Array
-from .steps import FEW_LINKS, Steps
+from ..schema.values import as_ids
+from .sieve import has_sieve, sift
+from .steps import Steps
+from .walks import FEW_LINKS
 
-_ROUNDS = 12
-_BLOCK = 1 << 16
+_ROUNDS = 12  # of proposals, before `collect` gives up
+_BLOCK = 4096  # ids that are put to a view's `fits` at once
 
 
 class Selector(Protocol):
+    """What picks the ids of a batch.
+
+    A selector may have the attribute `ids_are_final = True`. It then promises that its ids fit the view, and are
+    distinct unless `draw.replace` is true. It is called once, and the batch has as many rows as it returns.
+    """
+
     def select(self, draw: "Draw") -> Array:
-        """Up to `draw.size` live ids. Those that the view cannot read are dropped, and it is called for the rest."""
+        """Pick ids. Those that the view cannot read are dropped, and this is called again for the rest.
+
+        Parameters
+        ----------
+        draw : Draw
+            The request.
+
+        Returns
+        -------
+        ndarray
+            Up to `draw.size` live ids, in one axis.
+        """
 
 
 class View(Protocol):
-    """It may also have `fits(steps, ids)`, which returns a mask of the ids at which it can read."""
+    """What says which rows are read for each id.
+
+    A view that cannot read at every id has a method `fits(steps, ids)`, which returns a mask of those where it can.
+
+    If it may fit very few, it should be hashable and also have `fitting_ids(steps, block)`. That is called once for
+    each range of new ids, and returns the ids that fit now and did not before those steps came. An attribute `length`
+    then says how many steps `fits` looks at for each id, and `why_unfit` is the reason to give if none fits.
+    """
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
-        """For a 1-D array of live ids: arrays by flat field name, and attributes for the batch, a row an id."""
+        """Read a batch.
+
+        Parameters
+        ----------
+        steps : Steps
+            The live steps.
+        ids : ndarray
+            Live ids, in one axis.
+        fields : tuple of str
+            The flat names of the fields that the caller asked for.
+
+        Returns
+        -------
+        rows : dict of ndarray
+            The arrays of the batch, by flat field name, with a row for each id.
+        attributes : dict of ndarray
+            Attributes to set on the batch, with a row for each id.
+        """
+
+
+class Draw:
+    """One request for ids, as a selector is given it. It is valid only during that call.
+
+    Attributes
+    ----------
+    steps : Steps
+        The live steps.
+    size : int
+        How many ids are wanted.
+    replace : bool
+        Whether an id may be repeated.
+    rng : numpy.random.Generator
+        The random stream of the call.
+    view : View or None
+        The view through which the ids will be read.
+    weights : ndarray or None
+        A selector may set this to a weight for each id that it returns.
+    """
+
+    def __init__(self, steps: Steps, size: int, replace: bool, view: View | None) -> None:
+        self.steps, self.size, self.replace, self.rng, self.view = steps, size, replace, steps.rng, view
+        self.weights: Array | None = None
+        self._fits: Callable[[Steps, Array], Array] | None = getattr(view, "fits", None)
+        self._fitting_ids: Callable[[Steps, range], Array] | None = getattr(view, "fitting_ids", None)
+        self._misses = 0  # how many ids in a row a scan has tried in vain
+
+    def fits(self, ids: Array, *, scanning: bool = False) -> Array:
+        """Find out where the view can read.
+
+        Parameters
+        ----------
+        ids : array of int
+            Live ids, in one axis.
+        scanning : bool
+            Pass true if you go through all ids until some fit. After many misses, the view is then asked for all the
+            ids at which it fits, which is quicker.
+
+        Returns
+        -------
+        ndarray
+            A bool for each id.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If `scanning` is true, and it has become clear that the view fits nowhere.
+        """
+        self.steps.require_live(ids)
+        ids = as_ids(ids)
+        if not scanning:
+            return self._mask(ids)
+        if not (self._is_sifted() or self._is_sifting_cheaper(self._misses)):
+            fit = self._mask(ids)
+            self._misses = 0 if fit.any() else self._misses + len(ids)
+            return fit
+        self._misses, fitting = 0, self._sift()
+        if not fitting.size:
+            self._require_fitting(0, len(self.steps))
+        return is_among(ids, fitting)
+
+    def evenly(self, candidates: range | Array) -> Array:
+        """Draw `size` ids, with the same chance for each candidate at which the view can read.
+
+        Parameters
+        ----------
+        candidates : range or array of int
+            Live ids. An array must be sorted.
+
+        Returns
+        -------
+        ndarray
+            The ids, which are distinct unless `replace` is true.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If too few candidates fit.
+        """
+        candidates = self._live(candidates)
+        self.require(len(candidates), "steps to choose from")
+        if self._fits is not None:
+            ids = self.collect(lambda count: _pick(candidates, uniform(self.rng, len(candidates), count)))
+            if ids is not None:
+                return ids
+            candidates = self.fitting(candidates)
+        if self.replace:
+            return _pick(candidates, uniform(self.rng, len(candidates), self.size))
+        return _pick(candidates, self.rng.choice(len(candidates), self.size, replace=False))
+
+    def collect(self, propose: Callable[[int], Array], on_unfit: Callable[[Array], None] | None = None) -> Array | None:
+        """Draw by rejection: ask for proposals, and keep those that fit, until there are `size`.
+
+        Parameters
+        ----------
+        propose : callable
+            Takes a count, and returns about that many live ids, drawn independently.
+        on_unfit : callable, optional
+            Is given the proposals at which the view cannot read.
+
+        Returns
+        -------
+        ndarray or None
+            The ids, which are distinct unless `replace` is true. None if too few proposals were usable: choose among
+            the result of `fitting` then.
+        """
+        if self._is_sifted():
+            return None
+        found, tried = None, 0
+        ask = self.size if self._fits is None else self.size + self.size // 4 + 4
+        for _ in range(_ROUNDS):
+            ids = propose(ask)
+            tried += len(ids)
+            if self._fits is not None:
+                fit = self._mask(ids)
+                if np.count_nonzero(fit) < len(ids):
+                    if on_unfit:
+                        on_unfit(ids[~fit])
+                    ids = ids[fit]
+            found = ids if found is None else np.concatenate([found, ids])
+            if not self.replace:
+                found = found[first_of_each(found)]
+            if len(found) >= self.size:
+                return found[: self.size]
+            if not len(found) and tried >= 64 and self._is_sifting_cheaper(tried):
+                break
+            ask = min(2 * ask, max(4 * self.size, 2048))
+        return None
+
+    def fitting(self, candidates: range | Array) -> Array:
+        """Find all the candidates at which the view can read.
+
+        Parameters
+        ----------
+        candidates : range or array of int
+            Live ids. An array must be sorted.
+
+        Returns
+        -------
+        ndarray
+            Those that fit, in order.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If they are too few for the request.
+        """
+        candidates = self._live(candidates)
+        count = len(candidates)
+        are_many = count > len(self.steps) // 16 or self._is_sifting_cheaper(count)
+        if self._is_sifted() or (self._fitting_ids and are_many):
+            ids = self._sift()
+            if isinstance(candidates, range):
+                ids = ids[ids.searchsorted(candidates.start) : ids.searchsorted(candidates.stop)]
+            else:
+                ids = ids[is_among(ids, candidates)]
+        else:
+            parts: list[Array] = [np.empty(0, np.int64)]
+            for first in range(0, count, _BLOCK):
+                block = _pick(candidates, np.arange(first, min(first + _BLOCK, count)))
+                parts.append(block[self._mask(block)])
+            ids = np.concatenate(parts)
+        self._require_fitting(len(ids), count)
+        return ids
+
+    def require(self, count: int, what: str) -> None:
+        """Refuse the request if there are too few steps to draw from.
+
+        Parameters
+        ----------
+        count : int
+            How many steps there are.
+        what : str
+            What they are, for the message, such as "steps with a reward".
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If there are none, or fewer than `size` while `replace` is false.
+        """
+        if count < (1 if self.replace else self.size):
+            asked = f"{self.size}" if self.replace else f"{self.size} without replacement"
+            raise NotEnoughStepsError(f"cannot sample {asked} from {self.steps.path}: there are {count} {what}")
+
+    def _require_fitting(self, count: int, candidates: int) -> None:
+        reason = None if count else getattr(self.view, "why_unfit", None)
+        self.require(count, f"of {candidates} steps at which {self.view} fits" + (f", as {reason}" if reason else ""))
+
+    def _live(self, candidates: range | Array) -> range | Array:
+        self.steps.require_live(candidates)
+        return candidates if isinstance(candidates, range) and candidates.step == 1 else as_ids(candidates)
+
+    def _mask(self, ids: Array) -> Array:
+        return np.ones(len(ids), bool) if self._fits is None else np.asarray(self._fits(self.steps, ids), bool)
+
+    def _is_sifted(self) -> bool:
+        """Whether the few ids at which the view fits are known from an earlier call."""
+        return self._fitting_ids is not None and has_sieve(self.steps, cast(Hashable, self.view))
+
+    def _is_sifting_cheaper(self, tries: int) -> bool:
+        """Whether trying the view at so many ids costs more than finding all the ids at which it fits."""
+        return self._fitting_ids is not None and tries * getattr(self.view, "length", 1) > FEW_LINKS + len(self.steps)
+
+    def _sift(self) -> Array:
+        fitting_ids = self._fitting_ids
+        assert fitting_ids is not None
+        return sift(self.steps, cast(Hashable, self.view), lambda block: fitting_ids(self.steps, block))
 
 
 class _Identity:
@@ -34,148 +286,28 @@ def identity(selector: object) -> object:
     return vars(selector).get("_identity") or vars(selector).setdefault("_identity", _Identity())
 
 
-class Sieve:
-    """The live ids that pass a test which few do. Each step is looked at once, when it is new."""
-
-    def __init__(self) -> None:
-        self.ids: Array = np.empty(0, np.int64)
-        self._seen = 0
-
-    def catch_up(self, steps: Steps, find: Callable[[range], Array]) -> Array:
-        blocks = range(max(self._seen, steps.start), steps.stop, _BLOCK)
-        if found := [ids for lo in blocks if (ids := find(range(lo, min(lo + _BLOCK, steps.stop)))).size]:
-            self.ids = np.sort(np.concatenate([self.ids, *found]), kind="stable")
-        self.ids, self._seen = self.ids[self.ids.searchsorted(steps.start) :], steps.stop
-        return self.ids
-
-
-def sift(steps: Steps, key: object, find: Callable[[range], Array]) -> Array:
-    """Through the sieve kept under `key`. Once many ids pass, trying at random is as quick, and it is dropped."""
-    sieve: Sieve = steps._memo.pop((Sieve, key), None) or Sieve()
-    if len(ids := sieve.catch_up(steps, find)) < len(steps) / 16:
-        steps._memo[Sieve, key] = sieve
-        for old in [name for name in steps._memo if name[0] is Sieve][:-16]:
-            del steps._memo[old]
-    return ids
-
-
-def has_sieve(steps: Steps, key: object) -> bool:
-    return (Sieve, key) in steps._memo
-
-
 def uniform(rng: np.random.Generator, count: int, size: int) -> Array:
-    """Several times quicker than `rng.integers` at batch sizes. 53 bits leave no bias that could be measured."""
+    """`size` random numbers below `count`.
+
+    At batch sizes this is several times as fast as `rng.integers`. With 53 bits, its bias is too small to measure.
+    """
     picks = rng.random(size)
     picks *= count
     return picks.astype(np.int64)
 
 
-class Draw:
-    """One request for ids."""
-
-    def __init__(self, steps: Steps, size: int, replace: bool, view: View | None) -> None:
-        self.steps, self.size, self.replace, self.rng, self.view = steps, size, replace, steps.rng, view
-        self.weights: Array | None = None
-        """A selector may set a weight for each id that it returns."""
-        self._fits: Callable[[Steps, Array], Array] | None = getattr(view, "fits", None)
-        self._anchors: Callable[[Steps, range], Array] | None = getattr(view, "_anchors", None)
-        self._unfit = 0  # how many ids in a row have been tried in vain
-
-    def fits(self, ids: Array) -> Array:
-        """A mask of the live `ids` at which the view can read."""
-        return self._mask(self.steps._live_array(ids))
-
-    def _mask(self, ids: Array) -> Array:
-        return np.ones(len(ids), bool) if self._fits is None else np.asarray(self._fits(self.steps, ids), bool)
-
-    def _fits_by_any_means(self, ids: Array) -> Array:
-        """`fits`, for a caller that goes through all ids. Raises as soon as it is clear that the view fits nowhere."""
-        if not (self._anchors and (has_sieve(self.steps, self.view) or self._worth_a_scan(self._unfit))):
-            fit = self._mask(ids)
-            self._unfit = 0 if fit.any() else self._unfit + len(ids)
-            return fit
-        self._unfit, anchors = 0, self._sift()
-        if not anchors.size:
-            self._fitting(range(self.steps.start, self.steps.stop))
-        is_anchor: Array = anchors.take(anchors.searchsorted(ids), mode="clip") == ids
-        return is_anchor
-
-    def _worth_a_scan(self, tries: int) -> bool:
-        """Whether trying a window at so many ids costs more than finding all the ids at which it fits."""
-        return self._anchors is not None and tries * getattr(self.view, "length", 1) > FEW_LINKS + len(self.steps)
-
-    def _sift(self) -> Array:
-        find = self._anchors
-        assert find is not None
-        return sift(self.steps, self.view, lambda block: find(self.steps, block))
-
-    def evenly(self, candidates: range | Array) -> Array:
-        """`size` ids, drawn evenly from those of a range or a sorted array of live ids at which the view can read."""
-        candidates = self.steps._require_live(candidates)
-        self._require(len(candidates), "steps to choose from")
-        if self._fits is not None:
-            ids = self._collect(lambda count: _pick(candidates, uniform(self.rng, len(candidates), count)))
-            if ids is not None:
-                return ids
-            candidates = self._fitting(candidates)
-        count = len(candidates)
-        picks = (
-            uniform(self.rng, count, self.size) if self.replace else self.rng.choice(count, self.size, replace=False)
-        )
-        return _pick(candidates, picks)
-
-    def _require(self, count: int | np.integer, what: str) -> None:
-        if count < (1 if self.replace else self.size):
-            asked = f"{self.size}" if self.replace else f"{self.size} without replacement"
-            raise NotEnoughStepsError(f"cannot sample {asked} from {self.steps._path}: there are {count} {what}")
-
-    def _collect(
-        self, propose: Callable[[int], Array], on_unfit: Callable[[Array], None] | None = None
-    ) -> Array | None:
-        """Keep the proposals that fit until there are enough. None if too few do, and an exact way is needed."""
-        if self._anchors and has_sieve(self.steps, self.view):
-            return None
-        found, tried, ask = None, 0, self.size if self._fits is None else self.size + self.size // 4 + 4
-        for _ in range(_ROUNDS):
-            tried += len(ids := propose(ask))
-            if self._fits is not None and np.count_nonzero(fit := self._mask(ids)) < len(ids):
-                if on_unfit:
-                    on_unfit(ids[~fit])
-                ids = ids[fit]
-            found = ids if found is None else np.concatenate([found, ids])
-            if not self.replace:
-                found = found[first_of_each(found)]
-            if len(found) >= self.size:
-                return found[: self.size]
-            if not len(found) and tried >= 64 and self._worth_a_scan(tried):
-                break
-            ask = min(2 * ask, max(4 * self.size, 2048))
-        return None
-
-    def _fitting(self, candidates: range | Array) -> Array:
-        """All of the candidates at which the view can read. Raises if they are too few."""
-        many = len(candidates) > len(self.steps) // 16 or self._worth_a_scan(len(candidates))
-        if self._anchors and (many or has_sieve(self.steps, self.view)):
-            ids = self._sift()
-            if isinstance(candidates, range):
-                ids = ids[ids.searchsorted(candidates.start) : ids.searchsorted(candidates.stop)]
-            else:
-                ids = ids[candidates.take(candidates.searchsorted(ids), mode="clip") == ids]
-        else:
-            blocks = (np.arange(lo, min(lo + 4096, len(candidates))) for lo in range(0, len(candidates), 4096))
-            ids = np.concatenate([some[self._mask(some)] for some in (_pick(candidates, block) for block in blocks)])
-        self._require(len(ids), f"of {len(candidates)} steps at which {self.view} fits{_why(self.view, len(ids))}")
-        return ids
+def first_of_each(ids: Array) -> Array:
+    """The indices at which an id comes up for the first time, in order."""
+    return np.sort(np.unique(ids, return_index=True)[1])
 
 
-def _why(view: View | None, count: int) -> str:
-    return f", as {reason}" if not count and (reason := getattr(view, "_why_unfit", None)) else ""
+def is_among(values: Array, known: Array) -> Array:
+    """`np.isin`, for a sorted `known`."""
+    if not known.size:
+        return np.zeros(len(values), bool)
+    found: Array = known.take(known.searchsorted(values), mode="clip") == values
+    return found
 
 
 def _pick(candidates: range | Array, picks: Array) -> Array:
     return picks + candidates.start if isinstance(candidates, range) else candidates[picks]
-
-
-def first_of_each(ids: Array) -> Array:
-    """The places at which an id comes up for the first time, in order."""
-    return np.sort(np.unique(ids, return_index=True)[1])

@@ -1,23 +1,30 @@
-"""Episodes, as the links of their steps make them out."""
+"""Finding episodes from the links of their steps."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import DamageError, NotLiveError, SchemaError
+from ..errors import Damage, DamageError, NotLiveError, SchemaError
 from ..schema.field import Array
-from ..store.layout import EPISODE, LINKS, POSITION, Column
+from ..schema.kinds import kind_of
+from ..store.layout import LINKS
 from .steps import Steps
+from .walks import stretches
 
 ENDS = np.array(["cut short", "open", "truncated", "terminated"])
 
 _BLOCK = 1 << 16
 
 
-def number_field(steps: Steps, name: str, argument: str) -> None:
+def _is_number_field(steps: Steps, name: str) -> bool:
     field = steps.schema.get(name)
-    if field is None or field.shape not in ((), (1,)) or field.dtype is None or field.dtype.kind not in "biuf":
-        found = field or f"no such field among {list(steps.schema)}"
+    return field is not None and field.shape is not None and field.dtype is not None and kind_of(field).is_single_number
+
+
+def require_number_field(steps: Steps, name: str, argument: str) -> None:
+    """Raise unless `name`, which the caller gave as `argument`, is a field of one real number for each step."""
+    if not _is_number_field(steps, name):
+        found = steps.schema.get(name) or f"no such field among {list(steps.schema)}"
         raise SchemaError(f"got {argument}={name!r}, expected a field of one number a step, but found {found}")
 
 
@@ -39,17 +46,20 @@ _NO_PARTS = _Parts(*(np.empty(0, dtype) for dtype in (np.int64, np.int64, float,
 
 
 def table(steps: Steps, reward: str | None) -> dict[str, Array]:
-    """The episodes that start in a block are final but for their later parts, so only those parts are ever sorted."""
-    try:
-        number_field(steps, reward or "reward", "reward")
-        reward = reward or "reward"
-    except SchemaError:
-        if reward is not None and len(steps):
-            raise
+    """The episode table, as `ReplayBuffer.episodes` describes it.
+
+    The steps are read in blocks. The episodes that start in a block are already in their final order, so only the parts
+    of episodes that started earlier ever have to be sorted.
+    """
+    if reward is not None and len(steps):
+        require_number_field(steps, reward or "reward", "reward")
+    reward = reward or "reward"
+    if not _is_number_field(steps, reward):
         reward = None
     columns, later = [[column] for column in _NO_PARTS], [_NO_PARTS]
     for lo in range(steps.start, steps.stop, _BLOCK):
-        parts = _block(steps, ids := range(lo, min(lo + _BLOCK, steps.stop)), reward)
+        ids = range(lo, min(lo + _BLOCK, steps.stop))
+        parts = _block(steps, ids, reward)
         starts_here = (parts.keys >= ids.start) & (parts.keys < ids.stop)
         for pieces, piece in zip(columns, parts.rows(starts_here), strict=True):
             pieces.append(piece)
@@ -99,8 +109,9 @@ def _add_later_parts(columns: list[Array], later: _Parts) -> None:
 
 def _block(steps: Steps, ids: range, reward: str | None) -> _Parts:
     """The part of each episode that lies in `ids`."""
-    links = steps._column(LINKS, ids)
-    keys, rewards = links[:, EPISODE], steps._column(reward, ids).reshape(-1) if reward else None
+    links = steps.links(ids)
+    keys = links["episode"]
+    rewards = steps.read(ids, (reward,))[reward].reshape(-1) if reward else None
     lasts = np.append(np.flatnonzero(keys[1:] != keys[:-1]), len(ids) - 1)
     if len(lasts) < len(ids) // 8:  # long runs of one episode
         keys, lengths = keys[lasts], np.diff(lasts, prepend=-1)
@@ -118,7 +129,7 @@ def _block(steps: Steps, ids: range, reward: str | None) -> _Parts:
         returns = None if rewards is None else np.bincount(groups, rewards)[present]
     lasts += ids.start
     # In a copy, an episode that had lost its first steps starts at a position above 0.
-    expired = (keys < ids.start) | (links[:, POSITION].take(keys - ids.start, mode="clip") > 0)
+    expired = (keys < ids.start) | (links["position"].take(keys - ids.start, mode="clip") > 0)
     returns = np.full(len(keys), np.nan) if returns is None else returns
     return _merged([_Parts(keys, lengths, returns, lasts, _ends(steps, lasts).astype(np.int8), expired)])
 
@@ -128,12 +139,12 @@ def _ends(steps: Steps, lasts: Array) -> Array:
     names = [
         name for name in ("terminated", "truncated") if name in steps.schema and steps.schema[name].shape in ((), (1,))
     ]
-    flags = {name: rows.reshape(-1) != 0 for name, rows in steps._rows((*steps.ends, *names), lasts).items()}
+    flags = {name: rows.reshape(-1) != 0 for name, rows in steps.read(lasts, (*steps.ends, *names)).items()}
     ended = np.logical_or.reduce([np.zeros(len(lasts), bool), *(flags[name] for name in steps.ends)])
     terminated = flags["terminated"] if "terminated" in flags else ~flags.get("truncated", ~ended)
     ends = np.where(ended, 2 + terminated, 0)
     if not ended.all():
-        ends[~ended] = steps._is_open(lasts[~ended])
+        ends[~ended] = steps.is_open(lasts[~ended])
     return ends
 
 
@@ -144,7 +155,7 @@ def ids_of(steps: Steps, step: int) -> Array | range:
             raise _bad_link(steps, step)
         step = first
     parts = [np.array([step if step >= steps.start else _first_live(steps, step)])]
-    for _, _, (chain,) in steps._stretches(parts[0], np.array([len(steps)]), False):
+    for _, _, (chain,) in stretches(steps, parts[0], np.array([len(steps)])):
         chain = chain[chain >= 0]
         if (back := chain[np.diff(chain, prepend=parts[-1][-1]) <= 0]).size:
             raise _bad_link(steps, int(back[0]))
@@ -157,8 +168,9 @@ def ids_before(steps: Steps, lasts: Array, lengths: Array) -> Array:
     """The ids of several episodes, one after another, given the last id and the length of each."""
     stops = lengths.cumsum()
     ids = np.full(stops[-1], -1)
-    ids[stops - 1] = steps._require_live(lasts)
-    for rows, gone, chains in steps._stretches(lasts, lengths - 1, False, backward=True):
+    steps.require_live(lasts)
+    ids[stops - 1] = lasts
+    for rows, gone, chains in stretches(steps, lasts, lengths - 1, backward=True):
         back = np.arange(gone + 1, gone + 1 + chains.shape[1])
         wanted = back < lengths[rows, None]
         ids[(stops[rows, None] - 1 - back)[wanted]] = chains[wanted]
@@ -170,13 +182,13 @@ def ids_before(steps: Steps, lasts: Array, lengths: Array) -> Array:
 
 
 def _bad_link(steps: Steps, step: int) -> DamageError:
-    links: Column = steps._table.layout.stepped[LINKS]
-    return links.damaged(step // links.split, "links a step to a later one", range(step, step + 1))
+    damage = Damage(range(step, step + 1), LINKS, f"{steps.path}/{LINKS} links a step to a later one")
+    return DamageError(str(damage), [damage])
 
 
 def _first_live(steps: Steps, episode: int) -> int:
     for lo in range(steps.start, steps.stop, _BLOCK):
-        keys = steps._column(LINKS, range(lo, min(lo + _BLOCK, steps.stop)))[:, EPISODE]
+        keys = steps.links(range(lo, min(lo + _BLOCK, steps.stop)))["episode"]
         if (found := np.flatnonzero(keys == episode)).size:
             return lo + int(found[0])
     raise NotLiveError(f"id {episode} has expired, and is the first_id of no episode that has live steps")

@@ -34,14 +34,23 @@ def shuffled(positions: Array, count: int, keys: Array) -> Array:
 
 
 class Epochs:
-    """A selector that goes through the steps that were live when the epoch began, less those that expire meanwhile.
+    """A selector that draws each step once in every epoch, in a shuffled order.
 
-    A batch runs on into the next epoch. With `replace=False` it does not, so the last batch of an epoch may be short.
-    `shard=(i, n)` takes every `n`th step of the order, for one of `n` workers with the same `seed`. Workers on a store
-    that is still growing must agree on the `ids` to go through, too.
+    An epoch has the steps that were live when it began, except those that expire before their turn. A batch runs on
+    into the next epoch. With `replace=False` it does not, so the last batch of an epoch may be short.
+
+    Parameters
+    ----------
+    seed : int, optional
+        Fixes the order.
+    shard : (int, int)
+        `(i, n)` takes every `n`th step of the order from the `i`th on, for one of `n` workers with the same `seed`.
+    ids : range, optional
+        The ids to go through, instead of all that are live. Workers on a store that is still growing must pass the
+        same range.
     """
 
-    _exact = True
+    ids_are_final = True
 
     def __init__(self, seed: int | None = None, *, shard: tuple[int, int] = (0, 1), ids: range | None = None) -> None:
         if whole_number(shard[0], "shard[0]", 0) >= whole_number(shard[1], "shard[1]"):
@@ -59,10 +68,28 @@ class Epochs:
         return self._state["epoch"]
 
     def state_dict(self) -> dict[str, int]:
-        """A few integers, from which `load_state_dict` resumes."""
+        """Save the place in the order.
+
+        Returns
+        -------
+        dict of int
+            A few integers, from which `load_state_dict` resumes.
+        """
         return dict(self._state)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Go back to a saved place in the order.
+
+        Parameters
+        ----------
+        state : dict of int
+            What `state_dict` returned.
+
+        Raises
+        ------
+        ValueError
+            If it has other keys.
+        """
         if state.keys() != self._state.keys():
             raise ValueError(f"got a state with the keys {list(state)}, expected {list(self._state)}")
         self._state = {key: whole_number(value, key, 0) for key, value in state.items()}
@@ -80,7 +107,7 @@ class Epochs:
             # Look past what is needed, so that an epoch with no usable step left is seen to be over.
             order = self._upcoming(state)[: 2 * needed + ahead]
             usable = np.flatnonzero((order >= steps.start) & (order < steps.stop))
-            usable = usable[draw._fits_by_any_means(order[usable])]
+            usable = usable[draw.fits(order[usable], scanning=True)]
             ahead = 64 if len(usable) else min(2 * ahead, _BLOCK)
             found.append(order[usable[:needed]])
             if len(usable) > needed:
@@ -93,7 +120,7 @@ class Epochs:
                 if not needed or (not draw.replace and needed < draw.size):
                     break
         # A read that fails or is done again must not use up its steps.
-        steps._on_failure(functools.partial(self._state.update, dict(self._state)))
+        steps.on_failure(functools.partial(self._state.update, dict(self._state)))
         self._state.update(state)
         return np.concatenate(found)
 

@@ -8,22 +8,41 @@ import numpy as np
 
 from ..errors import SchemaError
 from ..schema.field import Array, nest, select
-from ..schema.values import conform
+from ..schema.values import as_ids, conform
 from .steps import Steps
 
 GoalFunction = Callable[[Array, Array, dict[str, Any]], Any]
 
-_STRIDE = 64
+_STRETCH = 64
 
 
 @dataclass(frozen=True)
 class Hindsight:
-    """A view that, with the chance `probability`, replaces a step's goal by one that its episode went on to achieve.
+    """A view that replaces the goals of some steps by goals that their episodes went on to achieve.
 
-    "future" takes the goal achieved after this or a later step, evenly; "final" that after the episode's newest step.
-    `compute_reward(achieved_goal, desired_goal, info)` gives the new rewards for a batch of goals, as in Gymnasium's
-    goal environments; `info` has the arrays of the field group `info`, if there is one. `compute_terminated`, if given,
-    does the same for the field `terminated`. `batch.relabelled` marks the rows that changed.
+    `batch.relabelled` marks the rows that were changed.
+
+    Parameters
+    ----------
+    compute_reward : callable
+        `compute_reward(achieved_goal, desired_goal, info)` gives the new rewards for a batch of goals, as in
+        Gymnasium's goal environments. `info` has the arrays of the group of fields `info`, if there is one.
+    strategy : {"future", "final"}
+        "future" takes the goal achieved after this step or a later one, each with the same chance. "final" takes the
+        goal achieved after the episode's newest step.
+    probability : float
+        The chance that a row is changed.
+    compute_terminated : callable, optional
+        Like `compute_reward`, for the field `terminated`.
+    obs, next_obs : str
+        The groups that have the fields `achieved_goal` and `desired_goal`.
+    reward : str
+        The field that `compute_reward` replaces.
+
+    Raises
+    ------
+    SchemaError
+        From `sample` or `get`, if the store lacks one of those fields, or a function's result does not fit its field.
     """
 
     compute_reward: GoalFunction
@@ -50,12 +69,13 @@ class Hindsight:
             raise SchemaError(
                 f"Hindsight needs the fields {missing}, but got {list(steps.schema)}; see obs=, next_obs="
             )
-        ids = steps._live_array(ids)
-        rows, relabelled = steps._rows(fields, ids), steps.rng.random(len(ids)) < self.probability
-        if (chosen := ids[relabelled]).size:
-            goals = steps._column(achieved, self._later(steps, chosen))
+        ids = as_ids(ids)
+        rows, relabelled = steps.read(ids, fields), steps.rng.random(len(ids)) < self.probability
+        chosen = ids[relabelled]
+        if chosen.size:
+            goals = steps.read(self._later(steps, chosen), (achieved,))[achieved]
             infos = select(steps.schema, "info") if any(name.startswith("info/") for name in steps.schema) else ()
-            own = steps._rows((achieved, *infos), chosen)
+            own = steps.read(chosen, (achieved, *infos))
             arguments = own.pop(achieved), goals, nest(own).get("info", {})
             for name in fields:
                 if name in desired or name in functions:
@@ -64,14 +84,17 @@ class Hindsight:
         return rows, {"relabelled": relabelled}
 
     def _later(self, steps: Steps, ids: Array) -> Array:
-        """Walk each episode a stretch at a time, keeping one of the steps seen so far with an even chance."""
+        """For each id, pick the step whose achieved goal it gets.
+
+        Episodes are walked a stretch at a time. Reservoir sampling gives each step seen so far the same chance.
+        """
         picked, seen, going, lasts = ids.copy(), np.ones(len(ids), np.int64), np.arange(len(ids)), ids
         while going.size:
-            chains = steps._follow(lasts, _STRIDE + 1, False)
+            chains = steps.follow(lasts, _STRETCH + 1)
             more = np.count_nonzero(chains >= 0, axis=1) - 1
             seen[going] += more
             at = more if self.strategy == "final" else (steps.rng.random(len(going)) * seen[going]).astype(int) + 1
             taken = np.flatnonzero(at <= more)
             picked[going[taken]] = chains[taken, at[taken]]
-            going, lasts = going[more == _STRIDE], chains[more == _STRIDE, -1]
+            going, lasts = going[more == _STRETCH], chains[more == _STRETCH, -1]
         return picked

@@ -9,32 +9,49 @@ import numpy as np
 from ..errors import SchemaError
 from ..schema.field import Array, whole_number
 from ..schema.values import as_ids
-from ..store.layout import EPISODE, LINKS
-from .draw import Draw, has_sieve, identity, sift, uniform
+from .draw import Draw, identity, is_among, uniform
+from .sieve import has_sieve, sift
 from .steps import Steps
 
 
 @dataclass(frozen=True)
 class Newest:
-    """Draws from the newest `count` steps."""
+    """A selector that draws evenly from the newest steps.
+
+    Parameters
+    ----------
+    count : int
+        How many of the newest steps to draw from.
+    """
 
     count: int
-    _exact = True
+    ids_are_final = True
 
     def __post_init__(self) -> None:
         whole_number(self.count, "count")
 
     def select(self, draw: Draw) -> Array:
-        return draw.evenly(range(max(draw.steps.start, draw.steps.stop - self.count), draw.steps.stop))
+        steps = draw.steps
+        return draw.evenly(range(max(steps.start, steps.stop - self.count), steps.stop))
 
 
 class Episodes:
-    """Draws from the steps of the episodes with these "first_id"s; with `exclude`, of all others, later ones too.
+    """A selector that draws evenly from the steps of chosen episodes.
 
-    An id that is live and starts no episode raises `SchemaError`. One that has expired or is yet to come does not.
+    Parameters
+    ----------
+    first_ids : iterable of int
+        The "first_id" of each episode, from `ReplayBuffer.episodes`. An id may have expired, or be yet to come.
+    exclude : bool
+        Whether to draw from all other episodes instead, including those that are added later.
+
+    Raises
+    ------
+    SchemaError
+        From `sample`, if one of the ids is live and starts no episode.
     """
 
-    _exact = True
+    ids_are_final = True
 
     def __init__(self, first_ids: Iterable[int], *, exclude: bool = False) -> None:
         self._chosen = np.unique(as_ids(first_ids if isinstance(first_ids, np.ndarray) else list(first_ids)))
@@ -45,34 +62,31 @@ class Episodes:
         steps = draw.steps
         self._require_first_ids(steps)
 
-        def chosen(ids: Array, episodes: Array) -> Array:
-            nearest = self._chosen.take(self._chosen.searchsorted(episodes), mode="clip") if self._chosen.size else -1
-            kept: Array = ids[(nearest == episodes) != self._exclude]
+        def chosen(ids: Array | range) -> Array:
+            kept: Array = as_ids(ids)[is_among(steps.links(ids)["episode"], self._chosen) != self._exclude]
             return kept
 
-        def propose(count: int) -> Array:
-            ids = uniform(draw.rng, len(steps), 2 * count) + steps.start
-            return chosen(ids, steps._column(LINKS, ids)[:, EPISODE])
-
-        def find(block: range) -> Array:
-            return chosen(np.arange(block.start, block.stop), steps._column(LINKS, block)[:, EPISODE])
-
-        if not has_sieve(steps, self._key) and (ids := draw._collect(propose)) is not None:
-            return ids
-        candidates = sift(steps, self._key, find)
-        draw._require(len(candidates), "live steps in the chosen episodes, which are named by their first_id")
+        if not has_sieve(steps, self._key):
+            ids = draw.collect(lambda count: chosen(uniform(draw.rng, len(steps), 2 * count) + steps.start))
+            if ids is not None:
+                return ids
+        candidates = sift(steps, self._key, chosen)
+        draw.require(len(candidates), "live steps in the chosen episodes, which are named by their first_id")
         return draw.evenly(candidates)
 
     def _require_first_ids(self, steps: Steps) -> None:
-        """Each id is looked at once, when it is first live."""
-        if (checked_until := steps._memo.get((Episodes,))) is None:
-            checked_until = steps._memo[Episodes,] = weakref.WeakKeyDictionary()
-        if (lo := checked_until.get(key := identity(self), 0)) == steps.stop:
+        """Check the chosen ids that have become live since the last call."""
+        checked_until: weakref.WeakKeyDictionary[object, int] = steps.cached(Episodes, weakref.WeakKeyDictionary)
+        checked = checked_until.get(identity(self), 0)
+        if checked == steps.stop:
             return
-        ids = self._chosen[self._chosen.searchsorted(max(lo, steps.start)) : self._chosen.searchsorted(steps.stop)]
-        if ids.size and (wrong := np.flatnonzero((episodes := steps._column(LINKS, ids)[:, EPISODE]) != ids)).size:
-            raise SchemaError(
-                f"Episodes got the id {ids[wrong[0]]}, which starts no episode of {steps._path}: it is a step of the "
-                f'episode {episodes[wrong[0]]}. Expected values of the column "first_id" of episodes()'
-            )
-        checked_until[key] = steps.stop
+        lo, hi = self._chosen.searchsorted([max(checked, steps.start), steps.stop])
+        if lo < hi:
+            ids = self._chosen[lo:hi]
+            episodes = steps.links(ids)["episode"]
+            for wrong in np.flatnonzero(episodes != ids):
+                raise SchemaError(
+                    f"Episodes got the id {ids[wrong]}, which starts no episode of {steps.path}: it is a step of the "
+                    f'episode {episodes[wrong]}. Expected values of the column "first_id" of episodes()'
+                )
+        checked_until[identity(self)] = steps.stop

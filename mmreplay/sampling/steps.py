@@ -1,208 +1,317 @@
 """The live steps, as selectors and views see them."""
 
+import collections
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from ..errors import NotLiveError
 from ..schema.field import Array, select
 from ..schema.values import as_ids
-from ..store.layout import EPISODE, INT64, LINKS, NEXT, POSITION, PREV
+from ..store.layout import EPISODE, INT64, LINKS, POSITION, PREV, PRIORITY
 from ..store.reader import Reader
+from ..store.rows import Table
+from .links import Links
 
-_FEW_HOPS = 4
-FEW_LINKS = 1 << 18
-"""So many links are followed at once. Longer walks go a stretch at a time, and drop the rows that have ended."""
+T = TypeVar("T")
+
+GROUP = 16
+"""The number of ids in a group of `Steps.priority_groups`."""
+_CACHED = 64
 
 
 class Steps:
-    """Good for the one call that it is passed to, during which `start` and `stop` stand still."""
+    """The live steps of a store, as a selector or a view is given them.
+
+    It is valid only during that call, and `start` and `stop` do not move meanwhile. Every method that takes ids raises
+    `NotLiveError` if one of them is not live, or if the call is over. The built-in selectors and views use nothing but
+    what is listed here.
+
+    Attributes
+    ----------
+    path : str
+        The store's folder.
+    capacity : int or None
+        The most steps that can be live at once.
+    schema : dict of Field
+        The fields, by flat names such as "obs/image".
+    ends : tuple of str
+        The fields that end an episode.
+    rng : numpy.random.Generator
+        The random stream of the call.
+    """
 
     rng: np.random.Generator
-    """The random stream of the call."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader: Reader = weakref.proxy(reader)
-        self._path = reader.path
-        self._table: Any = reader.table
-        self.schema = reader.meta.fields
-        """The fields, by names such as "obs/image"."""
-        self.ends = reader.meta.ends or ()
-        """The fields that end an episode."""
-        self._selections: dict[tuple[str, ...] | None, tuple[tuple[str, ...], bool]] = {}
-        self._stride = 1  # the usual distance between a stream's steps
-        self._walked: tuple[Any, Any] = (None, None)  # the chains that a view last checked, for it to read next
-        self._memo: dict[Any, Any] = {}  # what selectors work out, for as long as ids stand for the same steps
+        self._reader: Reader = weakref.proxy(reader)  # a forked child must be able to drop its parent's maps
+        self._generation = reader.generation
+        self.path, self.capacity = reader.path, reader.meta.capacity
+        self.schema, self.ends = reader.meta.fields, reader.meta.ends or ()
+        self._links = Links(self._reader)
+        self._names: dict[tuple[str, ...] | None, tuple[str, ...]] = {None: tuple(self.schema)}
+        self._cache: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
     @property
     def start(self) -> int:
+        """The oldest live id."""
         return self._reader.start
 
     @property
     def stop(self) -> int:
+        """The id after the newest."""
         return self._reader.stop
 
     def __len__(self) -> int:
         return self._reader.stop - self._reader.start
 
+    # Rows and links
+
     def read(self, ids: Array | range, fields: Iterable[str] | None = None) -> dict[str, Array]:
-        """The rows at live ids of any shape, by flat field name."""
-        return self._rows(self._select(None if fields is None else tuple(fields))[0], self._require_live(ids))
+        """Read rows.
+
+        Parameters
+        ----------
+        ids : array of int or range
+            Live ids, in any shape. A range is read fastest.
+        fields : iterable of str, optional
+            The fields or groups to read. By default, all.
+
+        Returns
+        -------
+        dict of ndarray
+            New arrays by flat field name, whose leading axes are those of `ids`.
+        """
+        asked = fields if fields is None or type(fields) is tuple else tuple(fields)
+        names = self._names.get(asked)
+        if names is None:
+            names = self._names[asked] = select(self.schema, asked or ())
+        ids, table = self._check(ids)
+        return {} if table is None else table.read(names, ids)
 
     def links(self, ids: Array | range) -> dict[str, Array]:
-        """For live ids: "episode" (its first id), "position" in it, and "prev", the writer's previous id or -1."""
-        links = self._column(LINKS, self._require_live(ids)) if self._table else np.empty((*np.shape(ids), 3), int)
+        """Find where steps lie in their episodes.
+
+        Parameters
+        ----------
+        ids : array of int or range
+            Live ids, in any shape.
+
+        Returns
+        -------
+        dict of ndarray
+            "episode" is the id of the episode's first step, "position" counts from 0 within the episode, and "prev" is
+            the id of the same writer's previous step, or -1.
+        """
+        ids, table = self._check(ids)
+        links = np.empty((*np.shape(ids), 3), int) if table is None else table.read_one(LINKS, ids)
         return {"episode": links[..., EPISODE], "position": links[..., POSITION], "prev": links[..., PREV]}
 
     def follow(self, ids: Array, length: int, *, across_episodes: bool = False, backward: bool = False) -> Array:
-        """For each of a 1-D array of live ids, that id and its writer's next ones, `length` in all.
+        """Follow the streams of some steps.
 
-        A row has -1 from where the episode (or, `across_episodes`, the stream) ends or is not live.
+        Parameters
+        ----------
+        ids : array of int
+            Live ids, in one axis.
+        length : int
+            How many ids to give for each, itself included.
+        across_episodes : bool
+            Whether to go on into the same writer's next episode.
+        backward : bool
+            Whether to go to earlier steps.
+
+        Returns
+        -------
+        ndarray
+            Of shape `(len(ids), length)`. A row has -1 from where its episode or stream ends, or is not live.
         """
-        return self._follow(self._live_array(ids), length, across_episodes, backward)
+        ids, table = self._check(ids)
+        if table is None:
+            return np.empty((0, length), np.int64)
+        return self._links.follow(table, as_ids(ids) if type(ids) is range else ids, length, across_episodes, backward)
 
-    def _on_failure(self, undo: Callable[[], None]) -> None:
-        """Call `undo` if this read fails, or has to be done again."""
-        self._reader.undo.append(undo)
+    def next_ids(self, ids: Array) -> Array:
+        """Look up the hints that `follow` starts from. It is quick, but only `follow` confirms them.
 
-    def _live_array(self, ids: Any) -> Array:
-        """`_require_live`, for a caller that needs an array. It is quicker for what it usually gets."""
-        reader = self._reader
-        if type(ids) is np.ndarray and ids.dtype is INT64 and ids.size and reader.busy and reader.table is self._table:
-            first, last = ids.item(ids.argmin()), ids.item(ids.argmax())
-            if reader.start <= first and last < reader.stop:
-                return ids
-        return as_ids(self._require_live(ids))
+        Parameters
+        ----------
+        ids : array of int
+            Live ids, in one axis.
 
-    def _require_live(self, ids: Any) -> Any:
-        """Every id from outside passes here, because only the chunks of live ids are mapped."""
-        reader = self._reader
-        if not reader.busy or reader.table is not self._table:
-            raise NotLiveError(f"these Steps of {self._path} were good only during the call that they were passed to")
-        if isinstance(ids, range) and ids.step == 1:
-            extremes = (ids.start, ids.stop - 1) if ids else ()
-        else:
-            ids = as_ids(ids)
-            extremes = (ids.item(ids.argmin()), ids.item(ids.argmax())) if ids.size else ()
-        for one in extremes:
-            if not reader.start <= one < reader.stop:
-                why = "has expired" if 0 <= one < self.start else "has not been given out"
-                raise NotLiveError(f"id {one} {why}: the live ids of {self._path} are range({self.start}, {self.stop})")
-        return ids
+        Returns
+        -------
+        ndarray
+            The id of the same writer's next step. It is -1 if that step is yet to come, and 0 if it is yet to come and
+            the writer has ended the episode with `end_episode`.
+        """
+        hints = self._hints(ids)
+        return np.where((hints < 0) | (hints >= self.stop), -1, hints)
 
-    def _select(self, fields: tuple[str, ...] | None) -> tuple[tuple[str, ...], bool]:
-        """The flat names that `fields` stands for, and whether any is nested."""
-        if (found := self._selections.get(fields)) is None:
-            names = tuple(self.schema) if fields is None else select(self.schema, fields)
-            found = self._selections[fields] = names, any("/" in name for name in names)
-        return found
+    def is_open(self, ids: Array) -> Array:
+        """Find the steps from which a running writer may still go on.
 
-    def _rows(self, names: tuple[str, ...], ids: Any, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """`read`, for ids that are known to be live."""
-        if self._table is None:
-            return {}
-        rows: dict[str, Array]
-        if isinstance(ids, range):
-            rows = self._table.take_range(names, ids.start, ids.start + len(ids), out)
-        elif ids.ndim:
-            rows = self._table.take(names, ids, out)
-        else:
-            rows = {name: found[0, ...] for name, found in self._table.take(names, ids.reshape(1)).items()}
-        return rows
+        Parameters
+        ----------
+        ids : array of int
+            Live ids, in one axis.
 
-    def _column(self, name: str, ids: Any) -> Array:
-        if type(ids) is range or not ids.ndim:
-            return self._rows((name,), ids)[name]
-        rows: Array = self._table.take_one(name, ids)
-        return rows
+        Returns
+        -------
+        ndarray
+            A bool for each id.
+        """
+        hints, tokens = self._hints(ids), self._reader.tokens()
+        if not tokens:
+            return np.zeros(len(hints), bool)
+        is_newest = np.isin(-hints, tokens)  # a negative hint -T marks the newest step of the writer whose token is T
+        is_going_on: Array = (hints >= self.stop) & (hints < self._reader.frontier())
+        return is_newest | is_going_on
 
     def _hints(self, ids: Array) -> Array:
-        """What NEXT says, which may be anything."""
-        hints = self._column(NEXT, ids)
-        if lost := self._reader.lost_links:
-            at = np.minimum(lost[0].searchsorted(ids), len(lost[0]) - 1)
-            hints = np.where(lost[0][at] == ids, lost[1][at], hints)
-        return hints
+        ids, table = self._check(as_ids(ids))
+        return ids if table is None else self._links.hints(table, ids)
 
-    def _is_open(self, ids: Array) -> Array:
-        """Whether a living writer may yet go on from these steps."""
-        hints = self._hints(ids)
-        if not (tokens := self._reader.tokens()):
-            return np.zeros(len(ids), bool)
-        return np.isin(-hints, tokens) | ((hints >= self.stop) & (hints < self._reader.frontier()))
+    # Priorities
 
-    def _follow(self, ids: Array, length: int, across: bool, backward: bool = False) -> Array:
-        """A lone writer or a vector of environments spaces its steps evenly, so guess that, and check in one read.
+    def priorities(self, ids: Array | range) -> Array:
+        """Read the stored priorities.
 
-        Only the rows where the guess fails and the stream goes on are followed link by link.
+        Parameters
+        ----------
+        ids : array of int or range
+            Live ids, in any shape.
+
+        Returns
+        -------
+        ndarray
+            A float32 for each id. They have no checksum, so after a power cut one may be negative or not finite.
         """
-        stride = -self._stride if backward else self._stride
-        chains = ids[:, None] + np.arange(0, stride * length, stride)
-        (np.maximum if backward else np.minimum)(chains, self.start if backward else self.stop - 1, out=chains)
-        unsure = self._check(chains, across, backward)
-        if unsure.size and length > _FEW_HOPS:
-            lasts = chains[unsure, np.count_nonzero(chains[unsure] >= 0, axis=1) - 1]
-            unsure = unsure[self._hop(lasts, 2, across, backward)[:, 1] >= 0]
-        if unsure.size:
-            chains[unsure] = found = self._hop(ids[unsure], length, across, backward)
-            if 2 * unsure.size > len(ids) and (linked := found[found[:, 1] >= 0]).size:
-                self._stride = abs(int(linked[0, 1] - linked[0, 0]))
-        return chains
+        ids, table = self._check(ids)
+        return np.empty(np.shape(ids), np.float32) if table is None else table.read_one(PRIORITY, ids)
 
-    def _stretches(
-        self, ids: Array, limits: Array, across: bool, backward: bool = False
-    ) -> Iterator[tuple[Array, int, Array]]:
-        """Follow each id for at least as many steps as `limits` says, which may be lowered meanwhile, or to its end.
+    def priority_groups(self, groups: Array) -> Array:
+        """Read the stored priorities 16 at a time, which is several times as fast as `priorities`.
 
-        Yields the rows that are still going, how many steps they had gone, and their next ids, as `follow` gives them.
+        Parameters
+        ----------
+        groups : array of int
+            Group numbers, in one axis. Group `g` has the ids from `16 * g` to `16 * g + 15`. Any number is allowed.
+
+        Returns
+        -------
+        ndarray
+            Of shape `(len(groups), 16)`. The value for an id that is not live has no meaning.
         """
-        rows, gone = np.flatnonzero(limits > 0), 0
-        ids = ids[rows]
-        while rows.size:
-            doubled = max(32, 2 * gone, (1 << 14) // rows.size)
-            width = min(int(limits[rows].max()) - gone, doubled, max(_FEW_HOPS, FEW_LINKS // rows.size))
-            chains = self._follow(ids, width + 1, across, backward)[:, 1:]
-            yield rows, gone, chains
-            gone += width
-            going = (chains[:, -1] >= 0) & (limits[rows] > gone)
-            rows, ids = rows[going], chains[going, -1]
+        reader = self._require_current()
+        if reader.table is None or reader.start == reader.stop:
+            return np.zeros((len(groups), GROUP), np.float32)
+        firsts = np.maximum(as_ids(groups), reader.start // GROUP)
+        np.minimum(firsts, (reader.stop - 1) // GROUP, out=firsts)
+        firsts *= GROUP
+        return reader.table.raw[PRIORITY].take_groups(firsts, GROUP)
 
-    def _reach(self, ids: Array, limit: int, across: bool) -> tuple[Array, Array]:
-        """How many steps follow each id, up to `limit`, and the last of them."""
-        counts, lasts = np.zeros(len(ids), np.int64), ids.copy()
-        for rows, _, chains in self._stretches(ids, np.full(len(ids), min(limit, len(self))), across):
-            counts[rows] += np.count_nonzero(chains >= 0, axis=1)
-            lasts[rows] = np.maximum(lasts[rows], chains.max(axis=1))
-        return counts, lasts
+    def changed_priorities(self, since: int) -> tuple[int, Array | None]:
+        """Find the steps whose priorities any process has set.
 
-    def _clip(self, ids: Array) -> Array:
-        np.maximum(ids, self._reader.start, out=ids)
-        return np.minimum(ids, self._reader.stop - 1, out=ids)
+        Parameters
+        ----------
+        since : int
+            The count that an earlier call returned, or 0.
 
-    def _hop(self, ids: Array, length: int, across: bool, backward: bool) -> Array:
-        chains = np.empty((len(ids), length), np.int64)
-        chains[:, 0] = ids
-        for at in range(1, length):
-            chains[:, at] = ids = self._clip(self._column(LINKS, ids)[:, PREV] if backward else self._hints(ids))
-        self._check(chains, across, backward)
-        return chains
-
-    def _check(self, chains: Array, across: bool, backward: bool) -> Array:
-        """Put -1 in each row from the first pair on that PREV, which has a checksum, does not bear out.
-
-        Returns the rows that were cut for that reason, and not because their episode ended.
+        Returns
+        -------
+        count : int
+            What to pass next time.
+        ids : ndarray or None
+            The ids set since then, of which some may repeat or not be live. None if there were too many to remember.
         """
-        later, earlier = (chains[:, :-1], chains[:, 1:]) if backward else (chains[:, 1:], chains[:, :-1])
-        links = self._column(LINKS, np.ascontiguousarray(later))
-        astray = links[..., PREV] != earlier
-        broken = astray if across else astray | (links[..., POSITION] == 0)
-        breaks: Array = broken.ravel().nonzero()[0]
-        if not breaks.size:
-            return breaks
-        chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
-        if not astray.any():
-            return breaks[:0]
-        rows: Array = np.flatnonzero(astray[np.arange(len(chains)), broken.argmax(axis=1)])
-        return rows
+        return self._require_current().live.updated_since(since)
+
+    # State that outlasts the call
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Keep a value between calls, for as long as ids stand for the same steps.
+
+        A `clear` or a `restore` empties the cache. It holds the 64 values that were used last.
+
+        Parameters
+        ----------
+        key : hashable
+            The name of the value. Put your own class in it, so that it clashes with no other.
+        make : callable
+            Called with no arguments to make the value, if the cache does not have it.
+
+        Returns
+        -------
+        object
+            The value.
+        """
+        cache = self._cache
+        value: T
+        try:
+            value = cache[key]
+        except KeyError:
+            pass
+        else:
+            cache.move_to_end(key)
+            return value
+        value = cache[key] = make()
+        if len(cache) > _CACHED:
+            cache.popitem(last=False)
+        return value
+
+    def on_failure(self, undo: Callable[[], None]) -> None:
+        """Take back a change of state if this call raises, or has to be run again.
+
+        Parameters
+        ----------
+        undo : callable
+            Called with no arguments in that case.
+        """
+        self._require_current().undo.append(undo)
+
+    # Checks
+
+    def require_live(self, ids: Array | range) -> None:
+        """Raise `NotLiveError` unless all of the ids are live.
+
+        Parameters
+        ----------
+        ids : array of int or range
+            Ids, in any shape.
+        """
+        self._check(ids)
+
+    def _check(self, ids: Any) -> tuple[Any, Table | None]:
+        """Every id from outside passes here, because only the chunks of live ids are mapped.
+
+        Returns the ids as an int64 array or a range with a step of 1, and the table, which is None in a new store.
+        """
+        reader = self._reader
+        if not reader.busy or reader.generation is not self._generation:
+            self._require_current()
+        if type(ids) is not np.ndarray or ids.dtype is not INT64:
+            if isinstance(ids, range) and ids.step == 1:
+                if ids and not (reader.start <= ids.start and ids.stop <= reader.stop):
+                    self._refuse(ids.start, ids.stop - 1)
+                return ids, reader.table
+            ids = as_ids(ids)
+        if ids.size:  # `argmin` and `argmax` cost a fraction of what `min` and `max` do
+            least, most = ids.item(ids.argmin()), ids.item(ids.argmax())
+            if least < reader.start or most >= reader.stop:
+                self._refuse(least, most)
+        return ids, reader.table
+
+    def _require_current(self) -> Reader:
+        reader = self._reader
+        if not reader.busy or reader.generation is not self._generation:
+            raise NotLiveError(f"these Steps of {self.path} were good only during the call that they were passed to")
+        return reader
+
+    def _refuse(self, least: int, most: int) -> NoReturn:
+        wrong = most if self.start <= least < self.stop else least
+        why = "has expired" if 0 <= wrong < self.start else "has not been given out"
+        raise NotLiveError(f"id {wrong} {why}: the live ids of {self.path} are range({self.start}, {self.stop})")

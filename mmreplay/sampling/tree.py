@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from ..schema.field import Array
-from ..store.layout import PRIORITY
-from .steps import Steps
+from .steps import GROUP, Steps
+from .walks import reach
 from .window import Window
 
-_FAN = 16
+_FAN = GROUP
 _TOP = 4096  # a level this small is searched whole
 _BLOCK = 4096  # groups computed at a time
 _KEPT = 6  # trees for each selector, and for all those that are gone
@@ -18,16 +18,16 @@ _CHILDREN = np.arange(_FAN)
 _ONES = np.ones(_FAN)
 _RUNNING_SUM = np.triu(np.ones((_FAN, _FAN)))  # a product with it is several times quicker than cumsum
 _LARGEST = np.finfo(np.float32).max / 2
-_LARGEST_BITS = _LARGEST.view(np.uint32)
+_LARGEST_BITS = int(_LARGEST.view(np.uint32))
 
 TreeKey = tuple[float, float, Window | None]
 
 
 class Tree:
-    """Ids come in groups of 16, and group `g` has the slot `g % slots` in the lowest level.
+    """The summed masses of the live steps. Group `g` of 16 ids has the slot `g % slots` in the lowest level.
 
-    A parent is always summed anew from its children, so nothing drifts. With a `window`, a start that was drawn and did
-    not fit is parked: it has no mass until its stream has grown enough, which may be never.
+    A parent is always summed again from its children, so rounding errors do not build up. With a `window`, an id that
+    was drawn and did not fit is *parked*: it has no mass until its stream has grown enough, which may never happen.
     """
 
     def __init__(self, alpha: float, eps: float, window: Window | None) -> None:
@@ -36,7 +36,7 @@ class Tree:
         self._start = self._stop = self._updates = 0
         self._running: Array | None = None
         self._parked: Array = np.empty(0, np.uint16)  # a bit for each id
-        self._waiting: Array = np.empty((3, 0), np.int64)  # parked ids, the last steps of their streams, steps lacking
+        self._waiting: Array = np.empty((3, 0), np.int64)  # rows: parked ids, their streams' last ids, steps lacking
 
     def total(self) -> float:
         if self._running is None:
@@ -46,11 +46,11 @@ class Tree:
     def catch_up(self, steps: Steps) -> None:
         """Take in the steps that have come and gone, and the priorities that any process has changed."""
         start, stop, levels = steps.start, steps.stop, self._levels
-        updates, updated = steps._reader.live.updated_since(self._updates)
+        updates, updated = steps.changed_priorities(self._updates)
         span = (stop - 1) // _FAN - start // _FAN + 1
         try:
             if not levels or span > len(levels[0]) or start >= self._stop:
-                capacity = steps._reader.meta.capacity
+                capacity = steps.capacity
                 self._build(steps, 2 * span if capacity is None else min(2 * span, capacity // _FAN + 2))
             elif updated is None:
                 self._build(steps, len(levels[0]))
@@ -82,7 +82,7 @@ class Tree:
         first, after = steps.start // _FAN, (steps.stop - 1) // _FAN + 1
         for lo in range(first, after, _BLOCK):
             ids = range(max(steps.start, lo * _FAN), min(steps.stop, (lo + _BLOCK) * _FAN))
-            steps._column(PRIORITY, ids)  # brings an uncached run in at once, and not a page fault at a time
+            steps.priorities(ids)  # if they are not cached, one read is faster than a page fault for each page
             self._recompute(steps, np.arange(lo, min(lo + _BLOCK, after)))
 
     def _recompute(self, steps: Steps, groups: Array) -> None:
@@ -98,12 +98,12 @@ class Tree:
 
     def _leaves(self, steps: Steps, slots: Array) -> tuple[Array, Array]:
         """The first id of the group that each slot now stands for, and the masses of its 16."""
-        oldest = steps.start // _FAN
-        firsts = ((slots - oldest) % len(self._levels[0]) + oldest) * _FAN
         start, stop = steps.start, steps.stop
-        priorities = steps._table.raw[PRIORITY].take_groups(np.minimum(firsts, (stop - 1) // _FAN * _FAN), _FAN)
-        masses = self._quick_masses(priorities)
-        if (edges := ((firsts < start) | (firsts > stop - _FAN)).nonzero()[0]).size:
+        oldest = start // _FAN
+        groups = (slots - oldest) % len(self._levels[0]) + oldest
+        firsts, masses = groups * _FAN, self._quick_masses(steps.priority_groups(groups))
+        edges = ((firsts < start) | (firsts > stop - _FAN)).nonzero()[0]
+        if edges.size:  # groups in which not all ids are live
             ids = firsts[edges, None] + _CHILDREN
             masses[edges] *= (ids >= start) & (ids < stop)
         if self.window:
@@ -112,7 +112,8 @@ class Tree:
 
     def _quick_masses(self, priorities: Array) -> Array:
         """Good to a few parts in a million: numpy has vector code for float32 `exp` and `log`, but not for `power`."""
-        if priorities.view(np.uint32).max() > _LARGEST_BITS:  # -0.0, or garbled by a power cut
+        bits = priorities.view(np.uint32)
+        if bits.item(bits.argmax()) > _LARGEST_BITS:  # a -0.0, or a value that a power cut has garbled
             priorities = _sane(priorities)
         if not (0 < self._alpha < 1 and self._eps > 1e-30):
             return mass_of(priorities, self._alpha, self._eps)
@@ -122,7 +123,7 @@ class Tree:
         return np.exp(priorities, out=priorities).astype(float)
 
     def exact_masses(self, steps: Steps, ids: Array) -> Array:
-        return mass_of(steps._column(PRIORITY, ids), self._alpha, self._eps)
+        return mass_of(steps.priorities(ids), self._alpha, self._eps)
 
     def propose(self, steps: Steps, count: int, rng: np.random.Generator) -> Array:
         """Up to `count` ids, each in proportion to its mass. Each level has its own random number."""
@@ -158,16 +159,16 @@ class Tree:
         assert self.window is not None
         across = self.window.across_episodes
         heads, which = np.unique(waiting[1], return_inverse=True)
-        counts, lasts = steps._reach(heads, self.window.length - 1, across)
-        lacking, hints = waiting[2] - counts[which], steps._hints(lasts)
-        may_grow = (across | (hints < 0) | (hints >= steps.stop))[which]
+        counts, lasts = reach(steps, heads, self.window.length - 1, across)
+        lacking = waiting[2] - counts[which]
+        may_grow = (across | (steps.next_ids(lasts) < 0))[which]
         return waiting[0, lacking <= 0], np.stack([waiting[0], lasts[which], lacking])[:, (lacking > 0) & may_grow]
 
 
 class Forest:
-    """A store's trees. One is kept while a selector that used it lately exists, or while it is among the last few used.
+    """A store's trees. One is kept while it is among the last few used, or the last few that a living selector used.
 
-    So selectors that are made for one call share a tree, and those that are dropped do not pile up trees.
+    So selectors that are made for a single call share a tree, and trees do not pile up when selectors are dropped.
     """
 
     def __init__(self) -> None:

@@ -6,19 +6,39 @@ from typing import Literal
 import numpy as np
 
 from ..schema.field import Array, whole_number
-from ..store.layout import LINKS, POSITION, PREV
-from .steps import FEW_LINKS, Steps
+from ..schema.kinds import kind_of
+from ..schema.values import as_ids
+from .steps import Steps
+from .walks import FEW_LINKS, reach, stretches
+
+
+class _LastFit:
+    """The windows that `fits` found last. `read` is usually asked for them next, and a whole window never changes."""
+
+    view: "Window | None" = None
+    step_ids: Array
 
 
 @dataclass(frozen=True)
 class Window:
-    """A view of `length` consecutive steps of one writer, as arrays of shape `(batch, length, ...)`.
+    """A view of consecutive steps of one writer, as arrays of shape `(batch, length, ...)`.
 
-    A window starts at the id that was drawn, and lies whole within one episode, or with `across_episodes` within the
-    writer's stream. With `pad`, every step can be drawn: the window starts `before` steps earlier, and where it sticks
-    out, it repeats the nearest step (`fill="edge"`) or has zeros (`fill="zero"`).
+    A window starts at the id that was drawn. The batch gets the attributes `step_ids` (-1 in the padding), `valid`
+    (false in the padding) and `first` (true where an episode starts).
 
-    The batch gets `step_ids` (-1 in the padding), `valid` (false there) and `first` (true where an episode starts).
+    Parameters
+    ----------
+    length : int
+        The number of steps in a window.
+    pad : bool
+        If false, only ids are drawn at which a whole window starts. If true, every step can be drawn, and a window is
+        padded where it sticks out of its episode.
+    before : int
+        How many steps before the drawn id a window starts. It needs `pad`.
+    fill : {"edge", "zero"}
+        Whether the padding repeats the nearest step, or is zeros.
+    across_episodes : bool
+        Whether a window may run on into the same writer's next episode.
     """
 
     length: int
@@ -41,63 +61,77 @@ class Window:
         return f"Window({self.length}{''.join(changed)})"
 
     def fits(self, steps: Steps, ids: Array) -> Array:
-        ids = steps._live_array(ids)
         if self.pad or self.length > len(steps):
+            steps.require_live(ids)
             return np.full(len(ids), self.pad)
+        fit: Array
         if max(len(ids), 64) * self.length > FEW_LINKS:
-            whole: Array = steps._reach(ids, self.length - 1, self.across_episodes)[0] == self.length - 1
-            return whole
-        chains = steps._follow(ids, self.length, self.across_episodes)
-        fit: Array = chains[:, -1] >= 0
-        steps._walked = self, chains[fit]
+            followers, _ = reach(steps, as_ids(ids), self.length - 1, self.across_episodes)
+            fit = followers == self.length - 1
+        else:
+            chains = steps.follow(ids, self.length, across_episodes=self.across_episodes)
+            fit = chains[:, -1] >= 0
+            last = steps.cached(_LastFit, _LastFit)
+            last.view, last.step_ids = self, chains[fit]
         return fit
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
-        ids = steps._live_array(ids)
-        (view, step_ids), steps._walked = steps._walked, (None, None)
-        if view is self and step_ids[: len(ids), 0].tobytes() == ids.tobytes():  # a whole window never changes
-            step_ids = step_ids[: len(ids)]
-        else:
-            step_ids = steps._follow(ids, self.length - self.before, self.across_episodes)
-        if self.before:
-            earlier = steps._follow(ids, self.before + 1, self.across_episodes, backward=True)
-            step_ids = np.concatenate([earlier[:, :0:-1], step_ids], axis=1)
-        valid, nearest = step_ids >= 0, step_ids
-        if padded := np.count_nonzero(valid) < valid.size:
+        ids = as_ids(ids)
+        step_ids = self._step_ids(steps, ids)
+        valid = step_ids >= 0
+        is_padded = np.count_nonzero(valid) < valid.size
+        nearest = step_ids
+        if is_padded:
             oldest = np.where(valid, step_ids, steps.stop).min(axis=1, keepdims=True)
             nearest = np.maximum(np.maximum.accumulate(step_ids, axis=1), oldest)
-        rows = steps._rows((*fields, LINKS), nearest)
-        first = (rows.pop(LINKS)[..., POSITION] == 0) & valid
-        if padded and self.fill == "zero":
-            for array in rows.values():
-                array[~valid] = "" if array.dtype == object else 0
+        rows = steps.read(nearest, fields)
+        if is_padded and self.fill == "zero":
+            for name, array in rows.items():
+                array[~valid] = kind_of(steps.schema[name]).blank
+        if self.across_episodes or self.before:
+            first = (steps.links(nearest)["position"] == 0) & valid
+        else:  # only a window's own first step can be the first of its episode
+            first = np.zeros(valid.shape, bool)
+            first[:, 0] = steps.links(ids)["position"] == 0
         return rows, {"step_ids": step_ids, "valid": valid, "first": first}
 
+    def _step_ids(self, steps: Steps, ids: Array) -> Array:
+        """The ids of the steps in each window, with -1 in the padding."""
+        last = steps.cached(_LastFit, _LastFit)
+        view, last.view = last.view, None
+        if view is self and last.step_ids[: len(ids), 0].tobytes() == ids.tobytes():
+            return last.step_ids[: len(ids)]
+        later = steps.follow(ids, self.length - self.before, across_episodes=self.across_episodes)
+        if not self.before:
+            return later
+        earlier = steps.follow(ids, self.before + 1, across_episodes=self.across_episodes, backward=True)
+        return np.concatenate([earlier[:, :0:-1], later], axis=1)
+
     @property
-    def _why_unfit(self) -> str:
+    def why_unfit(self) -> str:
         unit = "writer's stream" if self.across_episodes else "episode"
         return f"no {unit} is long enough: it takes {self.length} live steps, or pad=True"
 
-    def _anchors(self, steps: Steps, block: range) -> Array:
-        """The ids at which the windows start that end in `block`.
-
-        Positions rule most steps out at a glance. The rest lie in runs of one writer, and each run is walked back once.
-        """
-        ends = np.arange(block.start, block.stop)
+    def fitting_ids(self, steps: Steps, block: range) -> Array:
+        ends = as_ids(block)
         if self.pad or self.length == 1:
             return ends
         if self.length > len(steps):
             return ends[:0]
-        links, span = steps._column(LINKS, block), self.length - 1
-        possible = np.ones(len(ends), bool) if self.across_episodes else links[:, POSITION] >= span
-        earlier = links[possible, PREV]
-        possible[earlier[(earlier >= block.start) & (earlier < block.stop)] - block.start] = False
-        newest = ends[possible]
-        in_block, limits, starts = np.ones(len(newest), np.int64), np.full(len(newest), len(block) + span), [ends[:0]]
-        for rows, gone, chains in steps._stretches(newest, limits, self.across_episodes, backward=True):
+        # The windows that `block` completes are those that end in it. Most steps are too early in their episodes for
+        # that. The others lie in runs of one writer, and each run is walked back once, from its newest step.
+        links, span = steps.links(block), self.length - 1
+        is_newest = np.ones(len(ends), bool) if self.across_episodes else links["position"] >= span
+        earlier = links["prev"][is_newest]
+        is_newest[earlier[(earlier >= block.start) & (earlier < block.stop)] - block.start] = False
+        newest = ends[is_newest]
+        in_block = np.ones(len(newest), np.int64)  # how many steps of each run lie in the block
+        limits, starts = np.full(len(newest), len(block) + span), [ends[:0]]
+        for rows, gone, chains in stretches(steps, newest, limits, across_episodes=self.across_episodes, backward=True):
             in_block[rows] += np.count_nonzero(chains >= block.start, axis=1)
-            left = rows[chains[:, -1] < block.start]
-            limits[left] = in_block[left] - 1 + span
-            end_is_back_by = np.arange(gone + 1, gone + 1 + chains.shape[1]) - span
-            starts.append(chains[(chains >= 0) & (end_is_back_by >= 0) & (end_is_back_by < in_block[rows, None])])
+            left_block = rows[chains[:, -1] < block.start]
+            limits[left_block] = in_block[left_block] - 1 + span
+            # For a window that starts at each column: how many steps before the run's newest it ends.
+            lag = np.arange(gone + 1, gone + 1 + chains.shape[1]) - span
+            starts.append(chains[(chains >= 0) & (lag >= 0) & (lag < in_block[rows, None])])
         return np.concatenate(starts)

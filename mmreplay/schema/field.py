@@ -13,6 +13,8 @@ import numpy.typing as npt
 from ..errors import SchemaError
 
 Array: TypeAlias = npt.NDArray[Any]
+Names: TypeAlias = str | Iterable[str] | None
+"""One name of a field or of a group of fields, several such names, or None for all fields."""
 
 MAX_FIELDS = 1000
 MAX_DEPTH = 16
@@ -206,13 +208,22 @@ def end_names(ends: str | Iterable[str] | None) -> tuple[str, ...] | None:
     return tuple(flatten(dict.fromkeys([ends] if isinstance(ends, str) else ends), paths=True))
 
 
+def as_names(fields: Names) -> tuple[str, ...] | None:
+    """A caller's `fields=` as a tuple, which can be hashed and gone through twice."""
+    if fields is None:
+        return None
+    return (fields,) if isinstance(fields, str) else tuple(fields)
+
+
 def select(schema: Iterable[str], wanted: str | Iterable[str]) -> tuple[str, ...]:
     """The fields that `wanted` names. A group's name stands for all of the fields in it."""
-    known = list(schema)
+    known = dict.fromkeys(schema)
     chosen: list[str] = []
     for name in [wanted] if isinstance(wanted, str) else wanted:
-        if not (found := [field for field in known if field == name or field.startswith(f"{name}/")]):
-            raise SchemaError(f"unknown field {name!r}: expected one of {known}")
+        is_field = isinstance(name, str) and name in known
+        found = [name] if is_field else [field for field in known if field.startswith(f"{name}/")]
+        if not found:
+            raise SchemaError(f"unknown field {name!r}: expected one of {list(known)}")
         chosen += found
     return tuple(dict.fromkeys(chosen))
 

@@ -1,7 +1,7 @@
 """From what a caller passes to exact arrays and bytes. Whatever would change a value is refused here."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from ..errors import SchemaError
 from .field import TEXT, Array, Field, spread
+
+_INT64 = np.dtype(np.int64)
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -33,7 +35,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def as_ids(ids: Any) -> Array:
-    if type(ids) is np.ndarray and ids.dtype == np.int64:
+    if type(ids) is np.ndarray and ids.dtype is _INT64:
         return ids
     array = np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else as_array("ids", ids)
     if array.size and array.dtype.kind not in "iu":
@@ -177,3 +179,11 @@ def count_steps(leaves: Mapping[str, Any]) -> int:
     if len(set(lengths.values())) != 1:
         raise SchemaError(f"got leading axes of {lengths}, expected one length for all fields")
     return next(iter(lengths.values()))
+
+
+def ended_by(block: Mapping[str, Any], ends: Iterable[str], count: int) -> Array:
+    """A mask of the `count` steps in `block` at which any of the flags `ends` is set."""
+    ended = np.zeros(count, bool)
+    for name in ends:
+        np.logical_or(ended, block[name].reshape(count), out=ended)
+    return ended

@@ -5,7 +5,7 @@ import errno
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -51,9 +51,8 @@ class Reader:
         self._take_root(root)
         self.start = self.stop = 0
         self.table: Table | None = None
-        """A new table means that ids may stand for other steps than they did."""
-        self.companion: Any = None
-        """What the layer above has worked out about this table. It goes when the table does."""
+        self.generation = object()
+        """Is replaced whenever ids may stand for other steps than they did, and anything cached about them is void."""
         self.lost_links: tuple[Array, Array] | None = None
         self.undo: list[Callable[[], None]] = []
         """What takes back the effects of the read that is under way, if it fails or has to be done again."""
@@ -196,7 +195,7 @@ class Reader:
         meta, found = self.meta, peers(self.root)
         hosts = {peer.same_host for peer in found if peer.seems_alive}
         self._written_elsewhere = False in hosts or (committed_elsewhere and not hosts)
-        self._fields, self.companion, self.lost_links = meta.fields if meta.fixed else {}, None, None
+        self._fields, self.generation, self.lost_links = meta.fields if meta.fixed else {}, object(), None
         self.table = Table(source, meta, mapped=not self._written_elsewhere) if meta.fixed else None
         self._following = source is self.root and True in hosts and live.inode is not None
         stop = max(live.words[STOP], meta.stop) if self._following else meta.stop
@@ -315,7 +314,7 @@ class Reader:
                 self.lock.release()
 
     def _forget(self) -> None:
-        self.table = self.companion = self._epoch = None
+        self.table, self.generation, self._epoch = None, object(), None
 
     def close(self) -> None:
         """Under a read, as in a signal handler, the maps stay until that read ends, and it raises `ClosedError`."""

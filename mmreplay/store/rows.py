@@ -61,6 +61,22 @@ class Table:
             for shards in self._shards.values():
                 shards.expire()
 
+    def read(
+        self, names: Sequence[str], ids: Array | range, out: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """The rows at live ids: an array of any shape, or a range with a step of 1. `out` may or may not be used."""
+        if isinstance(ids, range):
+            return self.take_range(names, ids.start, ids.start + len(ids), out)
+        if ids.ndim:
+            return self.take(names, ids, out)
+        return {name: rows[0, ...] for name, rows in self.take(names, ids.reshape(1)).items()}
+
+    def read_one(self, name: str, ids: Array | range) -> Array:
+        """`read`, for one column."""
+        if isinstance(ids, range) or not ids.ndim:
+            return self.read((name,), ids)[name]
+        return self.take_one(name, ids)
+
     def take(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """The rows at `ids`, which the caller has made sure are live."""
         index = self.ring.index(ids)
@@ -95,7 +111,7 @@ class Table:
         return found
 
     def take_one(self, name: str, ids: Array) -> Array:
-        """`take` for one column, with less ado while the store is cached."""
+        """`take` for one column. While the store is cached, it skips the check for a cold cache."""
         if not self._cold and (rows := self._plain.get(name)):
             return rows.take(ids, self.ring.index(ids))
         return self.take((name,), ids)[name]

@@ -58,7 +58,7 @@ MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, Callable[..., object]]]]] = 
     "the watch on free space": (machines.full_disks, [(Folder, "is_low_on_space", _giving(False))]),
     "the check of the shared page": (machines.full_disks, [(Live, "make_writable", _giving())]),
     "the copy-up at recovery": (machines.overlays, [(unshare, "chunks", _giving(False))]),
-    "the undoing of a read": (callers.rereads, [(Steps, "_on_failure", _giving())]),
+    "the undoing of a read": (callers.rereads, [(Steps, "on_failure", _giving())]),
     "the reload after an interrupted move": (
         callers.signals,
         [(Reader, "refresh", lambda reader: reader.busy or reader._catch_up())],

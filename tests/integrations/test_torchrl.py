@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import release
 import torch
 from tensordict import NonTensorStack, TensorDict
 from torchrl import data as rl
@@ -18,6 +19,7 @@ from mmreplay.errors import NotLiveError, ReadOnlyError, SchemaError
 from mmreplay.integrations.torchrl import DiskStorage, DiskWriter
 
 from ..helpers import assert_frequencies, finish, start
+from ..released import Released
 
 DONE, TRAJECTORY = ("next", "done"), ("collector", "traj_ids")
 
@@ -249,6 +251,19 @@ def test_other_processes_and_pickles(make):
     with copy.storage:
         assert copy.extend(steps(6, 8)).tolist() == [6, 7]
     assert rb["n"].tolist() == list(range(8))
+
+
+def test_a_pickle_of_the_release_loads(tmp_path):
+    old = Released(release.unpack(tmp_path / "release") or pytest.skip(release.ABSENT))
+    try:
+        old("from tests.integrations.test_torchrl import DiskStorage, DiskWriter, rl, steps; None")
+        old(f"rb = rl.ReplayBuffer(storage=DiskStorage({str(tmp_path / 'store')!r}, 8), writer=DiskWriter()); None")
+        rb = old("rb.extend(steps(0, 3)); rb.empty(); rb.extend(steps(3, 13)); rb")
+    finally:
+        old.kill()
+    with rb.storage:
+        assert rb.extend(steps(13, 14)).tolist() == [2]
+        assert rb["n"].tolist() == [11, 12, 13, *range(6, 11)]
 
 
 def test_what_is_not_supported_raises(make, tmp_path):

@@ -16,12 +16,12 @@ import ray
 from ..._util.paths import local_text
 from ..._util.prefetch import Prefetcher
 from ...batch import Batch
-from ...buffer import Names, wait_for
+from ...buffer import wait_for
 from ...errors import ClosedError, NotLiveError, ReplayError
-from ...prioritized import Prioritized
+from ...prioritized import Prioritized, priorities_of
 from ...sampling.draw import View
-from ...sampling.gather import frozen, require_protocols
-from ...schema.field import Array, Field, declare, end_names, flatten, nest, whole_number
+from ...sampling.sampler import require_protocols
+from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, nest, whole_number
 from ...schema.values import as_ids, conform_update, without_padding
 from ...writer import merged
 from .calls import Cluster, on_node, this_node
@@ -180,7 +180,7 @@ class ShardedReplayBuffer:
             owner = selector.buffer if isinstance(selector, Prioritized) else None
             if not isinstance(owner, ShardedReplayBuffer) or owner._family != self._family:
                 raise TypeError(f"got selector={selector!r}, expected None or a Prioritized of the buffer at {root}")
-        query = Query(replace, frozen(fields), view, (selector.alpha, selector.eps) if selector else None)
+        query = Query(replace, as_names(fields), view, (selector.alpha, selector.eps) if selector else None)
         request = self._sampler.ask(query, size, stream)
         return lambda: self._sampler.finish(request, query, size, stream, selector.beta if selector else 0, copy)
 
@@ -202,7 +202,7 @@ class ShardedReplayBuffer:
 
     def get(self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None) -> Batch:
         """As `ReplayBuffer.get`."""
-        where, names = as_ids(ids), frozen(fields)
+        where, names = as_ids(ids), as_names(fields)
         local, places = self._route(where)
         places = places or {0: local}
         parts = self._cluster.ask_each(list(places), lambda k, actor: actor.get.remote(local[places[k]], names, view))
@@ -230,32 +230,6 @@ class ShardedReplayBuffer:
     def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
         """As `ReplayBuffer.wait`."""
         return wait_for(self, self._handle.root, min_steps, timeout, 0.05)
-
-    # What `Prioritized` calls
-
-    def _set_priorities(self, ids: Array, priorities: Array) -> None:
-        """Those for a shard that is away are dropped. Every shard hears of a new largest one, for its new steps."""
-        (local, places), cluster = self._route(ids), self._cluster
-        largest = max(self._largest, float(priorities.max(initial=0)))
-        calls = {}
-        for shard in cluster.present():
-            if len(at := places.get(shard, local[:0])) or largest > self._largest:
-                calls[shard] = cluster.actors[shard].set_priorities.remote(local[at], priorities[at], largest)
-        cluster.collect(calls, cluster.deadline())
-        self._largest = largest
-        cluster.warn()
-
-    def _priorities(self, ids: Array) -> Array:
-        (local, places), found = self._route(ids), np.empty(ids.size, np.float32)
-        parts = self._cluster.ask_each(list(places), lambda k, actor: actor.priorities.remote(local[places[k]]))
-        for shard, some in parts.items():
-            found[places[shard]] = some
-        return found.reshape(ids.shape)
-
-    def _total_mass(self, alpha: float, eps: float, view: Any) -> float:
-        query = Query(True, None, view, (alpha, eps))
-        answers = self._cluster.ask_present(lambda _, actor: actor.sample.remote(tuple(query), 0, 0))
-        return float(sum(one.mass for one in answers.values()))
 
     # What is there
 
@@ -315,6 +289,43 @@ class ShardedReplayBuffer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class _ShardedPriorities:
+    path: str | None = None
+
+    def __init__(self, buffer: ShardedReplayBuffer) -> None:
+        self._buffer = buffer
+
+    def get(self, ids: Array) -> Array:
+        local, places = self._buffer._route(ids)
+        parts = self._buffer._cluster.ask_each(list(places), lambda k, actor: actor.priorities.remote(local[places[k]]))
+        found = np.empty(ids.size, np.float32)
+        for shard, some in parts.items():
+            found[places[shard]] = some
+        return found.reshape(ids.shape)
+
+    def set(self, ids: Array, priorities: Array) -> None:
+        """Those for a shard that is away are dropped. Every shard is told of a new largest one, for its new steps."""
+        buffer, cluster = self._buffer, self._buffer._cluster
+        local, places = buffer._route(ids)
+        largest = max(buffer._largest, float(priorities.max(initial=0)))
+        calls = {}
+        for shard in cluster.present():
+            at = places.get(shard, local[:0])
+            if len(at) or largest > buffer._largest:
+                calls[shard] = cluster.actors[shard].set_priorities.remote(local[at], priorities[at], largest)
+        cluster.collect(calls, cluster.deadline())
+        buffer._largest = largest
+        cluster.warn()
+
+    def total_mass(self, selector: Prioritized, view: View | None) -> float:
+        query = Query(True, None, view, (selector.alpha, selector.eps))
+        answers = self._buffer._cluster.ask_present(lambda _, actor: actor.sample.remote(tuple(query), 0, 0))
+        return float(sum(answer.mass for answer in answers.values()))
+
+
+priorities_of.register(ShardedReplayBuffer, _ShardedPriorities)
 
 
 def _release(cluster: Cluster) -> None:

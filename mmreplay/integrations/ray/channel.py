@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...bulk.blocks import row_bytes
 from ...schema.field import Array
+from ...schema.kinds import kind_of, step_bytes
 from ...store.meta import Meta
 from ...store.page import random_word
 from .calls import Away, Cluster, answer
@@ -22,7 +22,7 @@ class Channel:
 
     def __init__(self, cluster: Cluster, shard: int, layout: Meta, streams: int, size: int) -> None:
         self._cluster, self._shard, self._schema, self._streams = cluster, shard, layout.fields, streams
-        self._size = max(1, min(size, _PARCEL_BYTES // sum(map(row_bytes, self._schema.values()))))
+        self._size = max(1, min(size, _PARCEL_BYTES // step_bytes(self._schema)))
         self._name = random_word()
         self.taken = self.stored = 0
         self.in_flight: collections.deque[tuple[Parcel, Any]] = collections.deque()
@@ -34,10 +34,7 @@ class Channel:
     def _begin(self) -> None:
         size, self._held = self._size, 0
         self._envs, self._last = np.empty(size, np.int32), np.zeros(size, bool)
-        self._steps = {
-            name: np.empty((size, *(field.shape or ())), object if field.text else field.dtype)
-            for name, field in self._schema.items()
-        }
+        self._steps = {name: kind_of(field).empty(size) for name, field in self._schema.items()}
         self._targets: list[Array] = []
 
     @property

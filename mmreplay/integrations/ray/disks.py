@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...buffer import ReplayBuffer
+from ...buffer import Internals, ReplayBuffer
 from ...errors import NotAStoreError, StoreNotFoundError
 from ...store.meta import Meta
 from ...store.system import files
@@ -62,7 +62,7 @@ def survey(root: str) -> tuple[Family | None, list[Found]]:
     for path in (f"{folder}/{name}" for name in names if re.fullmatch(r"shard-\d+", name)):
         try:
             with ReplayBuffer(path, mode="r") as buf:
-                meta, _, stop = buf._state()
+                meta, stop = Internals(buf).meta(), buf.stop
         except StoreNotFoundError:
             continue
         if not (note := meta.attrs.get(NOTE)) and not stop:  # its creation was cut off

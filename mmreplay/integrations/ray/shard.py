@@ -8,7 +8,7 @@ import numpy as np
 from ray import cloudpickle
 
 from ...batch import Batch
-from ...buffer import ReplayBuffer
+from ...buffer import Internals, ReplayBuffer
 from ...errors import NotEnoughStepsError, StoreNotFoundError
 from ...prioritized import Prioritized
 from ...sampling.draw import View
@@ -162,7 +162,7 @@ class Shard:
 
     def set_priorities(self, ids: Array, priorities: Array, largest: float) -> None:
         Prioritized(self._buf).update(ids, priorities)
-        self._buf._store.writing().raise_priority(largest)
+        Internals(self._buf).raise_initial_priority(largest)
 
     def priorities(self, ids: Array) -> Array:
         return Prioritized(self._buf).priorities(ids)

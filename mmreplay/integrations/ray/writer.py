@@ -16,10 +16,11 @@ import ray
 
 from ...errors import ClosedError, ReplayError
 from ...schema.field import Array, Field, flatten, whole_number
+from ...schema.kinds import Text, kind_of
 from ...schema.packing import Packer, packer
-from ...schema.values import check_names, conform, count_steps, encode_text, infer
+from ...schema.values import check_names, conform, count_steps, encode_text, ended_by, infer
 from ...store.meta import Meta
-from ...writer import ended_by, merged, pick_envs, pick_steps
+from ...writer import merged, pick_envs, pick_steps
 from .calls import Away, Cluster, ShardWarning, this_node
 from .channel import Channel
 
@@ -34,7 +35,7 @@ def _conformed(leaves: Mapping[str, Any], schema: Mapping[str, Field], leading: 
     for name, field in schema.items():
         rows = conform(name, field, leaves[name], leading)
         steps[name] = rows if leading else rows[None]
-        if field.text:
+        if isinstance(kind_of(field), Text):
             encode_text(name, rows)
     return steps
 
@@ -258,7 +259,7 @@ class ShardedWriter(_Streams):
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         if self._pack is None or self.closed:
             self._write(*self._conform(flatten(merged(step, fields)), ()))
-            if self._pack is None and not any(field.text for field in self._layout.fields.values()):
+            if self._pack is None and all(kind_of(field).has_fixed_size for field in self._layout.fields.values()):
                 self._pack = packer(self._layout.fields, self._layout.ends or ())
             return
         rows, ended = self._pack(merged(step, fields))

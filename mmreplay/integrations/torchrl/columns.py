@@ -1,16 +1,14 @@
 """What `storage[:]` gives."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self
 
 import torch
 from tensordict import TensorDict
 
 from ...schema.field import Array, flatten, nest
 from .convert import Key, as_tree, is_key, name_of
-
-if TYPE_CHECKING:
-    from .storage import DiskStorage
+from .ring import Ring
 
 
 class Columns:
@@ -19,12 +17,12 @@ class Columns:
     Reads return copies. `set_`, `set_at_`, `update_` and assignment write to the store, or raise.
     """
 
-    def __init__(self, storage: "DiskStorage", live: range) -> None:
-        self._storage, self._live = storage, live
+    def __init__(self, ring: Ring, update: Callable[[Array, Mapping[str, Any]], None], live: range) -> None:
+        self._ring, self._update, self._live = ring, update, live
         self.shape = self.batch_size = torch.Size([len(live)])
 
     def _ids(self, index: Any = Ellipsis) -> Array:
-        return self._storage._ids(index, self._live)
+        return self._ring.ids_at(index, self._live)
 
     def __len__(self) -> int:
         return len(self._live)
@@ -33,25 +31,25 @@ class Columns:
         return (self[slot] for slot in range(len(self)))
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> list[Key]:
-        names = self._storage.buffer.schema if self._live else {}
+        names = self._ring.buffer.schema if self._live else {}
         outline = TensorDict(nest(dict.fromkeys(names, torch.zeros(()))))
         return list(outline.keys(include_nested, leaves_only))
 
     def __contains__(self, key: Key) -> bool:
         group = f"{name_of(key)}/"
-        return bool(self._live) and any(f"{name}/".startswith(group) for name in self._storage.buffer.schema)
+        return bool(self._live) and any(f"{name}/".startswith(group) for name in self._ring.buffer.schema)
 
     def get(self, key: Key, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
 
     def __getitem__(self, item: Any) -> Any:
         if not is_key(item):
-            return self._storage._read(self._ids(item))
+            return self._ring.read(self._ids(item))
         if item not in self:
             raise KeyError(f"got the key {item!r}, expected one of {self.keys(True, True)}")
         name = name_of(item)
-        column = self._storage._read(self._ids(), name)[tuple(name.split("/"))]
-        return self._storage._delimit(name, column, self._live)
+        column = self._ring.read(self._ids(), name)[tuple(name.split("/"))]
+        return self._ring.with_breaks(name, column, self._live)
 
     def to_tensordict(self) -> Any:
         """Every field, in memory."""
@@ -61,22 +59,22 @@ class Columns:
         if is_key(item):
             self.set_(item, value)
         else:
-            self._storage._update(self._ids(item), self._storage._leaves(value))
+            self._update(self._ids(item), self._ring.leaves(value))
 
     def set_(self, key: Key, value: Any) -> Self:
         return self.set_at_(key, value, ...)
 
     def set_at_(self, key: Key, value: Any, index: Any) -> Self:
-        self._storage._update(self._ids(index), flatten(as_tree({tuple(name_of(key).split("/")): value})))
+        self._update(self._ids(index), flatten(as_tree({tuple(name_of(key).split("/")): value})))
         return self
 
     def update_(self, values: Any, clone: bool = False, *, keys_to_update: Iterable[Key] | None = None) -> Self:
         """Write the fields of `values`, or those under `keys_to_update`. They are copied whatever `clone` says."""
-        leaves = self._storage._leaves(values)
+        leaves = self._ring.leaves(values)
         if keys_to_update is not None:
             groups = tuple(f"{name_of(key)}/" for key in keys_to_update)
             leaves = {name: rows for name, rows in leaves.items() if f"{name}/".startswith(groups)}
-        self._storage._update(self._ids(), leaves)
+        self._update(self._ids(), leaves)
         return self
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -10,7 +10,7 @@ from torchrl import data as rl  # type: ignore[import-untyped]
 from ...schema.field import Array, nest
 from ...writer import Writer
 from .convert import as_steps
-from .storage import DiskStorage
+from .storage import DiskStorage, announce, ring_of
 
 _TRAJECTORY = "collector/traj_ids"
 
@@ -32,7 +32,7 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
     def register_storage(self, storage: Any) -> None:
         if not isinstance(storage, DiskStorage):
             raise TypeError(f"a DiskWriter got a {type(storage).__name__}, expected a DiskStorage")
-        storage._slicers()
+        ring_of(storage).slice_samplers()
         super().register_storage(storage)
         self._stream = None
 
@@ -51,8 +51,8 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
         if not (count := len(steps)):
             return torch.arange(0)
         stream = self._stream = self._stream or storage.buffer.writer()
-        leaves = storage._leaves(steps)
-        storage._prepare(steps, leaves)
+        leaves = ring_of(storage).leaves(steps)
+        ring_of(storage).prepare(steps, leaves)
         numbers = np.asarray(leaves.get(_TRAJECTORY, np.zeros(count))).reshape(count, -1)
         starts = np.flatnonzero((numbers[1:] != numbers[:-1]).any(1)) + 1
         slots = []
@@ -61,12 +61,12 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
                 stream.end_episode()
             ids = stream.extend(nest({name: rows[start:stop] for name, rows in leaves.items()}))
             self._trajectory = numbers[start].copy()
-            slots.append(storage._announce(ids))
+            slots.append(announce(storage, ids))
         return torch.cat(slots)
 
     @property
     def _write_count(self) -> int:
-        return self._counted + self._storage._live().stop - self._storage._origin
+        return self._counted + ring_of(self._storage).write_count()
 
     def _empty(self, empty_write_count: bool = True) -> None:
         self._counted = 0 if empty_write_count else self._write_count

@@ -1,0 +1,90 @@
+"""Following the links from a step to its writer's next or previous one. Ids are taken to be live."""
+
+import numpy as np
+
+from ..schema.field import Array
+from ..store.layout import LINKS, NEXT, POSITION, PREV
+from ..store.reader import Reader
+from ..store.rows import Table
+
+FEW_HOPS = 4
+"""Following this many links one by one costs about as much as finding out first which streams go on."""
+
+
+class Links:
+    """The links of the live steps, for as long as `reader` has this table.
+
+    A *chain* is a row of ids that follow each other in one writer's stream. It has -1 from where the stream breaks off.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._stride = 1  # the usual distance between the steps of a stream
+
+    def hints(self, table: Table, ids: Array) -> Array:
+        """The column NEXT, with what a crash has lost put back. It has no checksum, so it may say anything."""
+        hints = table.take_one(NEXT, ids)
+        if self._reader.lost_links:
+            lost, following = self._reader.lost_links
+            at = np.minimum(lost.searchsorted(ids), len(lost) - 1)
+            hints = np.where(lost[at] == ids, following[at], hints)
+        return hints
+
+    def follow(self, table: Table, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
+        """A chain of `length` from each id.
+
+        A lone writer, or a vector of environments, spaces its steps evenly. So this guesses that, and checks the guess
+        in one read. Only the chains for which it fails are followed link by link.
+        """
+        stride = -self._stride if backward else self._stride
+        chains = ids[:, None] + np.arange(0, stride * length, stride)
+        if backward:
+            np.maximum(chains, self._reader.start, out=chains)
+        else:
+            np.minimum(chains, self._reader.stop - 1, out=chains)
+        unsure = _cut(table, chains, across_episodes, backward)
+        if unsure.size and length > FEW_HOPS:  # most of these have simply come to the end of their stream
+            lasts = chains[unsure, np.count_nonzero(chains[unsure] >= 0, axis=1) - 1]
+            unsure = unsure[self._hop(table, lasts, 2, across_episodes, backward)[:, 1] >= 0]
+        if unsure.size:
+            found = chains[unsure] = self._hop(table, ids[unsure], length, across_episodes, backward)
+            if 2 * unsure.size > len(ids):
+                self._learn_stride(found)
+        return chains
+
+    def _learn_stride(self, chains: Array) -> None:
+        linked = chains[chains[:, 1] >= 0]
+        if linked.size:
+            self._stride = abs(int(linked[0, 1] - linked[0, 0]))
+
+    def _hop(self, table: Table, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
+        """`follow`, one link at a time."""
+        chains = np.empty((len(ids), length), np.int64)
+        chains[:, 0] = ids
+        for at in range(1, length):
+            ids = table.take_one(LINKS, ids)[:, PREV] if backward else self.hints(table, ids)
+            # Any live id will do for one that is not, since `_cut` finds out that it is wrong.
+            np.maximum(ids, self._reader.start, out=ids)
+            chains[:, at] = np.minimum(ids, self._reader.stop - 1, out=ids)
+        _cut(table, chains, across_episodes, backward)
+        return chains
+
+
+def _cut(table: Table, chains: Array, across_episodes: bool, backward: bool) -> Array:
+    """Put -1 in each chain from the first pair of ids that the column PREV, which has a checksum, does not confirm.
+
+    Without `across_episodes`, chains are also cut where an episode ends. Returns the numbers of the chains that were
+    cut for the first reason.
+    """
+    later, earlier = (chains[:, :-1], chains[:, 1:]) if backward else (chains[:, 1:], chains[:, :-1])
+    links = table.take_one(LINKS, np.ascontiguousarray(later))
+    unlinked = links[..., PREV] != earlier
+    broken = unlinked if across_episodes else unlinked | (links[..., POSITION] == 0)
+    breaks: Array = broken.ravel().nonzero()[0]
+    if not breaks.size:
+        return breaks
+    chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
+    if not np.count_nonzero(unlinked):
+        return breaks[:0]
+    numbers: Array = np.flatnonzero(unlinked[np.arange(len(chains)), broken.argmax(axis=1)])
+    return numbers

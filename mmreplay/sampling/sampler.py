@@ -1,0 +1,203 @@
+"""From a request to a batch: a selector picks ids, and a view reads around them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._util.seeds import Seeds
+from ..batch import Batch
+from ..errors import NotEnoughStepsError, SchemaError
+from ..schema.field import Array, flatten, nest, select
+from ..schema.kinds import kind_of
+from ..schema.values import as_ids
+from ..store.store import Store
+from .draw import Draw, Selector, View, first_of_each, uniform
+from .steps import Steps
+
+T = TypeVar("T")
+Fields = tuple[str, ...] | None
+
+_MOST_FRUITLESS_CALLS = 200  # of a user's selector, in a row
+
+
+class Sampler:
+    """The reading side of one buffer. It keeps the `Steps`, and so their cache, while ids stand for the same steps."""
+
+    _steps: Steps
+
+    def __init__(self, store: Store, seeds: Seeds) -> None:
+        self._store, self.seeds = store, seeds
+        self._generation: object = None
+        self._selections: dict[Fields, tuple[tuple[str, ...], bool]] = {}
+
+    def read(self, action: Callable[[Steps], T], rng: np.random.Generator | None = None) -> T:
+        """Call `action` with the live steps. It runs again if a chunk expires or the store is replaced under it."""
+        store = self._store
+        reader = store.reader
+        if not store.tended:
+            store.keep()
+
+        def act() -> T:
+            if reader.generation is not self._generation:
+                self._steps, self._selections = Steps(reader), {}
+                self._generation = reader.generation
+            self._steps.rng = rng or self.seeds.rng
+            return action(self._steps)
+
+        return reader.read(act)
+
+    def forget(self) -> None:
+        """Free what the selectors have cached."""
+        with self._store.reader.lock:
+            if not self._store.reader.busy:
+                self._generation = None
+                vars(self).pop("_steps", None)
+
+    # The two methods below are actions for `read`.
+
+    def sample(
+        self,
+        steps: Steps,
+        size: int,
+        replace: bool,
+        fields: Fields,
+        selector: Selector | None,
+        view: View | None,
+        out: Batch | None,
+    ) -> Batch:
+        if view is not None or selector is not None:
+            require_protocols(selector, view)
+        count = len(steps)
+        if not count:
+            raise NotEnoughStepsError(f"cannot sample {size} from {steps.path}: it is empty")
+        if selector is None and replace and (view is None or not hasattr(view, "fits")):
+            ids = uniform(steps.rng, count, size)
+            ids += steps.start
+            return self._batch(steps, ids, fields, view, out)
+        draw = Draw(steps, size, replace, view)
+        if selector is None:
+            ids = draw.evenly(range(steps.start, steps.stop))
+        elif getattr(selector, "ids_are_final", False):
+            ids = _proposal(selector, draw)
+        else:
+            ids = _select(selector, draw)
+        batch = self._batch(steps, ids, fields, view, out)
+        if draw.weights is not None:
+            batch.weights = draw.weights
+        return batch
+
+    def get(self, steps: Steps, ids: Array | range, fields: Fields, view: View | None, out: Batch | None) -> Batch:
+        steps.require_live(ids)
+        if view is None and isinstance(ids, range) and ids.step == 1:
+            return self._batch(steps, ids, fields, None, out)
+        ids = as_ids(ids).copy()
+        if view is not None:
+            require_protocols(None, view)
+            fit = Draw(steps, ids.size, True, view).fits(ids.ravel())
+            if not fit.all():
+                raise NotEnoughStepsError(f"{view} does not fit at id {ids.ravel()[~fit][0]} of {steps.path}")
+        return self._batch(steps, ids, fields, view, out)
+
+    def _batch(self, steps: Steps, ids: Any, fields: Fields, view: View | None, out: Batch | None) -> Batch:
+        """Read at ids that are known to be live. Without a view, this goes to the store directly, for speed."""
+        selection = self._selections.get(fields)
+        if selection is None:
+            names = tuple(steps.schema) if fields is None else select(steps.schema, fields)
+            selection = self._selections[fields] = names, any("/" in name for name in names)
+        names, are_nested = selection
+        table = self._store.reader.table
+        attributes: dict[str, Array] = {}
+        if view is not None:
+            rows, attributes = view.read(steps, ids.ravel(), names)
+            if ids.ndim != 1:
+                rows, attributes = _unravel(rows, ids.shape), _unravel(attributes, ids.shape)
+            if out is None:
+                out = Batch(nest(rows))
+            else:
+                _fill(_targets(out, {name: (some.shape, some.dtype) for name, some in rows.items()}), rows)
+        elif out is None:
+            rows = {} if table is None else table.read(names, ids)
+            batch = Batch(nest(rows) if are_nested else rows)
+            batch.ids = np.arange(ids.start, ids.stop) if type(ids) is range else ids
+            return batch
+        else:
+            leading = (len(ids),) if type(ids) is range else ids.shape
+            kinds = {name: kind_of(steps.schema[name]) for name in names}
+            targets = _targets(out, {name: (leading + kind.shape, kind.dtype) for name, kind in kinds.items()})
+            if table is not None:
+                _fill(targets, table.read(names, ids, targets))
+        vars(out).clear()
+        vars(out).update(attributes, ids=as_ids(ids))
+        return out
+
+
+def require_protocols(selector: object, view: object) -> None:
+    if view is not None and (isinstance(view, type) or not hasattr(view, "read")):
+        raise TypeError(f"got view={view!r}, expected an instance of a view, such as Window(8) or NStep(3)")
+    if selector is not None and (isinstance(selector, type) or not hasattr(selector, "select")):
+        raise TypeError(f"got selector={selector!r}, expected an instance of a selector, such as Prioritized(buf)")
+
+
+def _proposal(selector: Selector, draw: Draw) -> Array:
+    """Call the selector once, and check that it gives live ids, and as many weights if it gives any."""
+    ids = as_ids(selector.select(draw))
+    draw.steps.require_live(ids)
+    weights = ids if draw.weights is None else np.asarray(draw.weights)
+    if ids.ndim != 1 or weights.shape != ids.shape:
+        raise ValueError(
+            f"{selector} gave ids of shape {ids.shape} and weights of {weights.shape}, expected one length"
+        )
+    return ids
+
+
+def _select(selector: Selector, draw: Draw) -> Array:
+    """Call the selector until there are enough ids that fit the view, and are distinct if they must be."""
+    size, fruitless_calls = draw.size, 0
+    found, weights = np.empty(0, np.int64), np.empty(0, np.float32)
+    while len(found) < size:
+        had = len(found)
+        draw.size, draw.weights = size - had, None
+        ids = _proposal(selector, draw)
+        given = np.ones(len(ids), np.float32) if draw.weights is None else np.asarray(draw.weights, np.float32)
+        fit = draw.fits(ids)
+        found, weights = np.append(found, ids[fit]), np.append(weights, given[fit])
+        if not draw.replace:
+            distinct = first_of_each(found)
+            found, weights = found[distinct], weights[distinct]
+        fruitless_calls = 0 if len(found) > had else fruitless_calls + 1
+        if fruitless_calls == _MOST_FRUITLESS_CALLS:
+            need = ("" if draw.replace else "distinct ") + ("ids" if draw.view is None else f"ids that fit {draw.view}")
+            raise NotEnoughStepsError(
+                f"{selector} gave only {len(found)} of {size} {need}, and no more in {fruitless_calls} calls"
+            )
+    if draw.weights is not None:
+        draw.weights = weights[:size]
+    return found[:size]
+
+
+def _unravel(arrays: dict[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:
+    """Turn the first axis of each array into `shape`."""
+    return {name: array.reshape(shape + array.shape[1:]) for name, array in arrays.items()}
+
+
+def _targets(out: Batch, forms: dict[str, Any]) -> dict[str, Array]:
+    """The arrays of `out` by flat name. Raises unless each has the shape and dtype in `forms`."""
+    if not isinstance(out, Batch):
+        raise TypeError(f"got a {type(out).__name__} as out=, expected a Batch; Batch(arrays) makes one of a dict")
+    targets = out if out.keys() == forms.keys() else flatten(out)
+    if targets.keys() != forms.keys():
+        raise SchemaError(f"out= has the fields {list(targets)}, expected {list(forms)}")
+    for name, (shape, dtype) in forms.items():
+        array = targets[name]
+        is_writable = isinstance(array, np.ndarray) and array.flags.writeable
+        if not (is_writable and array.shape == shape and array.dtype == dtype):
+            found = f"{getattr(array, 'dtype', '')} {type(array).__name__} of shape {getattr(array, 'shape', None)}"
+            raise SchemaError(f"field {name!r} of out= is a {found}, expected a writable {dtype} one of {shape}")
+    return targets
+
+
+def _fill(targets: dict[str, Array], rows: dict[str, Array]) -> None:
+    for name, array in targets.items():
+        if rows[name] is not array:
+            array[...] = rows[name]

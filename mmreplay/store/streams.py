@@ -1,0 +1,85 @@
+"""The streams of one writer, and the way from a caller's steps to the appender."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..schema.field import Array, Field, flatten
+from ..schema.packing import pack_leaves, packer
+from ..schema.values import conform_steps, count_steps, ended_by, infer
+from .append import Appender
+from .store import Store
+from .stream import Stream
+
+
+class Streams:
+    """`count` streams, numbered from 0. They start at the first step, and again after a fork, `clear` or `restore`."""
+
+    _appender: Appender
+
+    def __init__(self, store: Store, count: int) -> None:
+        self._store, self._count = store, count
+        self._session: object = object()  # the session in which the streams were started; at first, none
+        self._streams: list[Stream] = []
+        self.lost_steps: dict[int, int] = {}
+        """For `copy`: the streams whose first episode lacks its first steps, and how many it lacks."""
+
+    def add(self, step: Mapping[str, Any]) -> int:
+        """The fast path for a single step of stream 0. It writes the same bytes as `extend`."""
+        if self._session is not self._store.session:
+            self._store.writing()
+            self._start(flatten(step), None)
+        rows, ended = self._pack(step)
+        return self._appender.add(self._streams[0], rows, ended)
+
+    def extend(self, steps: Mapping[str, Any]) -> range:
+        """Store consecutive steps of stream 0."""
+        session, leaves = self._store.writing(), flatten(steps)
+        count = count_steps(leaves)
+        return self.append(leaves, count, [0]) if count else range(session.stop, session.stop)
+
+    def append(self, leaves: Mapping[str, Any], count: int, numbers: Sequence[int], cut: Array | None = None) -> range:
+        """Store `count` steps. `numbers` has the stream of each step, or one stream for all.
+
+        The mask `cut` marks steps that end their episodes even though no flag says so.
+        """
+        if self._session is not self._store.session:
+            self._start(leaves, count)
+        appender, streams = self._appender, [self._streams[number] for number in numbers]
+        block = conform_steps(leaves, appender.layout.fields, count)
+        flagged = ended_by(block, appender.meta.ends or (), count)
+        if cut is None:
+            return appender.extend(streams, block, flagged)
+        ids = appender.extend(streams, block, flagged | cut)
+        for stream in dict.fromkeys(streams):
+            if not stream.position and not flagged[stream.last - ids.start]:
+                appender.end_episode(stream)
+        return ids
+
+    def end_episodes(self, numbers: Iterable[int]) -> None:
+        """End the open episodes of these streams."""
+        self._store.require_open()
+        if self._session is not self._store.session:
+            return
+        for number in numbers:
+            if self._streams[number].position:
+                self._appender.end_episode(self._streams[number])
+
+    def _start(self, leaves: Mapping[str, Any], count: int | None) -> None:
+        """Start the streams. `leaves` has `count` steps, or a single one for None, which fix a new store's schema."""
+
+        def first_schema(declared: Mapping[str, Field]) -> dict[str, Field]:
+            schema = infer(leaves, declared, leading=count is not None)
+            # Try the values now, because a step that is refused must not fix the schema.
+            if count is None:
+                pack_leaves(schema, leaves)
+            else:
+                conform_steps(leaves, schema, count)
+            return schema
+
+        session = self._store.writing()
+        self._appender = session.appender(first_schema)
+        self._pack = packer(self._appender.layout.fields, self._appender.meta.ends or ())
+        self._streams, self._session = [Stream() for _ in range(self._count)], session
+        while self.lost_steps:
+            number, lost = self.lost_steps.popitem()
+            self._streams[number].resume(lost)
