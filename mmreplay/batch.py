@@ -39,17 +39,55 @@ class Batch(dict[str, Any]):
 
     @staticmethod
     def concatenate(batches: "Sequence[Batch]") -> "Batch":
-        """One batch of the rows of several, which must have the same fields and attributes."""
+        """Join batches along their first axis.
+
+        Parameters
+        ----------
+        batches : sequence of Batch
+            They must have the same fields and attributes.
+
+        Returns
+        -------
+        Batch
+            New arrays.
+
+        Raises
+        ------
+        SchemaError
+            If a field or an attribute is missing from one, or has another shape or dtype.
+        """
         joined = Batch(nest(_join([flatten(batch) for batch in batches])))
         vars(joined).update(_join([batch.extras() for batch in batches]))
         return joined
 
     def extras(self) -> dict[str, Any]:
-        """The attributes that are set, by name."""
+        """Collect the attributes that are set.
+
+        Returns
+        -------
+        dict of ndarray
+            By name. It always has "ids".
+        """
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def to_dict(self, prefix: str = "") -> dict[str, Any]:
-        """A plain dict, such as `jax.jit` takes, of the fields and of the attributes under `prefix` + their names."""
+        """Put the fields and the attributes into one plain dict, such as `jax.jit` takes.
+
+        Parameters
+        ----------
+        prefix : str
+            Is put before the name of each attribute.
+
+        Returns
+        -------
+        dict
+            It shares its arrays with this batch.
+
+        Raises
+        ------
+        ValueError
+            If a field has the same name as an attribute.
+        """
         extras = {prefix + name: value for name, value in self.extras().items()}
         if clashes := sorted(extras.keys() & self.keys()):
             raise ValueError(f"{clashes} would be both fields and attributes; pass a prefix, such as to_dict('batch_')")

@@ -45,14 +45,47 @@ T = TypeVar("T")
 
 
 class ReplayBuffer:
-    """A log of steps in the folder `path`, which any number of processes on one host may write and read at once.
+    """A log of steps in a folder, which any number of processes on one host may write and read at once.
 
-    `capacity` is how many of the newest steps are kept; by default all are. `split` is the number of steps in a chunk.
-    `schema` maps field names to `Field`s; the first step fixes the rest. `ends` names the flags that end an episode,
-    by default `terminated`, `truncated` and `done`. Of these four, one that is omitted is adopted from the store, and
-    one that differs from the store's raises.
+    Each step gets an id, and ids only grow. Once `capacity` is reached, the oldest steps expire; the others are *live*.
 
-    `mode` is "a" to create or resume, "x" to create, "r+" to resume, or "r" to read and change nothing.
+    If the store exists, an omitted `capacity`, `split`, `schema` or `ends` is taken from it.
+
+    Every method raises `ClosedError` after `close`, and `StoreNotFoundError` if the folder was deleted or moved. One
+    that writes raises `ReadOnlyError` with `mode="r"`, and `OSError` if the disk is full or fails. One that reads
+    raises `DamageError` if a file is missing or cut short.
+
+    Parameters
+    ----------
+    path : str or path
+        The store's folder.
+    capacity : int, optional
+        How many of the newest steps to keep. By default, all.
+    split : int, optional
+        The number of steps in a chunk. By default it follows from the capacity and the size of a step.
+    schema : dict, optional
+        A `Field` for some or all of the fields. The first step fixes whatever this leaves open.
+    ends : str or iterable of str, optional
+        The flags that end an episode. By default, those of `terminated`, `truncated` and `done` that the steps have.
+    mode : {"a", "x", "r+", "r"}
+        "a" creates the store or resumes it, "x" only creates it, "r+" only resumes it, and "r" opens it read-only.
+    seed : int, optional
+        Seeds the buffer's own random stream.
+
+    Raises
+    ------
+    StoreNotFoundError
+        If there is no store, and `mode` is "r" or "r+".
+    StoreExistsError
+        If there is one, and `mode` is "x".
+    NotAStoreError
+        If the path holds something else.
+    SchemaError
+        If `capacity`, `split`, `schema` or `ends` differs from the store's.
+    FormatVersionError
+        If a newer release wrote the store.
+    BusyError
+        If a process on another host is writing to it.
     """
 
     def __init__(
@@ -70,7 +103,8 @@ class ReplayBuffer:
             raise ValueError(f"got mode={mode!r}, expected one of {MODES}")
         if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise ValueError(f"got seed={seed!r}, expected None or an integer of 0 or more")
-        if split is not None and (split := whole_number(split, "split")) > MAX_SPLIT:
+        split = None if split is None else whole_number(split, "split")
+        if split is not None and split > MAX_SPLIT:
             raise ValueError(f"got split={split}, expected at most {MAX_SPLIT}")
         capacity = None if capacity is None else whole_number(capacity, "capacity")
         self._start(Store(absolute(path), mode, Meta(capacity, split, end_names(ends), declare(schema or {}))), seed)
@@ -79,14 +113,32 @@ class ReplayBuffer:
         self._store = store
         self._finalizer = weakref.finalize(self, store.close)
         self._local = threading.local()
-        # What the store has been through goes into the stream, so that a resumed run does not repeat its draws.
+        # The seed is mixed with how far the store has come, so that a resumed run does not repeat its draws.
         history = (store.session.stop, store.session.number) if store.session else (store.reader.stop, 0)
         self._sampler = Sampler(store, Seeds(seed, history))
 
     # Writing
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> int:
-        """Store one step in this thread's stream of episodes, and return its id."""
+        """Store one step, in this thread's stream of episodes.
+
+        Parameters
+        ----------
+        step : dict, optional
+            A value for each field. Nested dicts make groups of fields.
+        **fields
+            More fields, as keywords.
+
+        Returns
+        -------
+        int
+            The id of the step. Once it is returned, the step survives a kill of the process.
+
+        Raises
+        ------
+        SchemaError
+            If a field is missing or unknown, or its value does not fit. Nothing is stored.
+        """
         try:
             streams: Streams = self._local.streams
         except AttributeError:
@@ -94,11 +146,29 @@ class ReplayBuffer:
         return streams.add(fields if step is None else merged(step, fields) if fields else step)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:
-        """Store consecutive steps, whose leading axis is time, in this thread's stream. Returns their ids."""
+        """Store consecutive steps, in this thread's stream of episodes.
+
+        Parameters
+        ----------
+        steps : dict, optional
+            An array for each field, whose leading axis is time.
+        **fields
+            More fields, as keywords.
+
+        Returns
+        -------
+        range
+            The ids of the steps.
+
+        Raises
+        ------
+        SchemaError
+            If a field is missing or unknown, or its values do not fit. Nothing is stored.
+        """
         return self._own_stream().extend(merged(steps, fields))
 
     def end_episode(self) -> None:
-        """End the episode of this thread's stream."""
+        """End the episode of this thread's stream. An episode that no flag has ended counts as cut short."""
         self._own_stream().end_episodes([0])
 
     def _own_stream(self) -> Streams:
@@ -107,17 +177,52 @@ class ReplayBuffer:
         return streams
 
     def writer(self) -> Writer:
-        """A new stream of episodes."""
+        """Start a new stream of episodes.
+
+        Returns
+        -------
+        Writer
+            It keeps this buffer open for as long as it exists.
+        """
         self._store.writing()
         return Writer(self._store, 1, self)
 
     def vector_writer(self, num_envs: int) -> VectorWriter:
-        """A new stream of episodes for each of `num_envs` environments."""
+        """Start a new stream of episodes for each environment of a vector.
+
+        Parameters
+        ----------
+        num_envs : int
+            The number of environments.
+
+        Returns
+        -------
+        VectorWriter
+            It keeps this buffer open for as long as it exists.
+        """
         self._store.writing()
         return VectorWriter(self._store, whole_number(num_envs, "num_envs"), self)
 
     def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """Change mutable fields. Expired ids and padding (-1) are dropped; of an id given twice, the last stays."""
+        """Change the mutable fields of stored steps.
+
+        Parameters
+        ----------
+        ids : array of int
+            The steps, in any shape. Ids that have expired are skipped, and so is the padding id -1. If an id is given
+            twice, its last value stays.
+        values : dict, optional
+            An array for each field to change, whose leading axes are those of `ids`.
+        **fields
+            More fields, as keywords.
+
+        Raises
+        ------
+        SchemaError
+            If a field is not mutable, or its values do not fit. Nothing is changed.
+        NotLiveError
+            If an id has not been given out.
+        """
         session, schema, where = self._store.writing(), self.schema, as_ids(ids)
         rows = conform_update(flatten(merged(values, fields), paths=True), schema, where.shape)
         session.update(*without_padding(where.ravel(), rows))
@@ -135,9 +240,36 @@ class ReplayBuffer:
         out: Batch | None = None,
         rng: np.random.Generator | None = None,
     ) -> Batch:
-        """Draw `batch_size` ids, evenly unless a `selector` picks them, and read them as `get` does.
+        """Draw a batch of live steps.
 
-        `replace=False` repeats no id within the batch. `rng` stands in for the buffer's own random stream.
+        Parameters
+        ----------
+        batch_size : int
+            The number of rows.
+        replace : bool
+            Whether an id may be repeated within the batch.
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+        selector : Selector, optional
+            Picks the ids, as `Prioritized` does. By default every step has the same chance.
+        view : View, optional
+            Says what to read around each id, as `Window` and `NStep` do. By default, the step itself.
+        out : Batch, optional
+            An earlier batch of the same form, to fill again.
+        rng : numpy.random.Generator, optional
+            Is used instead of the buffer's own random stream.
+
+        Returns
+        -------
+        Batch
+            New arrays, or `out`.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If the live steps cannot fill the request.
+        SchemaError
+            If a field is unknown, or `out` has another form.
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number(batch_size, "batch_size")
@@ -147,10 +279,32 @@ class ReplayBuffer:
     def get(
         self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None, out: Batch | None = None
     ) -> Batch:
-        """The steps at an id, a range or an array of ids, all of which must be live.
+        """Read the steps at chosen ids.
 
-        `fields` names the fields or groups to read. A `view` reads more than one step around each id. `out` is an
-        earlier batch of the same form, to fill again and return.
+        Parameters
+        ----------
+        ids : int, range or array of int
+            Live ids, in any shape. A range is read fastest.
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+        view : View, optional
+            Says what to read around each id. By default, the step itself.
+        out : Batch, optional
+            An earlier batch of the same form, to fill again.
+
+        Returns
+        -------
+        Batch
+            Arrays whose leading axes are those of `ids`.
+
+        Raises
+        ------
+        NotLiveError
+            If an id is not live.
+        NotEnoughStepsError
+            If the view does not fit at an id.
+        SchemaError
+            If a field is unknown, or `out` has another form.
         """
         where, names = ids if isinstance(ids, range) else as_ids(ids), as_names(fields)
         return self._sampler.read(lambda steps: self._sampler.get(steps, where, names, view, out))
@@ -158,39 +312,125 @@ class ReplayBuffer:
     def batches(
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
     ) -> Prefetcher[Batch]:
-        """`count` batches, or no end of them, which a thread samples ahead. `options` are those of `sample`."""
+        """Sample batches ahead of time, on a thread.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of rows in each batch.
+        count : int, optional
+            How many batches to give. By default there is no end.
+        prefetch : int
+            How many batches to keep ready.
+        **options
+            The other arguments of `sample`, except `out`.
+
+        Returns
+        -------
+        Prefetcher
+            An iterator of batches. If a `sample` raises, so does the iterator.
+        """
         return batches(self.sample, batch_size, count, prefetch, options)
 
     def episodes(self, *, reward: str | None = None) -> dict[str, Array]:
-        """A row for each episode with a live step, in order of their starts, as a dict of columns.
+        """List the episodes that have a live step, in the order of their starts.
 
-        - "first_id" names the episode, and "last_id" is its newest step.
-        - "length" and "return" count its live steps. The return is NaN if no field is or is named as the `reward`.
-        - "end" is "terminated", "truncated", "cut short" or "open".
-        - "expired" is true if its first steps are gone.
+        Parameters
+        ----------
+        reward : str, optional
+            The field to sum for the returns. By default it is "reward", if there is one.
+
+        Returns
+        -------
+        dict of ndarray
+            The *episode table*, with these columns:
+
+            - "first_id" is the id of the episode's first step, and "last_id" that of its newest.
+            - "length" and "return" count only its live steps. The return is NaN if there is no reward.
+            - "end" is "terminated", "truncated", "cut short" or "open".
+            - "expired" is true if its first steps are gone.
+
+        Raises
+        ------
+        SchemaError
+            If `reward` names no field of one number for each step.
         """
         return self._sampler.read(lambda steps: episodes.table(steps, reward))
 
     def episode(self, step: int, *, fields: Names = None) -> Batch:
-        """All live steps, in order, of the episode that has the id `step`: its "first_id", or any that is live."""
-        step, names = whole_number(step, "step", 0), as_names(fields)
-        return self._sampler.read(
-            lambda steps: self._sampler.get(steps, episodes.ids_of(steps, step), names, None, None)
-        )
+        """Read all the live steps of one episode, in order.
+
+        Parameters
+        ----------
+        step : int
+            The episode's "first_id", or the id of any of its live steps.
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+
+        Returns
+        -------
+        Batch
+            Arrays whose leading axis is time.
+
+        Raises
+        ------
+        NotLiveError
+            If the id leads to no episode with a live step.
+        """
+        sampler, step, names = self._sampler, whole_number(step, "step", 0), as_names(fields)
+        return sampler.read(lambda steps: sampler.get(steps, episodes.ids_of(steps, step), names, None, None))
 
     def links(self, ids: npt.ArrayLike | range) -> dict[str, Array]:
-        """For live ids: "episode" (its first id), "position" in it, and "prev", the writer's previous id or -1."""
+        """Find where steps lie in their episodes.
+
+        Parameters
+        ----------
+        ids : int, range or array of int
+            Live ids, in any shape.
+
+        Returns
+        -------
+        dict of ndarray
+            "episode" is the id of the episode's first step, "position" counts from 0 within the episode, and "prev" is
+            the id of the same writer's previous step, or -1.
+
+        Raises
+        ------
+        NotLiveError
+            If an id is not live.
+        """
         where = ids if isinstance(ids, range) else as_ids(ids)
         return self._sampler.read(lambda steps: steps.links(where))
 
     def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
-        """Block until `min_steps` are live, and return how many are. Raises `TimeoutError` after `timeout` seconds."""
+        """Block until enough steps are live.
+
+        Parameters
+        ----------
+        min_steps : int
+            How many to wait for.
+        timeout : float, optional
+            The most seconds to wait. By default there is no limit.
+
+        Returns
+        -------
+        int
+            How many steps are live.
+
+        Raises
+        ------
+        TimeoutError
+            If the time is up.
+        ValueError
+            If `min_steps` is more than the capacity.
+        """
         return wait_for(self, self.path, min_steps, timeout, 0.005)
 
     # What is there
 
     def _state(self) -> tuple[Meta, int, int]:
-        with (reader := self._store.reader).lock:
+        reader = self._store.reader
+        with reader.lock:
             reader.refresh()
             return reader.meta, reader.start, reader.stop
 
@@ -200,7 +440,7 @@ class ReplayBuffer:
 
     @property
     def ids(self) -> range:
-        """The live ids. Unlike `start` and `stop` read in turn, both ends are of one moment."""
+        """The live ids. Both ends are read at the same moment, which `start` and `stop` in turn are not."""
         return range(*self._state()[1:])
 
     @property
@@ -215,11 +455,12 @@ class ReplayBuffer:
 
     @property
     def capacity(self) -> int | None:
+        """The most steps that can be live, or None if all are kept."""
         return self._state()[0].capacity
 
     @property
     def split(self) -> int:
-        """Steps in a chunk. A default may still be lowered by the first step."""
+        """The number of steps in a chunk. If it was not given, the first step may still lower it."""
         meta = self._state()[0]
         return meta.split or default_split(meta.capacity)
 
@@ -240,6 +481,7 @@ class ReplayBuffer:
 
     @property
     def path(self) -> Path:
+        """The store's folder, with links resolved."""
         return Path(self._store.path)
 
     @property
@@ -249,12 +491,26 @@ class ReplayBuffer:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self._store.closed
 
     def verify(self, *, progress: bool | None = False) -> int:
-        """Check all live steps against their checksums, and return how many there were.
+        """Check all live steps against their checksums.
 
-        Raises a `DamageError` whose `damage` lists the ids at fault. `progress=None` shows a bar on a terminal.
+        Parameters
+        ----------
+        progress : bool or None
+            Whether to show a progress bar. None shows one only on a terminal.
+
+        Returns
+        -------
+        int
+            How many steps were checked.
+
+        Raises
+        ------
+        DamageError
+            If any is damaged. Its attribute `damage` lists their ids.
         """
         with bar("Checking", len(self), progress) as advance:
             count, damage = self._store.reader.verify(advance)
@@ -263,7 +519,13 @@ class ReplayBuffer:
         return count
 
     def to_zarr(self) -> "zarr.Group":
-        """The committed steps as a read-only zarr group, after a `flush`. Its attributes have `start` and `stop`."""
+        """Flush, and open the store with zarr.
+
+        Returns
+        -------
+        zarr.Group
+            A read-only group of the committed steps. Its attributes `start` and `stop` say which rows are live.
+        """
         import zarr
 
         self.flush()
@@ -272,34 +534,75 @@ class ReplayBuffer:
     # The store as a whole
 
     def flush(self) -> None:
-        """Make all steps and updates so far survive a power cut, and show them to zarr. Read-only, it does nothing."""
+        """Make all steps and updates so far survive a power cut, and make them visible to zarr.
+
+        With `mode="r"` it does nothing.
+
+        Raises
+        ------
+        SyncError
+            If the disk fails to sync.
+        """
         self._store.require_open()
         if self._store.writable:
             self._store.writing().commit(mutable=True)
 
     def snapshot(self, path: str | os.PathLike[str], *, overwrite: bool = False, verify: bool = True) -> None:
-        """Make `path` an independent store of the live steps, or bring an earlier snapshot there up to date.
+        """Save the live steps as an independent store. If this fails, `path` stays as it was.
 
-        Any other store at `path` is replaced only with `overwrite`. If this fails, `path` stays as it was.
+        Parameters
+        ----------
+        path : str or path
+            Where to put it. An earlier snapshot of this store is brought up to date.
+        overwrite : bool
+            Whether to replace any other store that is there.
+        verify : bool
+            Whether to check the chunks that are copied, and those that would replace an earlier store's.
 
-        Unless `verify` is false, damage raises `DamageError` if it lies in a chunk that is copied, or in one that would
-        take the place of what an earlier store at `path` has.
+        Raises
+        ------
+        StoreExistsError
+            If another store is at `path`, and `overwrite` is false.
+        BusyError
+            If the store at `path` is open for writing.
+        DamageError
+            If the check finds damage.
         """
         self._store.snapshot(absolute(path), overwrite=overwrite, verify=verify)
 
     def restore(self, path: str | os.PathLike[str], *, verify: bool = True) -> None:
-        """Become a copy of the store at `path`: its steps and ids, capacity, split and schema. For the only writer.
+        """Make this store a copy of another: its steps and ids, and its capacity, split and schema.
 
-        Unless `verify` is false, all of its steps are checked first. Damage raises `DamageError`, and changes nothing.
+        Parameters
+        ----------
+        path : str or path
+            The other store, usually a snapshot. It is not changed.
+        verify : bool
+            Whether to check all of its steps first.
+
+        Raises
+        ------
+        StoreNotFoundError
+            If there is no store at `path`.
+        BusyError
+            If any other handle has this store open for writing.
+        DamageError
+            If the check finds damage. Nothing is changed.
         """
         self._store.restore(absolute(path), verify=verify)
 
     def clear(self) -> None:
-        """Expire every step. Ids go on from `stop`, and the schema stays. For the only writer."""
+        """Expire every step. The schema stays, and ids go on from `stop`.
+
+        Raises
+        ------
+        BusyError
+            If any other handle has this store open for writing.
+        """
         self._store.clear()
 
     def close(self) -> None:
-        """Flush, and let go of the store. It also happens when the buffer is dropped, and at exit."""
+        """Flush, and close the store's files. This also happens when the buffer is dropped, and at exit."""
         self._store.close()
         self._sampler.forget()
         self._finalizer.detach()
@@ -312,15 +615,44 @@ class ReplayBuffer:
 
     # Analysis
 
-    def stats(self, fields: Names = None, *, progress: bool | None = False) -> "dict[str, FieldStats]":
-        """Statistics of the live steps, in one pass, for each field of real numbers or for those in `fields`."""
+    def stats(self, fields: Names = None, *, progress: bool | None = False) -> dict[str, FieldStats]:
+        """Compute statistics of the live steps, in one pass.
+
+        Parameters
+        ----------
+        fields : str or iterable of str, optional
+            The fields or groups of fields. By default, all. Those that are not real numbers are left out.
+        progress : bool or None
+            Whether to show a progress bar. None shows one only on a terminal.
+
+        Returns
+        -------
+        dict of FieldStats
+            By flat field name.
+
+        Raises
+        ------
+        SchemaError
+            If a field is unknown, or none of those named has real numbers.
+        """
         return stats(self, fields, progress)
 
     def to_xarray(self, fields: Names = None, *, fill_value: int | None = None) -> "xarray.Dataset":
-        """The steps that are live now, as lazy Dask arrays along `step`, with the coordinates `episode` and `position`.
+        """Give the steps that are live now as lazy Dask arrays. It needs the extra `analysis`.
 
-        Where a step has expired by the time that it is read, floats are NaN and the coordinates -1. Other fields raise,
-        unless `fill_value` says what to put there.
+        A step may have expired by the time that it is computed. Its floats are then NaN and its coordinates -1.
+
+        Parameters
+        ----------
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+        fill_value : int, optional
+            What to give for the other fields of such a step. Without it, they raise `NotLiveError`.
+
+        Returns
+        -------
+        xarray.Dataset
+            It has the dimension `step`, and the coordinates `episode` and `position`.
         """
         self._store.require_open()
         own_handle = ReplayBuffer(self.path, mode="r")  # the Dataset may outlive this buffer
@@ -328,7 +660,18 @@ class ReplayBuffer:
         return dataset
 
     def episodes_frame(self, *, reward: str | None = None) -> "pandas.DataFrame":
-        """`episodes` as a pandas frame."""
+        """Give the result of `episodes` as a pandas frame. It needs the extra `analysis`.
+
+        Parameters
+        ----------
+        reward : str, optional
+            The field to sum for the returns.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each episode.
+        """
         frame: pandas.DataFrame = require("pandas", "analysis").DataFrame(self.episodes(reward=reward))
         return frame
 
@@ -384,13 +727,14 @@ ForkingPickler.register(ReplayBuffer, ReplayBuffer._reduce)
 
 
 def open_for_salvage(path: str | os.PathLike[str]) -> ReplayBuffer:
-    """Read-only, and even if the store is a torn copy. Only the steps that `verify` passes are to be believed."""
+    """Open a store read-only, even if it is a torn copy. Only the steps that `verify` passes can be trusted."""
     buffer = ReplayBuffer.__new__(ReplayBuffer)
     buffer._start(Store(absolute(path), "r", Meta(), salvage=True), None)
     return buffer
 
 
 def wait_for(buffer: Any, name: object, min_steps: int, timeout: float | None, pause: float) -> int:
+    """`wait`, for any buffer with a length and a capacity. It looks every `pause` seconds."""
     if whole_number(min_steps, "min_steps", 0) > (buffer.capacity or min_steps):
         raise ValueError(f"got min_steps={min_steps}, which a capacity of {buffer.capacity} can never hold")
     began = time.monotonic()

@@ -15,9 +15,18 @@ from .schema.field import Array, Names, as_names, whole_number
 
 
 class Mix:
-    """Samples `buffers` in proportion to `shares`, by default equal, each through its own entry of `selectors`.
+    """Samples several buffers at once, each with a fixed share of every batch.
 
-    Where a share is no whole number of rows, the rest is carried to later batches, so that it holds exactly over time.
+    If a share is not a whole number of rows, the remainder is carried to later batches, so it holds exactly over time.
+
+    Parameters
+    ----------
+    buffers : sequence of ReplayBuffer
+        The buffers. They must agree in the fields that are read.
+    shares : sequence of float, optional
+        A number of 0 or more for each buffer. Only their ratios matter. By default they are equal.
+    selectors : sequence of Selector or None, optional
+        The selector to use for each buffer.
     """
 
     def __init__(
@@ -45,16 +54,38 @@ class Mix:
         parts = np.ones(len(self.buffers)) if shares is None else np.asarray(shares, float)
         if parts.shape != (len(self.buffers),) or not (np.isfinite(parts).all() and (parts >= 0).all() and parts.any()):
             raise ValueError(f"got shares={shares}, expected {len(self.buffers)} numbers of 0 or more, not all 0")
-        # What is owed is kept, so that shares that are set before every batch still hold over time.
+        # The remainders are kept, so that the shares hold over time even if they are set before every batch.
         self._shares, self._owed = parts / parts.sum(), np.where(parts > 0, getattr(self, "_owed", 0.0), 0.0)
 
     def sample(self, batch_size: int, *, replace: bool = True, fields: Names = None, view: View | None = None) -> Batch:
-        """Rows in the order of the buffers. `source` says which each came from, and `ids` are that buffer's."""
+        """Draw a batch.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of rows, over all buffers.
+        replace : bool
+            Whether an id of one buffer may be repeated within the batch.
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+        view : View, optional
+            Says what to read around each id.
+
+        Returns
+        -------
+        Batch
+            Its rows are in the order of the buffers. `source` says which buffer each came from, and `ids` are that
+            buffer's.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If a buffer cannot fill its share.
+        SchemaError
+            If the buffers differ in a field.
+        """
         due = self._owed + self._shares * whole_number(batch_size, "batch_size")
-        counts = np.floor(np.maximum(due, 0)).astype(int)
-        while (short := batch_size - counts.sum()) != 0:
-            candidates = np.flatnonzero(self._shares if short > 0 else counts)
-            counts[candidates[np.argmax((due - counts)[candidates] * short)]] += np.sign(short)
+        counts = self._rounded(due, batch_size)
         states = [(one, one.state_dict()) for one in self.selectors if isinstance(one, Epochs)]
         try:
             batch = self._gather(counts, replace, as_names(fields), view)
@@ -64,6 +95,15 @@ class Mix:
             raise
         self._owed = due - counts
         return batch
+
+    def _rounded(self, due: Array, total: int) -> Array:
+        """Whole numbers of rows that sum to `total`, as close as they can be to those that are due."""
+        counts: Array = np.floor(np.maximum(due, 0)).astype(int)
+        while counts.sum() < total:
+            counts[np.argmax(np.where(self._shares > 0, due - counts, -np.inf))] += 1
+        while counts.sum() > total:
+            counts[np.argmin(np.where(counts > 0, due - counts, np.inf))] -= 1
+        return counts
 
     def _gather(self, counts: Array, replace: bool, names: tuple[str, ...] | None, view: View | None) -> Batch:
         parts = []
@@ -82,5 +122,22 @@ class Mix:
     def batches(
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
     ) -> Prefetcher[Batch]:
-        """As `ReplayBuffer.batches`."""
+        """Sample batches ahead of time, on a thread.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of rows in each batch.
+        count : int, optional
+            How many batches to give. By default there is no end.
+        prefetch : int
+            How many batches to keep ready.
+        **options
+            The other arguments of `sample`.
+
+        Returns
+        -------
+        Prefetcher
+            An iterator of batches. If a `sample` raises, so does the iterator.
+        """
         return batches(self.sample, batch_size, count, prefetch, options)

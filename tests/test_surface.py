@@ -6,6 +6,10 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
+import mmreplay
+
 from .helpers import ROOT, python
 
 LISTING = Path(__file__).with_name("surface.txt")
@@ -69,6 +73,37 @@ def test_the_reference_names_all_of_the_core():
     lines = [line for line in LISTING.read_text().splitlines() if not re.match(r"\$|mmreplay.(classic|integ)", line)]
     names = {re.match(r"[\w.]+", line)[0].rpartition(".")[2] for line in lines}
     assert not {name for name in names if name[0] != "_" and not re.search(rf"\b{name}\b", page)}
+
+
+def documented_arguments(docstring):
+    """The names in the section "Parameters" of a docstring in numpy's style."""
+    section = re.search(r"^Parameters\n-+\n(.*?)(?:\n\n\w+\n-+\n|\Z)", docstring, re.MULTILINE | re.DOTALL)
+    heads = re.findall(r"^(\S.*?)(?: : .*)?$", section[1], re.MULTILINE) if section else []
+    return [name.lstrip("*") for head in heads for name in head.split(", ")]
+
+
+def core_callables():
+    """Each public name of the core, what has its docstring, and the function that it calls."""
+    for name in mmreplay.__all__:
+        value = getattr(mmreplay, name)
+        if inspect.isfunction(value):
+            yield name, value, value
+        elif inspect.isclass(value):
+            if "__init__" in vars(value) and name not in HANDED_OUT - {"Prefetcher"}:
+                yield name, value, value.__init__
+            of_protocols = (
+                () if name in ("Selector", "View", "Draw", "Steps") else ("select", "read", "fits", "fitting_ids")
+            )
+            for key in vars(value):
+                if key[0] != "_" and key not in of_protocols and inspect.isfunction(method := getattr(value, key)):
+                    yield f"{name}.{key}", method, method
+
+
+@pytest.mark.parametrize(("name", "owner", "function"), [pytest.param(*one, id=one[0]) for one in core_callables()])
+def test_docstrings_describe_each_argument_and_the_result(name, owner, function):
+    docstring, signature = inspect.getdoc(owner), inspect.signature(function)
+    assert documented_arguments(docstring) == [argument for argument in signature.parameters if argument != "self"]
+    assert ("\nReturns\n---" in docstring) == (signature.return_annotation is not None)
 
 
 if __name__ == "__main__":

@@ -45,10 +45,19 @@ class _Line(Generic[T]):
 
 
 class Prefetcher(Iterator[T]):
-    """Calls `make` `count` times, or without end, on a thread that keeps up to `prefetch` results ready.
+    """An iterator whose items are made ahead of time, on a thread.
 
-    An error in `make` is raised by `next`, after the results before it. `close`, the end of a `with` block, or dropping
-    the iterator stops the thread.
+    If `make` raises, `next` raises that error, after it has given the items made before it. The thread stops at
+    `close`, at the end of a `with` block, or when the iterator is dropped.
+
+    Parameters
+    ----------
+    make : callable
+        Is called with no arguments for each item.
+    count : int, optional
+        How many items to make. By default there is no end.
+    prefetch : int
+        How many items to keep ready.
     """
 
     def __init__(self, make: Callable[[], T], *, count: int | None = None, prefetch: int = 2) -> None:
@@ -75,6 +84,7 @@ class Prefetcher(Iterator[T]):
         raise error or StopIteration
 
     def close(self) -> None:
+        """Stop the thread, wait for it, and drop the items that are ready."""
         self._stop()
         self._thread.join()
         self._line.ready.clear()

@@ -21,9 +21,19 @@ _SLICE_ROWS = 96  # summed in the values' own precision, while they are in the p
 
 @dataclass(frozen=True)
 class FieldStats:
-    """The four arrays have the shape of a row, and are over the finite values; where there are none, they are NaN.
+    """Statistics of one field, from `ReplayBuffer.stats`.
 
-    For float32 and narrower fields, `mean` and `std` are good to about a millionth of `std`.
+    Attributes
+    ----------
+    steps : int
+        How many steps were read.
+    mean, std, min, max : ndarray
+        Each has the shape of a row. They are over the finite values, and NaN for an element that has none. For float32
+        and narrower fields, the error of `mean` and `std` is about a millionth of `std`.
+    nan_count, inf_count : int
+        How many values are NaN, and how many are infinite.
+    nan_ids, inf_ids : list of int
+        The first ten steps that have such a value.
     """
 
     steps: int
@@ -34,11 +44,16 @@ class FieldStats:
     nan_count: int
     inf_count: int
     nan_ids: list[int]
-    """The first ten steps with a NaN."""
     inf_ids: list[int]
 
     def overall(self) -> tuple[float, float, float, float]:
-        """The mean, standard deviation, minimum and maximum over all places in a row, each counting alike."""
+        """Combine the statistics of all the elements of a row, with the same weight for each.
+
+        Returns
+        -------
+        tuple of float
+            The mean, the standard deviation, the minimum and the maximum.
+        """
         if not (known := ~np.isnan(self.mean)).any():
             return (np.nan,) * 4
         with np.errstate(all="ignore"):

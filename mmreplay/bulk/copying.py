@@ -45,13 +45,50 @@ def copy(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """Copy the live steps, in order and with their priorities and notes, into a new store with ids from 0.
+    """Copy the live steps into a new store, in order and with their priorities and the notes. Its ids start at 0.
 
-    `fields` picks fields or groups, and `rename` gives them new names. `derive` maps new names to functions from a
-    batch of the source's steps to a row for each. `schema`, by the new names, changes encodings and dtypes. `episodes`
-    is a list of "first_id"s, or a function from the episode table to a mask. `salvage` copies only the sound episodes
-    of a damaged store, and accounts for the rest in the copy's `attrs["salvage"]`. An episode whose first steps have
-    expired is still marked "expired" in the copy.
+    The new store appears only once it is complete. An episode whose first steps have expired is still marked "expired".
+
+    Parameters
+    ----------
+    source : ReplayBuffer, str or path
+        The store to copy.
+    path : str or path
+        Where to put the new store.
+    capacity : int, None or "same"
+        The new store's capacity.
+    split : int, optional
+        The number of steps in a chunk of the new store.
+    schema : dict, optional
+        A `Field` for each field whose encoding or dtype is to change, by its new name.
+    fields : str or iterable of str, optional
+        The fields or groups of fields to keep. By default, all.
+    rename : dict of str, optional
+        A new name for some fields or groups.
+    derive : dict of callable, optional
+        New fields. Each function is given a `Batch` of the source's steps, and returns a row for each.
+    episodes : array of int or callable, optional
+        The "first_id"s of the episodes to keep, or a function that is given the episode table and returns a mask.
+    salvage : bool
+        Whether to copy only the sound episodes of a damaged store. The copy's `attrs["salvage"]` says what was lost.
+    overwrite : bool
+        Whether to replace a store that is at `path`.
+    progress : bool or None
+        Whether to show a progress bar. None shows one only on a terminal.
+
+    Returns
+    -------
+    ReplayBuffer
+        The new store, open for writing.
+
+    Raises
+    ------
+    StoreExistsError
+        If there is a store at `path`, and `overwrite` is false.
+    SchemaError
+        If a field is unknown, or a value does not fit its new dtype.
+    DamageError
+        If damaged steps are met, and `salvage` is false.
     """
     recipe = _Recipe(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage)
     return _make([source], path, capacity, split, recipe, overwrite, progress)
@@ -68,10 +105,41 @@ def merge(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """`copy` several stores, one after another, into one. They must agree in `fields`, but not in encodings.
+    """Copy several stores, one after another, into a new one.
 
-    Where their notes differ, the first store's count. `attrs["sources"]` lists each store's "path", its own "attrs",
-    and the ids that its steps got, from "start" up to "stop".
+    Where their notes differ, the first store's are kept. `attrs["sources"]` lists each store's "path", its own "attrs",
+    and the ids that its steps were given, from "start" up to "stop".
+
+    Parameters
+    ----------
+    sources : iterable of ReplayBuffer, str or path
+        The stores. They must agree in the shapes and dtypes of the fields, but may differ in their encodings.
+    path : str or path
+        Where to put the new store.
+    capacity : int, optional
+        The new store's capacity. By default it keeps all steps.
+    split : int, optional
+        The number of steps in a chunk of the new store.
+    schema : dict, optional
+        A `Field` for each field whose encoding or dtype is to differ from the first store's.
+    fields : str or iterable of str, optional
+        The fields or groups of fields to keep. By default, all.
+    overwrite : bool
+        Whether to replace a store that is at `path`.
+    progress : bool or None
+        Whether to show a progress bar. None shows one only on a terminal.
+
+    Returns
+    -------
+    ReplayBuffer
+        The new store, open for writing.
+
+    Raises
+    ------
+    StoreExistsError
+        If there is a store at `path`, and `overwrite` is false.
+    SchemaError
+        If the stores do not agree in a field.
     """
     if isinstance(sources, str) or not (listed := list(sources)):
         raise ValueError(f"got sources={sources!r}, expected a list of stores")

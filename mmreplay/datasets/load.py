@@ -49,13 +49,55 @@ def import_dataset(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """Make a store at `path` of the dataset at `source`, and return it open. It appears only once it is whole.
+    """Make a new store from a dataset. It appears only once it is complete.
 
-    `format` is detected if omitted. `schema`, `capacity` and `split` are the new store's. `rename` and `exclude` name
-    the source's own arrays or groups. Where the source has no next observations, `last_step` says what becomes of an
-    episode's last step: its `next_obs` repeats its `obs`, it is dropped, or no `next_obs` is made at all.
-    `episode_length` is the time limit of a source that does not mark time-outs. `checkpoints` picks those of DQN
-    Replay. `fill_missing` reads absent zarr chunks as the fill value. `trust` lets pickles run code.
+    Parameters
+    ----------
+    source : str or path
+        The dataset's file or folder.
+    path : str or path
+        Where to put the new store.
+    format : str, optional
+        "minari", "diffusion-policy", "dqn-replay", "d4rl", "parquet", "npz" or "classic". By default it is detected.
+    schema : dict, optional
+        A `Field` for some of the new store's fields.
+    capacity : int, optional
+        The new store's capacity. By default it keeps all steps.
+    split : int, optional
+        The number of steps in a chunk of the new store.
+    rename : dict of str, optional
+        The name of the field for some of the source's arrays or groups.
+    exclude : str or iterable of str
+        The source's arrays or groups to leave out.
+    last_step : {"repeat", "drop", "no-next-obs"}
+        What to do with the last step of an episode, if the source has no next observations: repeat its `obs` as its
+        `next_obs`, drop it, or make no `next_obs` for any step.
+    episode_length : int, optional
+        The time limit of a source that does not mark time-outs.
+    checkpoints : int or sequence of int, optional
+        The checkpoints to read from a DQN Replay dataset.
+    fill_missing : bool
+        Whether to read the missing chunks of a zarr dataset as its fill value.
+    trust : bool
+        Whether to let pickles run code.
+    overwrite : bool
+        Whether to replace a store that is at `path`.
+    progress : bool or None
+        Whether to show a progress bar. None shows one only on a terminal.
+
+    Returns
+    -------
+    ReplayBuffer
+        The new store, open for writing.
+
+    Raises
+    ------
+    StoreExistsError
+        If there is a store at `path`, and `overwrite` is false.
+    DatasetError
+        If the dataset is in no known format, or is ambiguous or damaged.
+    FileNotFoundError
+        If there is nothing at `source`.
     """
     if last_step not in ("repeat", "drop", "no-next-obs"):
         raise ValueError(f"got last_step={last_step!r}, expected 'repeat', 'drop' or 'no-next-obs'")

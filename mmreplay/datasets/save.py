@@ -31,9 +31,32 @@ def export_dataset(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> Path:
-    """Write the live steps of a buffer, or of the store at a path, to `path`, episode by episode.
+    """Write the live steps as a dataset, episode by episode. It appears only once it is complete.
 
-    `format` is "minari", "d4rl", "diffusion-policy", "npz" or "parquet"; all but the first follow from a usual suffix.
+    Parameters
+    ----------
+    buffer : ReplayBuffer, str or path
+        The store to export.
+    path : str or path
+        The file or folder to write.
+    format : str, optional
+        "minari", "d4rl", "diffusion-policy", "npz" or "parquet". All but the first also follow from their usual suffix.
+    overwrite : bool
+        Whether to replace a dataset that is at `path`.
+    progress : bool or None
+        Whether to show a progress bar. None shows one only on a terminal.
+
+    Returns
+    -------
+    pathlib.Path
+        `path`.
+
+    Raises
+    ------
+    FileExistsError
+        If something is at `path` that may not be replaced.
+    DatasetError
+        If the format cannot hold these steps.
     """
     if not isinstance(buffer, ReplayBuffer):
         with ReplayBuffer(buffer, mode="r") as opened:

@@ -32,11 +32,28 @@ _RESERVED = {BOOKKEEPING, "zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetad
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Field:
-    """How one field is stored. A `shape` or `dtype` left out is taken from the first step.
+    """How one field is stored.
 
-    `dtype=str` is text of any length. `codec` ("zstd" or "lz4") compresses each row alone. Fields that name one `pool`
-    store each frame once between them; `stack_axis` is the axis along which a row stacks its frames, if it does. Only a
-    `mutable` field can be changed after it is added.
+    Parameters
+    ----------
+    shape : int or tuple of int, optional
+        The shape of the value of one step. By default it is taken from the first step.
+    dtype : dtype, optional
+        A bool, integer, float or complex type, or `str` for text of any length. By default it is taken from the first
+        step.
+    codec : {"zstd", "lz4"}, optional
+        Compresses each row on its own.
+    pool : str, optional
+        Fields that name the same pool store each frame once between them.
+    stack_axis : int, optional
+        The axis along which a row of a pooled field stacks its frames, if it does.
+    mutable : bool
+        Whether `ReplayBuffer.update` may change the field. It must then be numbers, with no codec or pool.
+
+    Raises
+    ------
+    SchemaError
+        If an argument is not valid, or two contradict each other.
     """
 
     shape: tuple[int, ...] | None
@@ -78,10 +95,17 @@ class Field:
 
     @property
     def text(self) -> bool:
+        """Whether the field holds text."""
         return self.dtype is not None and self.dtype.kind == "U"
 
     def to_json(self) -> dict[str, Any]:
-        """The arguments that make this field again, less those at their defaults."""
+        """Describe the field in plain values.
+
+        Returns
+        -------
+        dict
+            The arguments that make this field again, except those at their defaults.
+        """
         given = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
         if self.dtype is not None:
             given["dtype"] = self.dtype.name
@@ -193,7 +217,7 @@ def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
 
 
 def spread(declared: Mapping[str, Field], names: Collection[str]) -> dict[str, Field]:
-    """`declared`, where a field that names a group of `names` stands for each member of that group."""
+    """`declared`, in which a field that was declared for a group of `names` is repeated for each of its members."""
     found = {}
     for name, field in declared.items():
         members = [] if name in names else [member for member in names if member.startswith(f"{name}/")]
