@@ -36,7 +36,8 @@ def replacements(folder: Path, seed: int, count: int) -> str:
             try:
                 scribes.await_refusal(_NOTICE_SECONDS)
             finally:
-                assert contents(path) == before, "a writer changed the store that took its path"
+                changed = sorted({name for name, _ in contents(path).items() ^ before.items()})
+                assert not changed, f"after the {how}, a writer changed {changed} in the store that took its path"
         if how == "move":
             scribes.require_all_in(place / "moved")
     return f"{count} stores replaced under their writers: all were refused, and no byte went astray"

@@ -53,14 +53,23 @@ def test_no_byte_goes_into_a_store_that_took_the_path(path, remove, monkeypatch)
         assert ReplayBuffer(moved, mode="r").to_zarr()["x"][:, 0].tolist() == [1] * 1000 + [2] * 1000
 
 
-def test_the_path_is_taken_at_each_point_of_an_append_and_a_commit(fast):
+@pytest.mark.parametrize("how", ["moved", "emptied"])
+def test_the_path_is_taken_at_each_point_of_an_append_and_a_commit(fast, how):
     def attempt(n):
         old, new = ReplayBuffer(path := fast / str(n), 8, 4), {}
         old.extend(steps(range(7)))
 
         def take_path():
-            path.rename(path.with_name(f"moved-{n}"))
-            new.update(new_store_at(path))
+            if how == "moved":
+                path.rename(path.with_name(f"moved-{n}"))
+            else:
+                emptied(path)
+            finish(start(fill_new_store))  # in another process, since this thread may be in the middle of a commit
+            new.update(contents(path))
+
+        def fill_new_store():
+            with ReplayBuffer(path, split=4) as buf:  # its files have the names that the old writer uses
+                buf.extend(steps(range(100, 116)))
 
         with AtCall(n, take_path, may_miss=True) as point, contextlib.suppress(errors.StoreNotFoundError):
             old.extend(steps(range(7, 13)))

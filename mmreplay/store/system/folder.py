@@ -87,15 +87,33 @@ class Folder:
 
     @contextlib.contextmanager
     def _at(self, name: str) -> Iterator[tuple[int, str]]:
-        """The descriptor and the name to pass to a system call."""
-        held = self._descriptor()
-        self._control_status()
+        """The descriptor and the name to pass to a system call that changes the disk.
+
+        The descriptor is that of the file's own folder, opened before the store is checked. So if the store is emptied
+        after the check, the call fails in a deleted folder, and cannot reach one that another store has made since.
+        """
+        held, own_folder = self._descriptor(), None
+        fd, relative = held.fd, self._prefix + name
+        parent, base = os.path.split(relative)
         try:
-            yield held.fd, self._prefix + name or "."
+            if parent:
+                own_folder = File(self.locate(name), os.O_RDONLY | os.O_DIRECTORY, (fd, parent))
+                fd, relative = own_folder.fd, base
         except OSError as error:
-            if error.filename is not None:
-                error.filename = self.locate(name)
-            raise
+            if error.errno in GONE:
+                relative = ""  # which makes the call fail as it would for a missing file
+            elif error.errno not in (errno.EMFILE, errno.ENFILE):  # cleaning up must work with no descriptor to spare
+                raise
+        with own_folder or contextlib.nullcontext():
+            self._control_status()
+            try:
+                yield fd, relative
+            except OSError as error:
+                if error.errno in GONE:
+                    self._control_status()
+                if error.filename is not None:
+                    error.filename = self.locate(name)
+                raise
 
     # Reading
 
@@ -182,7 +200,8 @@ class Folder:
 
     def _create(self, name: str) -> File:
         model = self._control_status()
-        file = self.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        with self._at(name) as at:
+            file = File(self.locate(name), os.O_RDWR | os.O_CREAT | os.O_EXCL, at)
         _hand_over(file, model, model.st_mode & 0o666 | 0o600)
         return file
 
@@ -213,8 +232,8 @@ class Folder:
         self.sync(parent)  # also if it was there: whoever made it may have died before this
 
     def rename(self, name: str, new_name: str) -> None:
-        with self._at(new_name) as (fd, relative):
-            os.replace(self._prefix + name, relative, src_dir_fd=fd, dst_dir_fd=fd)
+        with self._at(name) as (old_fd, old), self._at(new_name) as (fd, new):
+            os.replace(old, new, src_dir_fd=old_fd, dst_dir_fd=fd)
 
     def link(self, name: str, source: "Folder") -> bool:
         """Share the file of that name in `source`. False if the filesystem will not."""
