@@ -1,1 +1,1 @@
-"""Five common hand-written replay-buffer interfaces, a module each: split, keyed, image, tensor and offline."""
+"""Drop-in replacements for five common hand-written replay buffers: split, keyed, image, tensor and offline."""

@@ -1,4 +1,4 @@
-"""The adapters whose steps may change type from one to the next."""
+"""The base of the adapters in which a value's type may change from one step to the next."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,74 +13,89 @@ from ._base import NOTES, Adapter, AnyPath
 from ._forms import Form, Misfit, Rows, columns, encode, fit, widen
 
 Step = Mapping[str, Any]
-Runs = Callable[[], Iterator[tuple[Sequence[Step], bool]]]
-"""Gives runs of steps, each with whether an episode ends after it."""
+Run = tuple[Sequence[Step], bool]
+"""Consecutive steps, and whether an episode ends after them."""
+Runs = Callable[[], Iterator[Run]]
+"""Makes a new iterator over the same runs on each call, since a rewrite may have to start over."""
+
+# These limit how many steps exist twice in memory, as arrays and as Python objects.
+_MAX_DECODED_STEPS = 4096
+_MAX_ENCODED_STEPS = 256
 
 
 class Loose(Adapter):
-    """A step that the columns cannot hold has the store rewritten with wider ones, which happens few times a field."""
+    """An adapter that rewrites its store with a wider form whenever a step does not fit the current one.
 
-    _declared = False
+    A form only gets wider, so that happens only a few times for each field.
+
+    The store's notes also have "form", and after a rewrite "offset": the number of pushes less the store's `stop`.
+    """
+
+    _has_fixed_schema = False
     _known: tuple[dict[str, Field], Form] | None = None
+    """The cached form, with the schema that the store had when the form was read."""
 
     def __len__(self) -> int:
+        """The number of live steps."""
         return len(self.store)
 
-    def _pushes(self) -> int:
-        # A rewritten store counts its ids from 0 again.
+    def _push_count(self) -> int:
+        # The ids of a rewritten store start at 0 again, so `stop` alone is too small.
         return int(self.store.stop + self._notes().get("offset", 0))
 
     def _form(self) -> Form | None:
+        """The form of the stored steps, or None before the first step."""
         schema = self.store.schema  # another process may have widened it
         if self._known is None or self._known[0] != schema:
             self._known = (schema, Form.load(self._notes()["form"])) if self.store.stop else None
-        return self._known and self._known[1]
+        return None if self._known is None else self._known[1]
 
     def _push(self, step: Step) -> None:
-        if (form := self._form()) is None:
-            row = encode(form := widen(None, step), step)
-            self._note(form=form.dump())
+        form = self._form()
+        if form is None:
+            form = widen(None, step)
+            row = encode(form, step)
+            self._update_notes(form=form.dump())
         else:
             try:
                 row = encode(form, step)
             except Misfit:
-                return self._widen(form, step)
+                self._widen_and_push(form, step)
+                return
         self.store.add(nest(row))
 
-    def _widen(self, form: Form, step: Step) -> None:
-        store, notes = self.store, self._notes()
-        encode(wider := widen(form, step), step)  # refuse a bad step before the long part
-        size = min(4096, block_rows(step_bytes(store.schema)))
-        table = store.episodes()
-        cuts = table["last_id"][table["end"] != "open"] + 1
+    def _widen_and_push(self, form: Form, step: Step) -> None:
+        buffer = self.store
+        notes = self._notes()
+        wider = widen(form, step)
+        encode(wider, step)  # if the step cannot be stored at all, raise before the slow rewrite
+        block_size = min(_MAX_DECODED_STEPS, block_rows(step_bytes(buffer.schema)))
+        table = buffer.episodes()
+        episode_stops = table["last_id"][table["end"] != "open"] + 1
 
-        def runs() -> Iterator[tuple[Sequence[Step], bool]]:
-            for lo in range(store.start, store.stop, size):
-                steps = Rows(form, flatten(store.get(range(lo, min(store.stop, lo + size))))).steps()
-                at = 0
-                for cut in np.sort(cuts[(cuts > lo) & (cuts <= lo + size)] - lo).tolist():
-                    yield steps[at:cut], True
-                    at = cut
-                yield steps[at:], False
+        def runs() -> Iterator[Run]:
+            yield from _stored_runs(buffer, form, episode_stops, block_size)
             yield [step], False
 
-        kept = {"split": notes["split"]} if "split" in notes else {}
-        self._rebuild(wider, runs, store.capacity, self._pushes() + 1, **kept)
+        kept_notes = {"split": notes["split"]} if "split" in notes else {}
+        self._rewrite(wider, runs, buffer.capacity, self._push_count() + 1, **kept_notes)
 
-    def _adopt(self, steps: Sequence[Step], capacity: int | None, pushes: int, **notes: Any) -> None:
-        """Hold just `steps`, as the newest of `pushes`."""
+    def _replace_steps(self, steps: Sequence[Step], capacity: int | None, pushes: int, **notes: Any) -> None:
+        """Replace the store's contents by `steps`, which count as the newest of `pushes` steps."""
 
-        def runs() -> Iterator[tuple[Sequence[Step], bool]]:
-            return ((steps[lo : lo + 256], False) for lo in range(0, len(steps), 256))
+        def runs() -> Iterator[Run]:
+            for first in range(0, len(steps), _MAX_ENCODED_STEPS):
+                yield steps[first : first + _MAX_ENCODED_STEPS], False
 
-        self._rebuild(fit(None, steps), runs, capacity, pushes, **notes)
+        self._rewrite(fit(None, steps), runs, capacity, pushes, **notes)
 
-    def _rebuild(self, form: Form | None, runs: Runs, capacity: int | None, pushes: int, **notes: Any) -> None:
+    def _rewrite(self, form: Form | None, runs: Runs, capacity: int | None, pushes: int, **notes: Any) -> None:
+        """Replace the store's contents by the steps of `runs`, in `form` or a wider one. None leaves it empty."""
         while True:
             try:
-                with self._replacing(capacity, chunk(notes.get("split"), capacity), **notes) as new:
+                with self._replacing(capacity, chunk_length(notes.get("split"), capacity), **notes) as new:
                     if form is not None:
-                        _fill(new, form, runs, pushes)
+                        _write_runs(new, form, runs, pushes)
                 break
             except Misfit:
                 form = fit(form, (step for steps, _ in runs() for step in steps))
@@ -97,15 +112,28 @@ class Loose(Adapter):
         return Rows(form, stored)
 
 
-def chunk(split: int | None, capacity: int | None) -> int | None:
-    """A chunk longer than the ring would only keep expired steps on disk."""
-    return split and min(split, capacity or split)
+def chunk_length(split: int | None, capacity: int | None) -> int | None:
+    """`split`, but no more than the capacity, because a longer chunk would only keep expired steps on disk."""
+    return min(split, capacity) if split and capacity else split
 
 
-def _fill(new: ReplayBuffer, form: Form, runs: Runs, pushes: int) -> None:
-    for steps, ended in runs():
+def _stored_runs(buffer: ReplayBuffer, form: Form, episode_stops: Array, block_size: int) -> Iterator[Run]:
+    """Decode the live steps a block at a time. `episode_stops` has the id after each ended episode's last step."""
+    for first in range(buffer.start, buffer.stop, block_size):
+        ids = range(first, min(buffer.stop, first + block_size))
+        steps = Rows(form, flatten(buffer.get(ids))).steps()
+        in_block = (episode_stops > first) & (episode_stops <= first + block_size)
+        start = 0
+        for stop in np.sort(episode_stops[in_block] - first).tolist():
+            yield steps[start:stop], True
+            start = stop
+        yield steps[start:], False
+
+
+def _write_runs(new: ReplayBuffer, form: Form, runs: Runs, pushes: int) -> None:
+    for steps, ends_episode in runs():
         if steps:
             new.extend(nest(columns(form, steps)))
-        if ended:
+        if ends_episode:
             new.end_episode()
     new.attrs[NOTES] = {**new.attrs[NOTES], "form": form.dump(), "offset": pushes - new.stop}

@@ -1,4 +1,4 @@
-"""Reading pickles without running what they name."""
+"""Loading pickles from untrusted files, without running the code that they may name."""
 
 import codecs
 import contextlib
@@ -16,32 +16,35 @@ import numpy as np
 from .._util.optional import require
 from ..errors import DatasetError
 
-_PLAIN = {
+_ALLOWED = {
     "builtins": ("set", "frozenset", "list", "tuple", "dict", "complex", "bytes", "bytearray"),
     "collections": ("OrderedDict", "deque"),
     "datetime": ("datetime", "date", "time", "timedelta", "timezone"),
     "numpy._core.multiarray": ("scalar",),
     "numpy._core.numeric": ("_frombuffer",),
 }
-# Pickles only pass `ndarray` as an argument. Called, it would take any bytes for pointers to objects.
+# A placeholder for `np.ndarray`, which a genuine pickle only passes as an argument. If a pickle could call the real
+# class, it could have arbitrary bytes treated as pointers to objects.
 _NDARRAY = object()
-_PIECE = 1 << 24
-_ENCODING = "latin1"  # how numpy reads the arrays that Python 2 wrote
+_PIECE = 1 << 24  # the most bytes to ask of a file in one read
+_ENCODING = "latin1"  # numpy needs this to read the arrays that Python 2 pickled
 
 
-def _admit(module: str, name: str) -> Any:
-    place = "builtins" if module == "__builtin__" else module.replace("numpy.core.", "numpy._core.")
-    if name in _PLAIN.get(place, ()):
-        found = getattr(importlib.import_module(place), name)
-        # A pickle can set attributes on a function, so it gets one of its own.
+def _allowed_global(module: str, name: str) -> Any:
+    """The object that a pickle gets for the global `module.name`. Raises `DatasetError` if it is not allowed."""
+    # Python 2 and numpy 1 had other names for these modules.
+    current = "builtins" if module == "__builtin__" else module.replace("numpy.core.", "numpy._core.")
+    if name in _ALLOWED.get(current, ()):
+        found = getattr(importlib.import_module(current), name)
+        # A pickle can set attributes on a function, so it is given a wrapper and not the function itself.
         return found if isinstance(found, type) else lambda *args: found(*args)
-    if (place, name) == ("numpy", "ndarray"):
+    if (current, name) == ("numpy", "ndarray"):
         return _NDARRAY
-    if (place, name) == ("numpy", "dtype"):
+    if (current, name) == ("numpy", "dtype"):
         return lambda spec, *_: np.dtype(spec, copy=True)
-    if (place, name) == ("numpy._core.multiarray", "_reconstruct"):
+    if (current, name) == ("numpy._core.multiarray", "_reconstruct"):
         return lambda *_: np.empty(0, np.int8)
-    if (place, name) == ("_codecs", "encode"):
+    if (current, name) == ("_codecs", "encode"):
         return lambda text, _: codecs.encode(text, "latin1")
     raise DatasetError(
         f"its pickle names {module}.{name}, expected only plain containers, datetimes and numpy arrays; "
@@ -49,29 +52,37 @@ def _admit(module: str, name: str) -> Any:
     )
 
 
-def _dtype_state(dtype: np.dtype[Any], state: Any) -> Any:
-    """numpy believes a pickled dtype's sizes and flags. So make the dtype anew, and take the state from that."""
-    _, order, subarray, names, fields, size, _, _, *more = state
+def _safe_dtype_state(dtype: np.dtype[Any], state: Any) -> Any:
+    """A safe replacement for the pickled state of a dtype.
+
+    numpy does not check the sizes and flags in that state. So this builds the dtype through the constructor, which
+    does check, and returns the state of the result.
+    """
+    _version, order, subarray, names, fields, size, _alignment, _flags, *metadata = state
     if names is not None:
-        formats, offsets = ([fields[name][at] for name in names] for at in (0, 1))
-        sound = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+        formats = [fields[name][0] for name in names]
+        offsets = [fields[name][1] for name in names]
+        rebuilt = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
     elif subarray is not None:
-        sound = np.dtype(subarray)
+        rebuilt = np.dtype(subarray)
     elif dtype.kind in "mM":
-        unit, count = more[0][1][:2]
-        sound = np.dtype(f"{order}{dtype.kind}8[{count}{unit if isinstance(unit, str) else unit.decode()}]")
+        unit, count = metadata[0][1][:2]
+        if not isinstance(unit, str):
+            unit = unit.decode()
+        rebuilt = np.dtype(f"{order}{dtype.kind}8[{count}{unit}]")
     else:
-        sound = dtype.newbyteorder(order)
-    if (sound.kind, sound.itemsize) != (dtype.kind, dtype.itemsize):
-        raise ValueError(f"the dtype {dtype} has the state of {sound}")
-    return sound.__reduce__()[2]
+        rebuilt = dtype.newbyteorder(order)
+    if (rebuilt.kind, rebuilt.itemsize) != (dtype.kind, dtype.itemsize):
+        raise ValueError(f"the dtype {dtype} has the state of {rebuilt}")
+    return rebuilt.__reduce__()[2]
 
 
 class _Bounded:
-    """A file of which `read` takes no more memory than there are bytes, whatever length a pickle claims."""
+    """Wraps a file so that `read` allocates memory only for bytes that exist, whatever length a pickle claims."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._read, self.readline = file.read, file.readline
+        self._read = file.read
+        self.readline = file.readline
 
     def read(self, size: int) -> bytes:
         if size <= _PIECE:
@@ -83,7 +94,11 @@ class _Bounded:
 
 
 class _Restricted(pickle._Unpickler):
-    """Python's unpickler, since the one in C hands numpy any state, and fills a memo as large as any index it reads."""
+    """An unpickler that loads only plain containers, datetimes and numpy's arrays and scalars.
+
+    It extends the unpickler written in Python. The one in C passes any state to numpy unchecked, and allocates a memo
+    as large as any index that it reads.
+    """
 
     dispatch = pickle._Unpickler.dispatch.copy()
     stack: list[Any]
@@ -93,61 +108,72 @@ class _Restricted(pickle._Unpickler):
         super().__init__(_Bounded(file), encoding=_ENCODING)
 
     def find_class(self, module: str, name: str) -> Any:
-        return _admit(module, name)
+        return _allowed_global(module, name)
 
     def _build(self) -> None:
+        """The opcode BUILD, which first checks the state of a dtype or an array."""
         target, state = self.stack[-2:]
         if isinstance(target, np.dtype):
-            self.stack[-1] = _dtype_state(target, state)
+            self.stack[-1] = _safe_dtype_state(target, state)
         elif isinstance(target, np.ndarray):
             shape, dtype, _, data = state[-4:]
+            # The data is a list of the elements if they hold objects, and otherwise bytes.
             if target.size or len(data) != math.prod(shape) * (1 if dtype.hasobject else dtype.itemsize):
                 raise ValueError(f"an array's data does not fill its shape, {shape}")
         pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
 
     def _bytearray(self) -> None:
-        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+        """The opcode BYTEARRAY8. Python's own version allocates the claimed length before it reads."""
+        length = int.from_bytes(self.read(8), "little")
+        self.stack.append(bytearray(self.read(length)))
 
     dispatch[pickle.BUILD[0]] = _build  # type: ignore[assignment]
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray  # type: ignore[assignment]
 
 
 class _Joblib(_Restricted):
-    """joblib writes an array's bytes between the opcodes, right after a wrapper that describes them."""
+    """The restricted unpickler for joblib's files.
+
+    joblib writes an array's bytes between the opcodes, right after a `NumpyArrayWrapper` that describes them. The
+    pickle builds an inert stand-in for that wrapper, and only the array's layout is taken from it.
+    """
 
     dispatch = _Restricted.dispatch.copy()
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
-        self.file_handle, self.np = file, np
+        # joblib's `read_array` looks these two up on the unpickler.
+        self.file_handle = file
+        self.np = np
         self._stand_in: Any = type("Wrapper", (), {})
-        self._wrapper = require("joblib.numpy_pickle", "classic").NumpyArrayWrapper
-        # From joblib 1.5 on, `read_array` is told whether to swap bytes.
-        self._swap = [True] * (len(inspect.signature(self._wrapper.read_array).parameters) - 2)
+        self._wrapper_class = require("joblib.numpy_pickle", "classic").NumpyArrayWrapper
+        # From joblib 1.5 on, `read_array` has a third parameter: whether to convert to the native byte order.
+        self._byte_order_args = [True] * (len(inspect.signature(self._wrapper_class.read_array).parameters) - 2)
 
     def find_class(self, module: str, name: str) -> Any:
-        return (
-            self._stand_in if (module, name) == ("joblib.numpy_pickle", "NumpyArrayWrapper") else _admit(module, name)
-        )
+        if (module, name) == ("joblib.numpy_pickle", "NumpyArrayWrapper"):
+            return self._stand_in
+        return _allowed_global(module, name)
 
     def _build(self) -> None:
         super()._build()
-        found = self.stack[-1]
-        if found.__class__ is not self._stand_in:
+        built = self.stack[-1]
+        if built.__class__ is not self._stand_in:
             return
-        if np.dtype(found.dtype).hasobject:  # a nested pickle, which some releases of joblib load with no limits
+        dtype = np.dtype(built.dtype)
+        if dtype.hasobject:  # the array is a nested pickle, which some releases of joblib load without restrictions
             self.stack[-1] = _Restricted(self.file_handle).load()
         else:
-            padding = getattr(found, "numpy_array_alignment_bytes", None)
-            wrapper = self._wrapper(np.ndarray, found.shape, found.order, np.dtype(found.dtype), False, padding)
-            self.stack[-1] = wrapper.read_array(self, *self._swap)
+            alignment = getattr(built, "numpy_array_alignment_bytes", None)
+            wrapper = self._wrapper_class(np.ndarray, built.shape, built.order, dtype, False, alignment)
+            self.stack[-1] = wrapper.read_array(self, *self._byte_order_args)
 
     dispatch[pickle.BUILD[0]] = _build  # type: ignore[assignment]
 
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Whatever is wrong with the contents becomes a `DatasetError` that names the file."""
+    """Turn any error that is caused by the contents of the file into a `DatasetError` that names the file."""
     try:
         yield
     except DatasetError as error:
@@ -163,12 +189,13 @@ def _load(file: IO[bytes], trust: bool) -> Any:
 
 
 def load_pickle(path: Path, trust: bool) -> Any:
+    """Load a pickle file. With `trust` nothing is restricted, and the file can run code."""
     with reading(path), open(path, "rb") as file:
         return _load(file, trust)
 
 
 def load_npy(path: Path, trust: bool) -> Any:
-    """The one object that `np.save` pickled."""
+    """Load the single object that `np.save` pickled into a .npy file."""
     with reading(path), open(path, "rb") as file:
         if not holds_one_object(file):
             raise DatasetError("it holds an array, expected one pickled dict")
@@ -176,20 +203,24 @@ def load_npy(path: Path, trust: bool) -> Any:
 
 
 def holds_one_object(file: IO[bytes]) -> bool:
-    """Read past the header of a .npy file. Raises `ValueError` if it has none."""
+    """Read a .npy header, and say whether a single pickled object follows. Raises `ValueError` on a bad header."""
     npy: Any = np.lib.format
-    shape, _, dtype = (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+    version = npy.read_magic(file)
+    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read_header(file)
     return bool(dtype.hasobject) and shape in ((), (1,))
 
 
 def load_joblib(path: Path, trust: bool) -> Any:
+    """Load a file that `joblib.dump` wrote, which may be compressed."""
     tools = require("joblib.numpy_pickle_utils", "classic")
     with reading(path), open(path, "rb") as file:
         if trust:
             return require("joblib", "classic").load(path)
-        if (compressor := tools._COMPRESSORS.get(tools._detect_compressor(file))) is None:
+        compressor = tools._COMPRESSORS.get(tools._detect_compressor(file))
+        if compressor is None:
             return _Joblib(file).load()
-        with tools._buffered_read_file(compressor.decompressor_file(file)) as inner:
-            found = _Joblib(inner).load()
-            inner.read()  # the checksum comes last
-            return found
+        with tools._buffered_read_file(compressor.decompressor_file(file)) as decompressed:
+            loaded = _Joblib(decompressed).load()
+            decompressed.read()  # the checksum is verified only at the end of the file
+            return loaded

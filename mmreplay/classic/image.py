@@ -1,4 +1,4 @@
-"""A ring of image states, sampled into the same arrays each time."""
+"""A ring buffer of image states, which samples into the same arrays each time."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,14 +10,52 @@ from ..batch import Batch
 from ..errors import SchemaError
 from ..schema.field import Array, Field, nest, whole_number
 from ..schema.kinds import kind_of
-from ._base import Adapter, AnyPath, global_rng, shaped
+from ._base import Adapter, AnyPath, global_rng, with_shape
 
-_KEYS = {"s1_img": "obs/img", "s2_img": "next_obs/img", "a": "action", "r": "reward", "terminal": "terminated"}
-_MISC_KEYS = {"s1_misc": "obs/misc", "s2_misc": "next_obs/misc"}
+_FIELD_OF_KEY = {
+    "s1_img": "obs/img",
+    "s2_img": "next_obs/img",
+    "a": "action",
+    "r": "reward",
+    "terminal": "terminated",
+    "s1_misc": "obs/misc",
+    "s2_misc": "next_obs/misc",
+}
 
 
 class ReplayMemory(Adapter):
-    """The newest `capacity` steps. With `path`, they live there and resume; otherwise in a temporary folder."""
+    """A ring buffer of steps whose states are an image and, optionally, a vector of other numbers.
+
+    Parameters
+    ----------
+    img_shape : tuple of int
+        The shape of an image.
+    misc_len : int
+        The length of the vector in each state, or 0 if there is none.
+    capacity : int
+        How many of the newest steps to keep.
+    batch_size : int
+        The number of steps that `get_sample` returns.
+    dtype : dtype
+        The type of the images and the actions. The vectors and the rewards have it too if it is a float or complex
+        type, and are float32 otherwise.
+    path : str or path, optional
+        The store's folder. A store that is already there is resumed. By default it is a temporary folder on a disk,
+        which is removed at exit.
+
+    Attributes
+    ----------
+    store : mmreplay.ReplayBuffer
+        The buffer that holds the steps.
+
+    Raises
+    ------
+    SchemaError
+        If `img_shape` or `dtype` is not valid, or the store at `path` was not written through this interface, or has
+        another capacity or other fields.
+    ValueError
+        If `capacity` or `batch_size` is less than 1, or `misc_len` is negative.
+    """
 
     _interface = "image"
 
@@ -32,42 +70,80 @@ class ReplayMemory(Adapter):
         path: AnyPath | None = None,
     ) -> None:
         self._batch_size = whole_number(batch_size, "batch_size")
-        real = dtype if np.dtype(dtype).kind in "fc" else np.float32
+        float_dtype = dtype if np.dtype(dtype).kind in "fc" else np.float32
         state = {"img": Field(img_shape, dtype)}
         if whole_number(misc_len, "misc_len", 0):
-            state["misc"] = Field(misc_len, real)
+            state["misc"] = Field(misc_len, float_dtype)
         schema = {f"{group}/{name}": field for group in ("obs", "next_obs") for name, field in state.items()}
-        schema.update(action=Field((), dtype), reward=Field((), real), terminated=Field((), bool))
+        schema.update(action=Field((), dtype), reward=Field((), float_dtype), terminated=Field((), bool))
         super().__init__(path, whole_number(capacity, "capacity"), schema)
         self._shapes = {name: kind_of(field).shape for name, field in state.items()}
+        # `_out` and `_sample` hold the same arrays, under the store's names and under the interface's.
         arrays = {name: np.zeros((batch_size, *kind_of(field).shape), field.dtype) for name, field in schema.items()}
         self._out = Batch(nest(arrays))
-        self._sample = {key: arrays[name] for key, name in (_KEYS | _MISC_KEYS).items() if name in arrays}
+        self._sample = {key: arrays[name] for key, name in _FIELD_OF_KEY.items() if name in arrays}
 
-    def _state(self, name: str, state: Sequence[Any] | None) -> dict[str, Array]:
+    def _state_fields(self, name: str, state: Sequence[Any] | None) -> dict[str, Array]:
+        """Turn the argument `name`, which is `[image]` or `[image, misc]`, into a group of fields."""
         if state is None or not hasattr(state, "__len__") or len(state) < len(self._shapes):
             expected = "[image, misc]" if "misc" in self._shapes else "[image]"
             raise SchemaError(f"{name} got {state!r:.60}, expected {expected}")
         parts = enumerate(self._shapes.items())
-        return {part: shaped(f"{name}_{part}", state[at], shape) for at, (part, shape) in parts}
+        return {part: with_shape(f"{name}_{part}", state[index], shape) for index, (part, shape) in parts}
 
     def add_transition(self, s1: Sequence[Any], a: Any, s2: Sequence[Any] | None, r: Any, terminal: Any) -> None:
-        """Add a step. A state is `[image]` or `[image, misc]`. A terminal step's `s2` is stored as zeros."""
-        if ended := bool(shaped("terminal", terminal, ())):
-            after = {part: np.zeros(shape, self._schema[f"obs/{part}"].dtype) for part, shape in self._shapes.items()}
+        """Store one step.
+
+        Parameters
+        ----------
+        s1 : sequence of array_like
+            The state: `[image]`, or `[image, misc]` if `misc_len` is not 0.
+        a : number
+            The action.
+        s2 : sequence of array_like or None
+            The next state, given as `s1` is. For a terminal step it is ignored, and zeros are stored.
+        r : number
+            The reward.
+        terminal : bool
+            Whether the step ends its episode.
+
+        Raises
+        ------
+        SchemaError
+            If a state lacks a part, or a value does not fit its shape or its dtype. Nothing is stored.
+        """
+        is_terminal = bool(with_shape("terminal", terminal, ()))
+        if is_terminal:
+            next_obs = {
+                part: np.zeros(shape, self._schema[f"obs/{part}"].dtype) for part, shape in self._shapes.items()
+            }
         else:
-            after = self._state("s2", s2)
-        self.store.add(obs=self._state("s1", s1), next_obs=after, action=a, reward=r, terminated=ended)
+            next_obs = self._state_fields("s2", s2)
+        self.store.add(obs=self._state_fields("s1", s1), next_obs=next_obs, action=a, reward=r, terminated=is_terminal)
 
     def get_sample(self) -> dict[str, Array]:
-        """Distinct steps, in the same dict of the same arrays on every call. Follows `random.seed`."""
+        """Draw `batch_size` steps without replacement. The draw follows `random.seed`.
+
+        Returns
+        -------
+        dict of ndarray
+            "s1_img", "s2_img", "a", "r" and "terminal", and also "s1_misc" and "s2_misc" if `misc_len` is not 0. Every
+            call returns the same dict, and overwrites its arrays.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If fewer than `batch_size` steps are live.
+        """
         self.store.sample(self._batch_size, replace=False, out=self._out, rng=global_rng())
         return self._sample
 
     @property
     def size(self) -> int:
+        """The number of live steps."""
         return len(self.store)
 
     @property
     def capacity(self) -> int:
+        """The most steps that can be live."""
         return self.store.capacity or 0

@@ -1,4 +1,4 @@
-"""A ring of steps whose states are dicts."""
+"""A ring buffer of steps whose states are dicts."""
 
 import os
 import random
@@ -11,13 +11,13 @@ import numpy as np
 from .._util.paths import local_text
 from ..errors import DatasetError, NotEnoughStepsError, SchemaError
 from ..schema.field import Array, Field
-from ._base import AnyPath, global_rng, is_checkpoint, numbers, shaped
+from ._base import AnyPath, as_numbers, global_rng, is_checkpoint, with_shape
 from ._forms import Form
 from ._loose import Loose
 from ._old import read_keyed
 
 
-def _state(name: str, state: Any, keys: list[Any]) -> dict[Any, Any]:
+def _pick_keys(name: str, state: Any, keys: list[Any]) -> dict[Any, Any]:
     if not isinstance(state, Mapping):
         raise SchemaError(f"{name} got {state!r:.60}, expected a dict")
     if missing := [key for key in keys if key not in state]:
@@ -25,19 +25,57 @@ def _state(name: str, state: Any, keys: list[Any]) -> dict[Any, Any]:
     return {key: state[key] for key in keys}
 
 
-def _step(keys: list[Any], flag: tuple[int, ...], state: Any, action: Any, after: Any, done: Any) -> dict[str, Any]:
-    states = {"obs": _state("prev_state", state, keys), "next_obs": _state("current_state", after, keys)}
-    return {**states, "action": action, "done": shaped("done", done, flag)}
+def _make_step(
+    keys: list[Any], done_shape: tuple[int, ...], state: Any, action: Any, next_state: Any, done: Any
+) -> dict[str, Any]:
+    return {
+        "obs": _pick_keys("prev_state", state, keys),
+        "next_obs": _pick_keys("current_state", next_state, keys),
+        "action": action,
+        "done": with_shape("done", done, done_shape),
+    }
 
 
-def _flag_shape(done: Any) -> tuple[int, ...]:
-    return (1,) if numbers("done", done).shape == (1,) else ()
+def _done_shape(done: Any) -> tuple[int, ...]:
+    """The shape in which to store `done`, given that of the first step."""
+    return (1,) if as_numbers("done", done).shape == (1,) else ()
+
+
+def _convert_old_steps(old_steps: list[Any]) -> list[dict[str, Any]]:
+    if not old_steps:
+        return []
+    _, _, first_next_state, first_done = old_steps[0]
+    keys = list(first_next_state)
+    done_shape = _done_shape(first_done)
+    return [_make_step(keys, done_shape, *step) for step in old_steps]
 
 
 class ReplayBuffer(Loose):
-    """The newest `capacity` steps, or all. With `path`, they live there and resume; otherwise in a temporary folder.
+    """A ring buffer of steps whose states are dicts, and whose values may change type from one step to the next.
 
-    Batches follow `seed` if it is given, and otherwise `random.seed`.
+    Parameters
+    ----------
+    capacity : int, optional
+        How many of the newest steps to keep. By default a new store keeps all, and a resumed one its own capacity.
+    seed : int, optional
+        Seeds the buffer's own random stream, and leaves the global one alone. By default, batches follow `random.seed`.
+    chkpt_dir : str or path, optional
+        The folder that `save` and `load` use. It is created if it does not exist.
+    path : str or path, optional
+        The store's folder. A store that is already there is resumed. By default it is a temporary folder on a disk,
+        which is removed at exit.
+
+    Attributes
+    ----------
+    store : mmreplay.ReplayBuffer
+        The buffer that holds the steps.
+
+    Raises
+    ------
+    SchemaError
+        If the store at `path` was not written through this interface, or has another capacity.
+    ValueError
+        If `capacity` is less than 1.
     """
 
     _interface = "keyed"
@@ -52,78 +90,193 @@ class ReplayBuffer(Loose):
     ) -> None:
         self._rng = None
         if seed is not None:
+            # `random.Random` takes seeds that numpy refuses, such as negative ones, but not numpy's integers.
             seed = int(seed) if isinstance(seed, np.integer) else seed
             self._rng = np.random.default_rng(random.Random(seed).getrandbits(128))
         self._folder = None if chkpt_dir is None else Path(local_text(chkpt_dir)).expanduser()
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
         self._ignored: set[Any] = set()
-        super().__init__(path, capacity, {"done": Field(mutable=True)})
+        super().__init__(path, capacity, {"done": Field(mutable=True)})  # `terminate` changes it
 
     def push(
         self, prev_state: Mapping[Any, Any], prev_action: Any, current_state: Mapping[Any, Any], done: Any
     ) -> None:
-        """Add a step. Of both states, it keeps the keys of the first `current_state`, less the ignored ones."""
-        if (form := self._form()) is None:
-            given = current_state if isinstance(current_state, Mapping) else ()
-            keys, flag = [key for key in given if key not in self._ignored], _flag_shape(done)
+        """Store one step.
+
+        The first step fixes which keys of the states are stored: those of its `current_state` that `set_ignore` has not
+        named. If a value does not fit the type of its field, the store is first rewritten with a wider type.
+
+        Parameters
+        ----------
+        prev_state : dict
+            The state before the action. Its values may be numbers, arrays, strings, datetimes, or containers of those.
+        prev_action : object
+            The action, which may be any such value.
+        current_state : dict
+            The state after the action.
+        done : bool or number
+            Any value but 0 ends the episode.
+
+        Raises
+        ------
+        SchemaError
+            If a state is not a dict or lacks a stored key, if `done` is not one number, or if a value has a type that
+            cannot be stored. Nothing is stored.
+        BusyError
+            If the store has to be rewritten while another buffer has it open for writing.
+        """
+        form = self._form()
+        if form is None:
+            given_keys = current_state if isinstance(current_state, Mapping) else ()  # `_make_step` refuses the rest
+            keys = [key for key in given_keys if key not in self._ignored]
+            done_shape = _done_shape(done)
         else:
             parts: dict[str, Form] = dict(form.parts)
-            keys, flag = [key for key, _ in parts["next_obs"].parts], parts["done"].shape
-        self._push(_step(keys, flag, prev_state, prev_action, current_state, done))
+            keys = [key for key, _ in parts["next_obs"].parts]
+            done_shape = parts["done"].shape
+        self._push(_make_step(keys, done_shape, prev_state, prev_action, current_state, done))
 
     def set_ignore(self, ignore_set: Iterable[Any]) -> None:
-        """Name the keys not to store. After the first push, this has no effect."""
+        """Name the keys of the states that are not to be stored. Once a step is stored, this has no effect.
+
+        Parameters
+        ----------
+        ignore_set : iterable or str
+            The keys, or a single key that is a string. They replace those of an earlier call.
+        """
         if not self.store.stop:
             self._ignored = {ignore_set} if isinstance(ignore_set, str) else set(ignore_set)
 
     def sample(self, batch_size: int) -> tuple[Array, Array, Array, Array]:
-        """Distinct steps: states as object arrays of dicts, and actions stacked, or as an object array if ragged."""
+        """Draw steps without replacement.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of steps.
+
+        Returns
+        -------
+        prev_states : ndarray
+            An object array of dicts.
+        actions : ndarray
+            The actions stacked, or an object array of them if their shapes differ.
+        current_states : ndarray
+            An object array of dicts.
+        dones : ndarray
+            The values of `done`, stacked.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If fewer than `batch_size` steps are live.
+        """
         rows = self._sample(batch_size, self._rng or global_rng())
-        state, after = (np.fromiter(rows.values(name), object) for name in ("obs", "next_obs"))
-        return state, rows.stacked("action"), after, rows.stacked("done")
+        states = np.fromiter(rows.values("obs"), object)
+        next_states = np.fromiter(rows.values("next_obs"), object)
+        return states, rows.stacked("action"), next_states, rows.stacked("done")
 
     def terminate(self) -> None:
-        """Set `done` on the newest step, and end its episode."""
-        if not (ids := self.store.ids):
+        """Set `done` on the newest step, and end its episode.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If the buffer is empty.
+        """
+        ids = self.store.ids
+        if not ids:
             raise NotEnoughStepsError(f"cannot terminate the newest step of {self.store.path}: it is empty")
         self.store.update(ids[-1], done=1)
         self.store.end_episode()
 
     def reset(self) -> None:
-        """Forget all steps, and the kept and the ignored keys."""
-        self._adopt([], self.capacity, 0)
+        """Remove all steps, and forget which keys are stored and which are ignored.
+
+        Raises
+        ------
+        BusyError
+            If another buffer has the store open for writing.
+        """
+        self._replace_steps([], self.capacity, 0)
         self._ignored = set()
 
-    def _checkpoint(self, num: object) -> Path:
+    def _checkpoint_path(self, num: object) -> Path:
         if self._folder is None:
             raise ValueError("got chkpt_dir=None, expected a folder for the checkpoints")
         return self._folder / f"memory_{num}"
 
     def save(self, num: int | str) -> None:
-        """Make the folder `memory_{num}` a checkpoint. An old file of that name becomes `memory_{num}.old`."""
-        if not (target := self._checkpoint(num)).is_file():
-            return self.store.snapshot(target, overwrite=True)
-        self.store.snapshot(staged := f"{target}.new", overwrite=True)
+        """Save a checkpoint as the folder `memory_{num}` in `chkpt_dir`.
+
+        An earlier checkpoint of that name is replaced. A file of that name is renamed to `memory_{num}.old`.
+
+        Parameters
+        ----------
+        num : int or str
+            The label of the checkpoint.
+
+        Raises
+        ------
+        ValueError
+            If the constructor was given no `chkpt_dir`.
+        DamageError
+            If the steps to be saved are damaged.
+        """
+        target = self._checkpoint_path(num)
+        if not target.is_file():
+            self.store.snapshot(target, overwrite=True)
+            return
+        staged = f"{target}.new"  # the old file stays in place until the checkpoint is complete
+        self.store.snapshot(staged, overwrite=True)
         os.replace(target, f"{target}.old")
         os.rename(staged, target)
 
     def load(self, num: int | str, *, trust: bool = False) -> None:
-        """Return to the checkpoint or the old file `memory_{num}`. `trust` lets an old file run code."""
-        if is_checkpoint(source := self._checkpoint(num)):
-            return self._restore(source)
+        """Replace the steps and the capacity by those of `memory_{num}` in `chkpt_dir`. A failed load changes nothing.
+
+        Parameters
+        ----------
+        num : int or str
+            The label of a checkpoint, or of a file that the original class saved.
+        trust : bool
+            Whether such a file may hold any object, and so run code. Otherwise it may hold only plain containers,
+            datetimes and numpy's arrays and scalars.
+
+        Raises
+        ------
+        ValueError
+            If the constructor was given no `chkpt_dir`.
+        FileNotFoundError
+            If there is no checkpoint or file of that name.
+        DatasetError
+            If the file is damaged, needs `trust`, or has steps that cannot be stored.
+        SchemaError
+            If the checkpoint was not written through this interface.
+        DamageError
+            If the checkpoint is damaged.
+        BusyError
+            If another buffer has the store open for writing.
+        """
+        source = self._checkpoint_path(num)
+        if is_checkpoint(source):
+            self._restore(source)
+            return
         ring = read_keyed(source, trust)
         try:
-            keys, flag = (list(ring.steps[0][2]), _flag_shape(ring.steps[0][3])) if ring.steps else ([], ())
-            self._adopt([_step(keys, flag, *step) for step in ring.steps], ring.capacity, ring.pushes)
+            self._replace_steps(_convert_old_steps(ring.steps), ring.capacity, ring.pushes)
         except SchemaError as error:
             raise DatasetError(f"cannot load {source}: {error}") from None
 
     @property
     def capacity(self) -> int | None:
+        """The most steps that can be live, or None if all are kept."""
         return self.store.capacity
 
     @property
     def position(self) -> int:
-        """The ring slot of the next step."""
-        return self._pushes() % capacity if (capacity := self.capacity) else self._pushes()
+        """The slot of the ring that the next step goes into. With no capacity, it is the number of steps pushed."""
+        capacity = self.capacity
+        pushes = self._push_count()
+        return pushes % capacity if capacity else pushes

@@ -1,4 +1,4 @@
-"""A ring of flat float32 steps, given and sampled as torch tensors."""
+"""A ring buffer of flat float32 steps, which are pushed and sampled as torch tensors."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +8,7 @@ import numpy as np
 from .._util.optional import require
 from ..errors import DatasetError, SchemaError
 from ..schema.field import Field, whole_number
-from ._base import Adapter, AnyPath, global_rng, is_checkpoint, shaped
+from ._base import Adapter, AnyPath, global_rng, is_checkpoint, with_shape
 from ._old import TENSOR_FILES, read_tensor
 
 if TYPE_CHECKING:
@@ -20,62 +20,161 @@ _FIELDS = ("obs", "action", "reward", "next_obs", "mask")
 
 
 class EfficientReplayMemory(Adapter):
-    """The newest `capacity` steps. With `path`, they live there and resume; otherwise in a temporary folder."""
+    """A ring buffer of steps `(state, action, reward, next_state, mask)`, which are stored as float32.
+
+    Parameters
+    ----------
+    capacity : int
+        How many of the newest steps to keep.
+    state_size : int
+        The number of elements in a state.
+    action_size : int
+        The number of elements in an action.
+    path : str or path, optional
+        The store's folder. A store that is already there is resumed. By default it is a temporary folder on a disk,
+        which is removed at exit.
+
+    Attributes
+    ----------
+    store : mmreplay.ReplayBuffer
+        The buffer that holds the steps.
+
+    Raises
+    ------
+    SchemaError
+        If the store at `path` was not written through this interface, or has another capacity or other sizes.
+    ValueError
+        If `capacity` or a size is less than 1.
+    """
 
     _interface = "tensor"
 
     def __init__(self, capacity: int, state_size: int, action_size: int, *, path: AnyPath | None = None) -> None:
-        state, action = (whole_number(state_size, "state_size"),), (whole_number(action_size, "action_size"),)
-        self._shapes = dict(zip(_FIELDS, (state, action, (), state, ()), strict=True))
+        state_shape = (whole_number(state_size, "state_size"),)
+        action_shape = (whole_number(action_size, "action_size"),)
+        self._shapes = dict(zip(_FIELDS, (state_shape, action_shape, (), state_shape, ()), strict=True))
         schema = {name: Field(shape, np.float32) for name, shape in self._shapes.items()}
         super().__init__(path, whole_number(capacity, "capacity"), {**schema, "done": Field((), bool)})
 
     def __len__(self) -> int:
+        """The number of live steps."""
         return len(self.store)
 
     def push(self, state: Any, action: Any, reward: Any, next_state: Any, mask: Any) -> None:
-        """Add a step of tensors or numbers. A `mask` of 0 ends the episode."""
+        """Store one step. Each value may be a tensor, an array or a number, and may have extra axes of length 1.
+
+        Parameters
+        ----------
+        state : array_like
+            `state_size` numbers.
+        action : array_like
+            `action_size` numbers.
+        reward : array_like
+            One number.
+        next_state : array_like
+            `state_size` numbers.
+        mask : array_like
+            One number. A mask of 0 ends the episode.
+
+        Raises
+        ------
+        SchemaError
+            If a value is not numeric, or has another shape. Nothing is stored.
+        """
         given = zip(self._shapes.items(), (state, action, reward, next_state, mask), strict=True)
-        step = {name: shaped(name, value, shape) for (name, shape), value in given}
+        step = {name: with_shape(name, value, shape) for (name, shape), value in given}
         self.store.add(step, done=bool(step["mask"] == 0))
 
     def sample(self, batch_size: int) -> tuple[torch.Tensor, ...]:
-        """Steps with repeats, as five float32 tensors of two axes. Follows `random.seed`."""
+        """Draw steps with replacement. The draw follows `random.seed`.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of steps.
+
+        Returns
+        -------
+        state, action, reward, next_state, mask : torch.Tensor
+            Each is float32 with two axes, and has a row for each step. `reward` and `mask` have one column.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If the buffer is empty.
+        """
         batch = self.store.sample(batch_size, fields=_FIELDS, rng=global_rng())
         return tuple(torch.from_numpy(batch[name].reshape(batch_size, -1)) for name in _FIELDS)
 
     def save_memory(self, name: AnyPath) -> None:
-        """Make the folder `name` a checkpoint."""
+        """Save a checkpoint. An earlier checkpoint of that name is replaced.
+
+        Parameters
+        ----------
+        name : str or path
+            The checkpoint's folder.
+
+        Raises
+        ------
+        NotAStoreError
+            If the path holds something other than a store.
+        DamageError
+            If the steps to be saved are damaged.
+        """
         self.store.snapshot(name, overwrite=True)
 
     def load_memory(self, name: AnyPath, *, trust: bool = False) -> None:
-        """Return to the checkpoint `name` or, with none, to the old files in the working folder.
+        """Replace the steps by saved ones. A failed load changes nothing.
 
-        With neither, it says so and changes nothing. `trust` lets the old files run code.
+        It reads the checkpoint `name`, and takes its capacity too. If there is none, it reads the files
+        `*_imitations.dat` that the original class saved in the working folder, and keeps its own capacity. If there
+        are none of those either, it prints a message and changes nothing.
+
+        Parameters
+        ----------
+        name : str or path
+            The checkpoint's folder.
+        trust : bool
+            Whether the original class's files may hold any object, and so run code. Otherwise they may hold only plain
+            containers, datetimes and numpy's arrays and scalars.
+
+        Raises
+        ------
+        DatasetError
+            If one of the files is missing or damaged, needs `trust`, or has rows of another size.
+        SchemaError
+            If the checkpoint was not written through this interface, or has other sizes.
+        DamageError
+            If the checkpoint is damaged.
+        BusyError
+            If another buffer has the store open for writing.
         """
         if is_checkpoint(name):
-            return self._restore(name)
+            self._restore(name)
+            return
         folder = Path.cwd()
         if not any((folder / file).exists() for file in TENSOR_FILES.values()):
             print(f"No memory to load: there is no checkpoint {name}, and no *_imitations.dat in {folder}")
             return
-        old = read_tensor(folder, trust).values()
+        steps = dict(zip(_FIELDS, read_tensor(folder, trust).values(), strict=True))
         try:
             with self._replacing(self.max_capacity) as new:
-                steps = dict(zip(_FIELDS, old, strict=True))
                 new.extend(steps, done=steps["mask"] == 0)
         except SchemaError as error:
             raise DatasetError(f"cannot load {folder}/*_imitations.dat: {error}") from None
 
     @property
     def max_capacity(self) -> int:
+        """The most steps that can be live."""
         return self.store.capacity or 0
 
     @property
     def current_capacity(self) -> int:
+        """The number of live steps."""
         return len(self.store)
 
     @property
     def position(self) -> int:
-        """The ring slot of the newest step, or -1 when there is none."""
-        return (stop - 1) % self.max_capacity if (stop := self.store.stop) else -1
+        """The slot of the ring that holds the newest step, or -1 before the first step."""
+        stop = self.store.stop
+        return (stop - 1) % self.max_capacity if stop else -1
