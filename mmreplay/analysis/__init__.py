@@ -1,1 +1,1 @@
-"""Looking inside a store. All of it only reads, in bounded memory, while writers go on."""
+"""Tools for inspecting a store. They only read, use bounded memory, and work while writers are running."""

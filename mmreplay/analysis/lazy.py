@@ -1,4 +1,4 @@
-"""A store as an xarray Dataset on Dask, read through the buffer's own path."""
+"""A store as an xarray Dataset of lazy Dask arrays. They read through a buffer, so every encoding works."""
 
 import functools
 import secrets
@@ -12,67 +12,91 @@ from ..errors import NotLiveError
 from ..schema.field import Array, Field, Names, flatten, select
 from ..schema.kinds import kind_of
 
+# The limits on the size of one Dask chunk.
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 20
-_LINK = Field((), np.int64)
+_LINK_FIELD = Field((), np.int64)
 
 
+# A pickled Dataset refers to this function, so its name and its parameters must stay as they are.
 def _read(buf: Readable, name: str, field: Field | None, fill: Any, edges: Array) -> Array:
-    """The rows of a field, or with no `field` of a link, from the first of `edges` to the last."""
-    lo, hi = edges.ravel().tolist()
+    """Read one Dask chunk of the field `name`, or of the link `name` if `field` is None.
+
+    `edges` has the chunk's first id and the id after its last. Steps that have expired get the value `fill`, or raise
+    `NotLiveError` if that is None.
+    """
+    start, stop = edges.ravel().tolist()
     while True:
-        ids = range(min(max(lo, buf.start), hi), hi)
-        if ids.start > lo and fill is None:
+        live = range(min(max(start, buf.start), stop), stop)
+        expired = live.start - start
+        if expired and fill is None:
             raise NotLiveError(
-                f"ids {lo} to {ids.start - 1} of {name!r} have expired: pass fill_value=, or use a snapshot"
+                f"ids {start} to {live.start - 1} of {name!r} have expired: pass fill_value=, or use a snapshot"
             )
         try:
-            rows: Array = flatten(buf.get(ids, fields=name))[name] if field else buf.links(ids)[name]
+            rows: Array = buf.links(live)[name] if field is None else flatten(buf.get(live, fields=name))[name]
         except NotLiveError:
-            if buf.start <= ids.start:
-                raise
-        else:
-            if ids.start == lo:
-                return rows
-            return np.concatenate([np.full((ids.start - lo, *rows.shape[1:]), fill, rows.dtype), rows])
+            if buf.start > live.start:  # more steps expired before they could be read
+                continue
+            raise
+        if not expired:
+            return rows
+        return np.concatenate([np.full((expired, *rows.shape[1:]), fill, rows.dtype), rows])
 
 
-def _fill(field: Field | None, fill_value: int | None) -> Any:
+def _fill_for_expired(field: Field | None, fill_value: int | None) -> Any:
+    """The value that stands for an expired step in a field, or in a link if `field` is None. None means to raise."""
     if field is None:
         return -1
     kind = kind_of(field)
-    if kind.dtype.kind in "fc":
+    if np.issubdtype(kind.dtype, np.inexact):
         return np.nan
-    return fill_value if kind.is_real or fill_value is None else kind.blank
+    if fill_value is None:
+        return None
+    return fill_value if kind.is_real else kind.blank
+
+
+def _chunk_bounds(ids: range, row_bytes: int) -> Array:
+    """The start and the stop of each Dask chunk, a row for each. With no ids there is one empty chunk."""
+    length = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // row_bytes))
+    starts = np.arange(ids.start, max(ids.stop, ids.start + 1), length)
+    return np.stack([starts, np.minimum(starts + length, ids.stop)], axis=1)
 
 
 def to_xarray(buf: Readable, reader: Readable, fields: Names, fill_value: int | None) -> Any:
-    """The steps that are live in `buf`. They are read when they are computed, through `reader`, a second handle."""
+    """A Dataset of the steps that are live in `buf` now.
+
+    They are read only when they are computed, through `reader`, which is a second buffer on the same store.
+    """
     xarray, dask, pandas = (require(module, "analysis") for module in ("xarray", "dask.array", "pandas"))
-    ids, schema = buf.ids, buf.schema if buf.stop else {}
+    ids = buf.ids
+    schema = buf.schema if buf.stop else {}  # before the first step, a field may have no shape or dtype yet
     names = list(schema) if fields is None else select(schema, fields)
-    # One length for all fields: xarray aligns variables best when their chunks agree.
-    widest = max((kind_of(schema[name]).row_bytes for name in names), default=1)
-    size = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // widest))
-    starts = np.arange(ids.start, max(ids.stop, ids.start + 1), size)
-    bounds = np.stack([starts, np.minimum(starts + size, ids.stop)], axis=1)
+    # All fields get the same chunks, because xarray aligns variables best when their chunks agree.
+    bounds = _chunk_bounds(ids, max((kind_of(schema[name]).row_bytes for name in names), default=1))
+    chunk_lengths = tuple((bounds[:, 1] - bounds[:, 0]).tolist())
 
-    def unused(name: str) -> str:
-        return unused(f"{name}_") if name in names else name
+    def unique(name: str) -> str:
+        """A name for a dimension or a coordinate that no field has."""
+        while name in names:
+            name += "_"
+        return name
 
-    def lazy(name: str, field: Field | None) -> Any:
-        kind = kind_of(field or _LINK)
-        shape, dtype = kind.shape, kind.dtype
-        edges = dask.from_array(bounds.ravel(), chunks=2)
+    def variable(name: str, field: Field | None) -> tuple[tuple[str, ...], Any]:
+        """The dimensions and the Dask array of a field, or of a link if `field` is None."""
+        kind = kind_of(field or _LINK_FIELD)
+        row_axes = len(kind.shape)
+        edges = dask.from_array(bounds.ravel(), chunks=2)  # each block is the start and the stop of one chunk
         rows = edges.map_blocks(
-            functools.partial(_read, reader, name, field, _fill(field, fill_value)),
-            chunks=(tuple(np.diff(bounds)[:, 0].tolist()), *((length,) for length in shape)),
-            new_axis=list(range(1, len(shape) + 1)) or None,
-            meta=np.empty((0,) * (len(shape) + 1), dtype),
-            name=f"mmreplay-{secrets.token_hex(8)}",
+            functools.partial(_read, reader, name, field, _fill_for_expired(field, fill_value)),
+            chunks=(chunk_lengths, *((length,) for length in kind.shape)),
+            new_axis=list(range(1, row_axes + 1)) or None,
+            meta=np.empty((0,) * (row_axes + 1), kind.dtype),
+            name=f"mmreplay-{secrets.token_hex(8)}",  # Dask takes arrays of one name for equal, and a store changes
         )
-        return (unused("step"), *(unused(f"{name.replace('/', '.')}_dim{at}") for at in range(len(shape)))), rows
+        row_dims = [unique(f"{name.replace('/', '.')}_dim{axis}") for axis in range(row_axes)]
+        return (unique("step"), *row_dims), rows
 
-    coords = {unused(link): lazy(link, None) for link in ("episode", "position")}
-    coords[unused("step")] = pandas.RangeIndex(ids.start, ids.stop)
-    return xarray.Dataset({name: lazy(name, schema[name]) for name in names}, coords, dict(buf.attrs))
+    coords: dict[str, Any] = {unique(link): variable(link, None) for link in ("episode", "position")}
+    coords[unique("step")] = pandas.RangeIndex(ids.start, ids.stop)
+    return xarray.Dataset({name: variable(name, schema[name]) for name in names}, coords, dict(buf.attrs))

@@ -1,4 +1,4 @@
-"""Statistics of each field, in one pass."""
+"""Statistics of each field, computed in one pass over the store."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,10 +13,17 @@ from ..errors import SchemaError
 from ..schema.field import Array, Names, select
 from ..schema.kinds import kind_of
 
-_FIRST_IDS = 10
+_MAX_LISTED_IDS = 10
 _BLOCK_BYTES = 24 << 20
-_WIDTH = 2048  # numpy is slow down the columns of narrow rows, so they are laid side by side up to this
-_SLICE_ROWS = 96  # summed in the values' own precision, while they are in the processor's cache
+# numpy reduces the columns of a narrow array slowly, so several rows are laid side by side, up to this many columns.
+_WIDTH = 2048
+# Rows of that width are summed in slices of this many. A slice stays in the processor's cache, and is short enough to
+# be summed in float32. Wider rows make shorter slices.
+_SLICE_ROWS = 96
+_MIN_SLICE_ROWS = 8
+_MIN_FOLDED_ROWS = 16  # laying rows side by side leaves at least this many
+_SHIFT_SAMPLES = 16  # about this many rows give the first estimate of the mean
+_MIN_SQUARES = 1e-25  # a smaller sum of squares may have lost terms to underflow
 
 
 @dataclass(frozen=True)
@@ -52,31 +59,39 @@ class FieldStats:
         Returns
         -------
         tuple of float
-            The mean, the standard deviation, the minimum and the maximum.
+            The mean, the standard deviation, the minimum and the maximum. All are NaN if no value is finite.
         """
-        if not (known := ~np.isnan(self.mean)).any():
+        known = ~np.isnan(self.mean)
+        if not known.any():
             return (np.nan,) * 4
         with np.errstate(all="ignore"):
-            spread = np.sqrt((self.std[known] ** 2).mean() + self.mean[known].var())
+            std = np.sqrt((self.std[known] ** 2).mean() + self.mean[known].var())
             mean, least, most = self.mean[known].mean(), self.min[known].min(), self.max[known].max()
-        return float(mean), float(spread), float(least), float(most)
+        return float(mean), float(std), float(least), float(most)
 
 
 class _Tally(NamedTuple):
-    """Of the finite values in each column. Where there are none, `mean` is 0, and `least` and `most` are NaN."""
+    """Running statistics of some steps. Each array has an entry for each element of a flattened row.
+
+    The arrays cover only the finite values. For an element that has none, `mean` is 0, and `least` and `most` are NaN.
+    """
 
     steps: int
-    finite: Array
+    finite: Array  # how many values are finite
     mean: Array
-    squares: Array  # of the distances from the mean
+    squares: Array  # the sum of the squared distances from the mean
     least: Array
     most: Array
-    odd_counts: tuple[int, ...] = (0, 0)  # NaN, and infinite
-    odd_ids: tuple[list[int], ...] = ([], [])
+    nonfinite_counts: tuple[int, ...] = (0, 0)  # of NaNs, and of infinities
+    nonfinite_ids: tuple[list[int], ...] = ([], [])  # the first steps that have a NaN, and an infinity
 
     def join(self, later: "_Tally") -> "_Tally":
-        """By the formula of Chan, Golub and LeVeque, in which a large mean does not swallow a small spread."""
-        finite, gap = self.finite + later.finite, later.mean - self.mean
+        """Add the tally of later steps.
+
+        It uses the formula of Chan, Golub and LeVeque, which stays accurate if the mean is far larger than the spread.
+        """
+        finite = self.finite + later.finite
+        gap = later.mean - self.mean
         share = later.finite / np.maximum(finite, 1)
         return _Tally(
             self.steps + later.steps,
@@ -85,80 +100,119 @@ class _Tally(NamedTuple):
             self.squares + later.squares + gap * share * self.finite * gap,
             np.fmin(self.least, later.least),
             np.fmax(self.most, later.most),
-            tuple(a + b for a, b in zip(self.odd_counts, later.odd_counts, strict=True)),
-            tuple((a + b)[:_FIRST_IDS] for a, b in zip(self.odd_ids, later.odd_ids, strict=True)),
+            tuple(a + b for a, b in zip(self.nonfinite_counts, later.nonfinite_counts, strict=True)),
+            tuple((a + b)[:_MAX_LISTED_IDS] for a, b in zip(self.nonfinite_ids, later.nonfinite_ids, strict=True)),
         )
 
     def result(self, shape: tuple[int, ...]) -> FieldStats:
-        arrays = np.where(self.finite, self.mean, np.nan), np.sqrt(self.squares / self.finite), self.least, self.most
-        mean, std, least, most = (array.reshape(shape) for array in arrays)
-        (nans, infinities), (nan_ids, inf_ids) = self.odd_counts, map(list, self.odd_ids)
-        return FieldStats(self.steps, mean, std, least, most, nans, infinities, nan_ids, inf_ids)
+        """The statistics of a field whose rows have this shape."""
+        nan_count, inf_count = self.nonfinite_counts
+        nan_ids, inf_ids = self.nonfinite_ids
+        return FieldStats(
+            steps=self.steps,
+            mean=np.where(self.finite, self.mean, np.nan).reshape(shape),
+            std=np.sqrt(self.squares / self.finite).reshape(shape),
+            min=self.least.reshape(shape),
+            max=self.most.reshape(shape),
+            nan_count=nan_count,
+            inf_count=inf_count,
+            nan_ids=list(nan_ids),
+            inf_ids=list(inf_ids),
+        )
 
 
-def _tally(first: int, rows: Array) -> _Tally:
+def _empty_tally(shape: tuple[int, ...]) -> _Tally:
+    zeros = np.zeros(shape).ravel()
+    return _Tally(0, zeros, zeros, zeros, zeros + np.nan, zeros + np.nan)
+
+
+def _tally(first_id: int, rows: Array) -> _Tally:
+    """Tally the rows of consecutive steps."""
     rows = rows.reshape(len(rows), -1)
-    rows = rows.astype(np.float32) if rows.dtype == np.float16 else rows
-    fold = 1 << max(1, min(len(rows) // 16, _WIDTH // rows.shape[1])).bit_length() - 1
-    whole = len(rows) // fold * fold
-    tally = _quick_tally(rows[:whole], fold) or _careful_tally(first, rows[:whole])
-    return tally.join(_tally(first + whole, rows[whole:])) if whole < len(rows) else tally
+    if rows.dtype == np.float16:
+        rows = rows.astype(np.float32)
+    max_fold = max(1, min(len(rows) // _MIN_FOLDED_ROWS, _WIDTH // rows.shape[1]))
+    fold = 1 << (max_fold.bit_length() - 1)  # a full block's length is a power of two, so this leaves no remainder
+    count = len(rows) // fold * fold
+    tally = _quick_tally(rows[:count], fold) or _careful_tally(first_id, rows[:count])
+    if count < len(rows):
+        return tally.join(_tally(first_id + count, rows[count:]))
+    return tally
 
 
 def _quick_tally(rows: Array, fold: int) -> _Tally | None:
-    """None if a value is not finite, or is so large or so small that its square would be lost."""
+    """The fast path, which lays `fold` rows side by side. The number of rows must be a multiple of `fold`.
+
+    Returns None if a value is not finite, or if the squares overflow or underflow.
+    """
+    count, width = rows.shape
     dtype = np.float32 if rows.dtype == np.float32 or rows.itemsize == 1 else np.float64
-    wide, step = rows.reshape(-1, fold * rows.shape[1]), max(8, _SLICE_ROWS * _WIDTH // max(_WIDTH, rows.shape[1]))
-    shifts = np.tile(rows[:: max(1, len(rows) // 16)].mean(axis=0, dtype=dtype), fold)
-    ones, scratch = np.ones(step, dtype), np.empty((min(step, len(wide)), len(shifts)), dtype)
-    sums, squares, least, most = np.zeros(len(shifts)), np.zeros(len(shifts)), wide[0].copy(), wide[0].copy()
-    for lo in range(0, len(wide), step):
-        part = wide[lo : lo + step]
+    folded = rows.reshape(-1, fold * width)
+    slice_rows = max(_MIN_SLICE_ROWS, _SLICE_ROWS * _WIDTH // max(_WIDTH, width))
+    # The sums are of distances from an estimate of the mean. Squares of the values themselves would lose the variance.
+    estimate = rows[:: max(1, count // _SHIFT_SAMPLES)].mean(axis=0, dtype=dtype)
+    shifts = np.tile(estimate, fold)
+    ones = np.ones(slice_rows, dtype)  # a product with ones sums the columns faster than `sum` does
+    scratch = np.empty((min(slice_rows, len(folded)), len(shifts)), dtype)
+    sums, squares = np.zeros(len(shifts)), np.zeros(len(shifts))
+    least, most = folded[0].copy(), folded[0].copy()
+    for start in range(0, len(folded), slice_rows):
+        part = folded[start : start + slice_rows]
         np.minimum(least, np.minimum.reduce(part), out=least)
         np.maximum(most, np.maximum.reduce(part), out=most)
-        values = np.subtract(part, shifts, out=scratch[: len(part)])
-        sums += ones[: len(part)] @ values
-        squares += ones[: len(part)] @ np.square(values, out=values)
+        distances = np.subtract(part, shifts, out=scratch[: len(part)])
+        sums += ones[: len(part)] @ distances
+        squares += ones[: len(part)] @ np.square(distances, out=distances)
+
     least, most = least.reshape(fold, -1).min(axis=0), most.reshape(fold, -1).max(axis=0)
     sums, squares = sums.reshape(fold, -1).sum(axis=0), squares.reshape(fold, -1).sum(axis=0)
-    if not np.isfinite(squares).all() or ((squares < 1e-25) & (least < most)).any():
+    varies = least < most
+    if not np.isfinite(squares).all() or ((squares < _MIN_SQUARES) & varies).any():
         return None
-    offset = sums / len(rows)
-    mean, squares = shifts[: len(offset)] + offset, np.maximum(squares - sums * offset, 0) * (least < most)
-    return _Tally(len(rows), np.full(len(mean), len(rows)), np.where(least < most, mean, least), squares, least, most)
+    correction = sums / count
+    # An element that never varies gets its exact value as the mean and a spread of 0, free of rounding errors.
+    mean = np.where(varies, estimate + correction, least)
+    squares = np.maximum(squares - sums * correction, 0) * varies
+    return _Tally(count, np.full(width, count), mean, squares, least, most)
 
 
-def _careful_tally(first: int, rows: Array) -> _Tally:
-    odd = np.isnan(rows), np.isinf(rows)
-    good = np.isfinite(rows)
-    finite, rows = good.sum(axis=0), np.where(good, rows, np.nan) if rows.dtype.kind == "f" else rows
+def _careful_tally(first_id: int, rows: Array) -> _Tally:
+    """The slow path, which handles any values."""
+    nonfinite_masks = np.isnan(rows), np.isinf(rows)
+    is_finite = np.isfinite(rows)
+    finite = is_finite.sum(axis=0)
+    if rows.dtype.kind == "f":
+        rows = np.where(is_finite, rows, np.nan)  # `fmin` and `fmax` skip NaN, but not infinity
     least, most = np.fmin.reduce(rows), np.fmax.reduce(rows)
-    mean = np.where(least == most, least, np.sum(rows / np.maximum(finite, 1), axis=0, where=good))
-    squares = np.sum((rows - mean) ** 2, axis=0, where=good)
-    counts = tuple(int(found.sum()) for found in odd)
-    ids = tuple((first + np.flatnonzero(found.any(axis=1))[:_FIRST_IDS]).tolist() for found in odd)
+    # Dividing before the sum keeps very large values from overflowing.
+    mean = np.where(least == most, least, np.sum(rows / np.maximum(finite, 1), axis=0, where=is_finite))
+    squares = np.sum((rows - mean) ** 2, axis=0, where=is_finite)
+    counts = tuple(int(mask.sum()) for mask in nonfinite_masks)
+    ids = tuple((first_id + np.flatnonzero(mask.any(axis=1))[:_MAX_LISTED_IDS]).tolist() for mask in nonfinite_masks)
     return _Tally(len(rows), finite, mean, squares, least, most, counts, ids)
 
 
 def stats(buf: Readable, fields: Names, progress: bool | None) -> dict[str, FieldStats]:
-    schema = buf.schema if buf.stop else {}
+    """The implementation of `ReplayBuffer.stats`."""
+    schema = buf.schema if buf.stop else {}  # before the first step, a field may have no shape or dtype yet
     real = [name for name, field in schema.items() if kind_of(field).is_real]
-    names = real if fields is None else select(schema, fields)
-    if fields is not None and not (names := [name for name in names if name in real]):
-        raise SchemaError(f"got fields={fields!r}, expected some of those with real numbers, {real}")
+    if fields is None:
+        names = real
+    else:
+        names = [name for name in select(schema, fields) if name in real]
+        if not names:
+            raise SchemaError(f"got fields={fields!r}, expected at least one of the fields with real numbers, {real}")
 
     def tally_block(block: tuple[range, dict[str, Array]]) -> tuple[int, dict[str, _Tally]]:
-        with np.errstate(all="ignore"):
-            return len(block[0]), {name: _tally(block[0].start, block[1][name]) for name in names}
+        ids, rows = block
+        with np.errstate(all="ignore"):  # each thread has its own error state
+            return len(ids), {name: _tally(ids.start, rows[name]) for name in names}
 
-    totals = {name: _nothing(kind_of(schema[name]).shape) for name in names}
+    totals = {name: _empty_tally(kind_of(schema[name]).shape) for name in names}
     with np.errstate(all="ignore"), bar("Reading", len(buf), progress) as advance:
-        for count, tallies in threaded_map(tally_block, in_order(buf, names, _BLOCK_BYTES, THREADS + 1)):
-            totals = {name: totals[name].join(one) if totals[name].steps else one for name, one in tallies.items()}
+        blocks = in_order(buf, names, _BLOCK_BYTES, THREADS + 1)  # one for each thread, and the one being read
+        for count, tallies in threaded_map(tally_block, blocks):
+            for name, tally in tallies.items():
+                totals[name] = totals[name].join(tally) if totals[name].steps else tally
             advance(count)
         return {name: total.result(kind_of(schema[name]).shape) for name, total in totals.items()}
-
-
-def _nothing(shape: tuple[int, ...]) -> _Tally:
-    zeros = np.zeros(shape).ravel()
-    return _Tally(0, zeros, zeros, zeros, zeros + np.nan, zeros + np.nan)

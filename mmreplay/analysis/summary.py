@@ -1,4 +1,4 @@
-"""What a store holds, without reading its steps."""
+"""Descriptions of a store, as plain values, text and HTML. None of them reads its steps."""
 
 import contextlib
 import html
@@ -9,43 +9,61 @@ from typing import Any
 from ..bulk.readable import Readable
 from ..schema.field import BOOKKEEPING, Field
 
+_STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`, on every file system
+
 
 def printable(text: object) -> str:
-    """Names and notes come from files, and must not steer a terminal."""
+    """Escape the characters that cannot be printed. Names and notes come from files, and could control a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
+    """A size with three significant digits, such as "1.25 MB"."""
     for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
+        if count < 999.5:  # more would be rounded to 1e+03
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
 
 
-def encoding(field: Field) -> str:
-    parts = [field.pool and f"pool {field.pool}", field.codec, field.mutable and "mutable"]
-    return ", ".join(part for part in parts if part) or "raw"
+def format_encoding(field: Field) -> str:
+    """How a field is stored, such as "pool frames, zstd" or "raw"."""
+    parts = []
+    if field.pool:
+        parts.append(f"pool {field.pool}")
+    if field.codec:
+        parts.append(field.codec)
+    if field.mutable:
+        parts.append("mutable")
+    return ", ".join(parts) or "raw"
 
 
-def form(field: Field) -> str:
-    return f"{'?' if field.dtype is None else field.dtype.name} {'?' if field.shape is None else field.shape}"
+def format_row_type(field: Field) -> str:
+    """A field's declared dtype and shape, such as "uint8 (84, 84)". Either is "?" if the first step will fix it."""
+    dtype = "?" if field.dtype is None else field.dtype.name
+    shape = "?" if field.shape is None else field.shape
+    return f"{dtype} {shape}"
 
 
-def _disk_use(folder: Path) -> int:
+def _bytes_on_disk(folder: Path) -> int:
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                total += os.lstat(f"{parent}/{name}").st_blocks * 512
+            with contextlib.suppress(FileNotFoundError):  # a writer may delete a file meanwhile
+                total += os.lstat(f"{parent}/{name}").st_blocks * _STAT_BLOCK_BYTES
     return total
 
 
 def describe(buf: Readable) -> dict[str, Any]:
-    """Plain values. `bytes` are those taken on disk; a pool's frames count apart from the fields that refer to them."""
-    ids, schema = buf.ids, buf.schema
-    fields = {name: {**field.to_json(), "bytes": _disk_use(buf.path / name)} for name, field in schema.items()}
-    pools = {f.pool: {"bytes": _disk_use(buf.path / BOOKKEEPING / "pools" / f.pool)} for f in schema.values() if f.pool}
+    """Describe a store in values that JSON can hold.
+
+    Each "bytes" is the space taken on disk. Frames count towards their pool, and not the fields that refer to them.
+    """
+    ids = buf.ids
+    schema = buf.schema
+    fields = {name: {**field.to_json(), "bytes": _bytes_on_disk(buf.path / name)} for name, field in schema.items()}
+    pool_names = [field.pool for field in schema.values() if field.pool]
+    pools = {name: {"bytes": _bytes_on_disk(buf.path / BOOKKEEPING / "pools" / name)} for name in pool_names}
     return {
         "path": str(buf.path),
         "steps": len(ids),
@@ -55,7 +73,7 @@ def describe(buf: Readable) -> dict[str, Any]:
         "split": buf.split,
         "ends": buf.ends,
         "writers": buf.num_writers,
-        "bytes": _disk_use(buf.path),
+        "bytes": _bytes_on_disk(buf.path),
         "fields": fields,
         "pools": pools,
         "attrs": dict(buf.attrs),
@@ -63,31 +81,43 @@ def describe(buf: Readable) -> dict[str, Any]:
 
 
 def headline(buf: Readable) -> str:
+    """One line about the live steps, such as "30 of 100 steps, ids 0 to 29"."""
     if buf.closed:
         return "closed"
-    ids, capacity = buf.ids, buf.capacity
-    of = "" if capacity is None else f" of {capacity:,}"
-    return f"{len(ids):,}{of} steps" + (f", ids {ids.start:,} to {ids.stop - 1:,}" if ids else "")
+    ids = buf.ids
+    capacity = buf.capacity
+    of_capacity = "" if capacity is None else f" of {capacity:,}"
+    id_range = f", ids {ids.start:,} to {ids.stop - 1:,}" if ids else ""
+    return f"{len(ids):,}{of_capacity} steps{id_range}"
 
 
-def _rows(buf: Readable) -> list[list[str]]:
-    return [] if buf.closed else [[printable(name), form(f), printable(encoding(f))] for name, f in buf.schema.items()]
+def _field_rows(buf: Readable) -> list[list[str]]:
+    if buf.closed:
+        return []
+    return [
+        [printable(name), format_row_type(field), printable(format_encoding(field))]
+        for name, field in buf.schema.items()
+    ]
 
 
 def as_text(buf: Readable) -> str:
-    rows = _rows(buf)
+    """The `repr` of a buffer: its path and headline, and a line for each field."""
+    rows = _field_rows(buf)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["\n  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return f"<ReplayBuffer {str(buf.path)!r}: {headline(buf)}{''.join(lines)}>"
 
 
 def html_table(heads: list[str], rows: list[list[Any]]) -> str:
-    def cells(tag: str, row: list[Any]) -> str:
+    """An HTML table, in which every cell is escaped."""
+
+    def html_row(tag: str, row: list[Any]) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in row) + "</tr>"
 
-    return f"<table>{cells('th', heads)}{''.join(cells('td', row) for row in rows)}</table>"
+    return f"<table>{html_row('th', heads)}{''.join(html_row('td', row) for row in rows)}</table>"
 
 
 def as_html(buf: Readable) -> str:
+    """The same facts as `as_text` gives, for a notebook."""
     title = f"<b>ReplayBuffer</b> <code>{html.escape(printable(buf.path))}</code>: {headline(buf)}"
-    return f"<div>{title}{html_table(['field', 'a row', 'encoding'], _rows(buf))}</div>"
+    return f"<div>{title}{html_table(['field', 'a row', 'encoding'], _field_rows(buf))}</div>"

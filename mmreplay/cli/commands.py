@@ -11,7 +11,7 @@ import numpy as np
 
 from ..analysis import frames
 from ..analysis.report import report as make_report
-from ..analysis.summary import describe, encoding, form, headline, printable, size
+from ..analysis.summary import describe, format_bytes, format_encoding, format_row_type, headline, printable
 from ..buffer import ReplayBuffer
 from ..bulk import copying
 from ..bulk.output import new_file
@@ -39,14 +39,14 @@ def _made(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
 def _info_text(buf: ReplayBuffer, facts: dict[str, Any]) -> str:
     rate = f"; {facts['steps_per_second']:,.0f} steps a second" if "steps_per_second" in facts else ""
     rows = [
-        [name, form(f), encoding(f), size(facts["fields"][name]["bytes"])]
+        [name, format_row_type(f), format_encoding(f), format_bytes(facts["fields"][name]["bytes"])]
         for name, f in buf.schema.items()
         if name in facts["fields"]
     ]
-    rows += [[f"(pool {name})", "", "", size(pool["bytes"])] for name, pool in facts["pools"].items()]
+    rows += [[f"(pool {name})", "", "", format_bytes(pool["bytes"])] for name, pool in facts["pools"].items()]
     parts = [
         f"{printable(buf.path)}\n{headline(buf)}{rate}\n"
-        f"split {buf.split:,}; {size(facts['bytes'])} on disk; writers alive: {facts['writers']}",
+        f"split {buf.split:,}; {format_bytes(facts['bytes'])} on disk; writers alive: {facts['writers']}",
         table(["field", "a row", "encoding", "on disk"], rows),
     ]
     return "\n\n".join(parts + [table(["note", "value"], facts["attrs"].items())] * bool(facts["attrs"]))
