@@ -1,1 +1,1 @@
-"""The `mmreplay` command: it parses arguments and prints."""
+"""The `mmreplay` command. This package only parses arguments, calls the library and prints the results."""

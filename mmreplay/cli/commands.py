@@ -1,11 +1,12 @@
-"""One function a command. Each returns the exit status, or None for 0."""
+"""A function for each command. It takes the parsed arguments, and returns the exit status, or None for 0."""
 
+import functools
 import sys
 import time
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -17,85 +18,127 @@ from ..bulk import copying
 from ..bulk.output import new_file
 from ..datasets.load import import_dataset
 from ..datasets.save import export_dataset
-from ..errors import DamageError, NotEnoughStepsError, StoreExistsError
+from ..errors import Damage, DamageError, NotEnoughStepsError, StoreExistsError
 from ..schema.field import Array, Field
 from ..store.opening import is_store
-from .printing import print_json, table
+from .printing import format_table, print_json
+
+DEFAULT_EPISODES_SHOWN = 40
+_NONFINITE_IDS_SHOWN = 5
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 def _open(args: Namespace) -> ReplayBuffer:
     return ReplayBuffer(args.store, mode="r")
 
 
-def _done(args: Namespace, message: str, **facts: Any) -> None:
-    print_json(facts) if args.json else print(printable(message))
+def _has_store(path: str) -> bool:
+    return is_store(str(Path(path).expanduser()))
 
 
-def _made(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
+def _print_result(args: Namespace, message: str, **facts: Any) -> None:
+    """Print the message or, with --json, the facts."""
+    if args.json:
+        print_json(facts)
+    else:
+        print(printable(message))
+
+
+def _print_new_store(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
+    """Print what the store that a command has written holds, and close its buffer."""
     with buf:
-        _done(args, f"Wrote {buf.path}: {headline(buf)}", path=str(buf.path), steps=len(buf), **facts)
+        _print_result(args, f"Wrote {buf.path}: {headline(buf)}", path=str(buf.path), steps=len(buf), **facts)
 
 
 def _info_text(buf: ReplayBuffer, facts: dict[str, Any]) -> str:
-    rate = f"; {facts['steps_per_second']:,.0f} steps a second" if "steps_per_second" in facts else ""
     rows = [
-        [name, format_row_type(f), format_encoding(f), format_bytes(facts["fields"][name]["bytes"])]
-        for name, f in buf.schema.items()
-        if name in facts["fields"]
+        [name, format_row_type(field), format_encoding(field), format_bytes(facts["fields"][name]["bytes"])]
+        for name, field in buf.schema.items()
+        if name in facts["fields"]  # a writer may have added the first step since the facts were gathered
     ]
     rows += [[f"(pool {name})", "", "", format_bytes(pool["bytes"])] for name, pool in facts["pools"].items()]
-    parts = [
+    rate = f"; {facts['steps_per_second']:,.0f} steps a second" if "steps_per_second" in facts else ""
+    header = (
         f"{printable(buf.path)}\n{headline(buf)}{rate}\n"
-        f"split {buf.split:,}; {format_bytes(facts['bytes'])} on disk; writers alive: {facts['writers']}",
-        table(["field", "a row", "encoding", "on disk"], rows),
-    ]
-    return "\n\n".join(parts + [table(["note", "value"], facts["attrs"].items())] * bool(facts["attrs"]))
+        f"split {buf.split:,}; {format_bytes(facts['bytes'])} on disk; writers alive: {facts['writers']}"
+    )
+    paragraphs = [header, format_table(["field", "a row", "encoding", "on disk"], rows)]
+    if facts["attrs"]:
+        paragraphs.append(format_table(["note", "value"], facts["attrs"].items()))
+    return "\n\n".join(paragraphs)
+
+
+def _watch(args: Namespace, buf: ReplayBuffer) -> NoReturn:
+    """Print the description of a store and its rate of new steps at intervals, until Ctrl-C."""
+    previous_stop = describe(buf)["stop"]
+    previous_time = time.monotonic()
+    separator = _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
+    while True:
+        time.sleep(args.interval)
+        facts = describe(buf)
+        now = time.monotonic()
+        new_steps = max(0, facts["stop"] - previous_stop)  # a restore can move `stop` back
+        facts["steps_per_second"] = new_steps / (now - previous_time)
+        previous_stop = facts["stop"]
+        previous_time = now
+        if args.json:
+            print_json(facts)
+        else:
+            print(separator + _info_text(buf, facts), flush=True)
 
 
 def info(args: Namespace) -> None:
     with _open(args) as buf:
-        facts, then = describe(buf), time.monotonic()
-        while args.watch:
-            time.sleep(args.interval)
-            before, facts, now = facts["stop"], describe(buf), time.monotonic()
-            facts["steps_per_second"], then = max(0, facts["stop"] - before) / (now - then), now
-            clear = "\x1b[H\x1b[J" if sys.stdout.isatty() else "\n"
-            print_json(facts) if args.json else print(clear + _info_text(buf, facts), flush=True)
-        print_json(facts) if args.json else print(_info_text(buf, facts))
+        if args.watch:
+            _watch(args, buf)
+        elif args.json:
+            print_json(describe(buf))
+        else:
+            print(_info_text(buf, describe(buf)))
 
 
 def episodes(args: Namespace) -> None:
     if bool(args.head) + bool(args.tail) + args.all > 1:
         raise ValueError("expected only one of --head, --tail and --all")
     with _open(args) as buf:
-        columns = buf.episodes(reward=args.reward)
-    order = np.argsort(columns[args.sort], kind="stable")
-    limit = len(order) if args.all or (args.json and not (args.head or args.tail)) else args.head or args.tail or 40
-    picked = order[:limit] if args.head else order[max(0, len(order) - limit) :]
-    rows = list(zip(*(column[picked].tolist() for column in columns.values()), strict=True))
-    if args.json:
-        print_json([dict(zip(columns, row, strict=True)) for row in rows])
+        table = buf.episodes(reward=args.reward)
+    order = np.argsort(table[args.sort], kind="stable")
+    if args.head:
+        shown = order[: args.head]
+    elif args.tail:
+        shown = order[-args.tail :]
+    elif args.all or args.json:
+        shown = order
     else:
-        print(table(list(columns), rows))
-        print(f"{len(rows):,} of {len(order):,} episodes" + "; --all shows all" * (len(rows) < len(order)))
+        shown = order[-DEFAULT_EPISODES_SHOWN:]
+    rows = list(zip(*(column[shown].tolist() for column in table.values()), strict=True))
+    if args.json:
+        print_json([dict(zip(table, row, strict=True)) for row in rows])
+        return
+    hint = "; --all shows all" if len(rows) < len(order) else ""
+    print(format_table(list(table), rows))
+    print(f"{len(rows):,} of {len(order):,} episodes{hint}")
 
 
 def stats(args: Namespace) -> None:
     with _open(args) as buf:
-        found = buf.stats(args.fields, progress=None)
+        by_field = buf.stats(args.fields, progress=None)
     if args.json:
-        return print_json({name: asdict(one) for name, one in found.items()})
-    rows = [
-        [
-            name,
-            *one.overall(),
-            one.nan_count,
-            one.inf_count,
-            " ".join(map(str, sorted({*one.nan_ids, *one.inf_ids})[:5])),
-        ]
-        for name, one in found.items()
-    ]
-    print(table(["field", "mean", "std", "min", "max", "NaN", "inf", "first at ids"], rows))
+        print_json({name: asdict(found) for name, found in by_field.items()})
+        return
+    rows = []
+    for name, found in by_field.items():
+        first_ids = sorted({*found.nan_ids, *found.inf_ids})[:_NONFINITE_IDS_SHOWN]
+        rows.append([name, *found.overall(), found.nan_count, found.inf_count, " ".join(map(str, first_ids))])
+    print(format_table(["field", "mean", "std", "min", "max", "NaN", "inf", "first at ids"], rows))
+
+
+def _print_damage(args: Namespace, damage: list[Damage]) -> None:
+    if args.json:
+        spans = [{"start": ids.start, "stop": ids.stop, "field": field, "reason": why} for ids, field, why in damage]
+        print_json({"sound": False, "damage": spans})
+    else:
+        print(*(f"Damaged: {printable(span)}" for span in damage), sep="\n")
 
 
 def verify(args: Namespace) -> int:
@@ -103,86 +146,104 @@ def verify(args: Namespace) -> int:
         with _open(args) as buf:
             count = buf.verify(progress=None)
     except DamageError as error:
-        if not error.damage:
+        if not error.damage:  # the metadata is damaged, so there are no steps to list
             raise
-        if args.json:
-            spans = [
-                {"start": ids.start, "stop": ids.stop, "field": field, "reason": why}
-                for ids, field, why in error.damage
-            ]
-            print_json({"sound": False, "damage": spans})
-        else:
-            print(*(f"Damaged: {printable(found)}" for found in error.damage), sep="\n")
+        _print_damage(args, error.damage)
         return 1
-    _done(args, f"All {count:,} steps are sound.", sound=True, steps=count, damage=[])
+    _print_result(args, f"All {count:,} steps are sound.", sound=True, steps=count, damage=[])
     return 0
 
 
 def snapshot(args: Namespace) -> None:
-    if not args.force and is_store(str(Path(args.output).expanduser())):
+    # The library updates an earlier snapshot without being told to, but no command replaces anything without --force.
+    if not args.force and _has_store(args.output):
         raise StoreExistsError(
             f"there is a store at {args.output} already; --force replaces it, or brings it up to date"
         )
     with _open(args) as buf:
         buf.snapshot(args.output, overwrite=args.force)
-    _made(args, ReplayBuffer(args.output, mode="r"))
+    _print_new_store(args, ReplayBuffer(args.output, mode="r"))
 
 
 def _store_options(args: Namespace) -> dict[str, Any]:
-    """For a command that makes a store."""
+    """The keyword arguments that `copy`, `merge` and `import_dataset` share, from the flags for a new store."""
     schema: dict[str, Field] = {}
-    for names, options in args.encode or ():
-        schema.update(dict.fromkeys(names, Field(**options)))
-    capacity = {} if args.capacity is None else {"capacity": args.capacity or None}
-    return {**capacity, "split": args.split, "schema": schema, "overwrite": args.force}
+    for names, field_options in args.encode or ():
+        schema.update(dict.fromkeys(names, Field(**field_options)))
+    options = {"split": args.split, "schema": schema, "overwrite": args.force}
+    if args.capacity is not None:  # otherwise each function has its own default
+        options["capacity"] = args.capacity or None
+    return options
+
+
+def _episodes_to_copy(args: Namespace, table: dict[str, Array]) -> Array:
+    """A mask of the episodes that pass --min-length, --episodes and --min-return."""
+    mask: Array = table["length"] >= args.min_length
+    if args.episodes:
+        if unknown := sorted(set(args.episodes) - set(table["first_id"].tolist())):
+            raise ValueError(f"got the episodes {unknown}, expected first_ids that `mmreplay episodes` lists")
+        mask &= np.isin(table["first_id"], args.episodes)
+    if args.min_return is not None:
+        if len(mask) and np.isnan(table["return"]).all():
+            raise ValueError("got --min-return, but no episode has a return, which needs a field named reward")
+        # The true return of an episode is not known if its first steps have expired.
+        mask &= (table["return"] >= args.min_return) & ~table["expired"]
+    return mask
 
 
 def copy(args: Namespace) -> None:
-    def good(columns: dict[str, Array]) -> Array:
-        mask: Array = columns["length"] >= args.min_length
-        if args.episodes:
-            if unknown := sorted(set(args.episodes) - set(columns["first_id"].tolist())):
-                raise ValueError(f"got the episodes {unknown}, expected first_ids that `mmreplay episodes` lists")
-            mask &= np.isin(columns["first_id"], args.episodes)
-        if args.min_return is not None:
-            if len(mask) and np.isnan(columns["return"]).all():
-                raise ValueError("got --min-return, but no episode has a return: that takes a field named reward")
-            mask &= (columns["return"] >= args.min_return) & ~columns["expired"]  # a fragment's return is not known
-        return mask
-
     if args.salvage and args.min_return is not None:
         raise ValueError(
             "got --min-return with --salvage: salvage first, and then copy the good episodes of the result"
         )
-    options = {"fields": args.fields, "rename": dict(args.rename or ()), "episodes": good, "salvage": args.salvage}
-    buf = copying.copy(args.store, args.output, **options, **_store_options(args))
-    account = buf.attrs["salvage"] if args.salvage else None
-    if account and not args.json:
-        print(*(f"Damaged: {printable(line)}" for line in account["damage"]), sep="\n")
-        steps, touched = account["steps_left_out"], account["episodes_left_out"]
-        print(f"Left out {steps:,} steps: those, and the rest of the episodes {touched}")
-    _made(args, buf, **(account or {}))
+    buf = copying.copy(
+        args.store,
+        args.output,
+        fields=args.fields,
+        rename=dict(args.rename or ()),
+        episodes=functools.partial(_episodes_to_copy, args),
+        salvage=args.salvage,
+        **_store_options(args),
+    )
+    salvage = buf.attrs["salvage"] if args.salvage else {}
+    if salvage and not args.json:
+        print(*(f"Damaged: {printable(line)}" for line in salvage["damage"]), sep="\n")
+        step_count = salvage["steps_left_out"]
+        print(f"Left out {step_count:,} steps: those, and the rest of the episodes {salvage['episodes_left_out']}")
+    _print_new_store(args, buf, **salvage)
 
 
 def merge(args: Namespace) -> None:
-    if args.output is None:
-        *args.stores, args.output = args.stores
-        # With -o forgotten, --force would replace a store that was meant as a source.
-        if not args.stores or is_store(str(Path(args.output).expanduser())):
-            raise ValueError("name the output with -o: the last STORE stands in for it only if it is new")
-    _made(args, copying.merge(args.stores, args.output, fields=args.fields, **_store_options(args)))
+    sources = args.stores
+    output = args.output
+    if output is None:
+        *sources, output = sources
+        # If -o was forgotten, --force would replace a store that was meant as a source.
+        if not sources or _has_store(output):
+            raise ValueError("name the output with -o: the last STORE is taken as the output only if it is new")
+    _print_new_store(args, copying.merge(sources, output, fields=args.fields, **_store_options(args)))
 
 
 def import_(args: Namespace) -> None:
-    names = ("format", "last_step", "episode_length", "checkpoints", "fill_missing", "trust")
-    options: dict[str, Any] = {name: getattr(args, name) for name in names}
-    options.update(rename=dict(args.rename or ()), exclude=args.exclude or ())
-    _made(args, import_dataset(args.source, args.output, **options, **_store_options(args)))
+    buf = import_dataset(
+        args.source,
+        args.output,
+        format=args.format,
+        rename=dict(args.rename or ()),
+        exclude=args.exclude or (),
+        last_step=args.last_step,
+        episode_length=args.episode_length,
+        checkpoints=args.checkpoints,
+        fill_missing=args.fill_missing,
+        trust=args.trust,
+        **_store_options(args),
+    )
+    _print_new_store(args, buf)
 
 
 def export(args: Namespace) -> None:
     path = export_dataset(args.store, args.output, args.format, overwrite=args.force)
-    _done(args, f"Wrote {path}", path=str(path))
+    _print_result(args, f"Wrote {path}", path=str(path))
 
 
 def report(args: Namespace) -> None:
@@ -190,24 +251,25 @@ def report(args: Namespace) -> None:
         raise ValueError(f"got the output {args.output}, expected an .html file")
     with _open(args) as buf, new_file(args.output, [buf.path], args.force) as file:
         file.write_text(make_report(buf), "utf-8")
-    _done(args, f"Wrote {args.output}", path=args.output)
+    _print_result(args, f"Wrote {args.output}", path=args.output)
+
+
+def _find_episode(buf: ReplayBuffer, which: str) -> int:
+    """The first id of the "best", "worst" or "last" episode. Complete episodes are preferred to all others."""
+    table = buf.episodes()
+    if not len(table["length"]):
+        raise NotEnoughStepsError(f"{buf.path} has no episode to play")
+    is_complete = np.isin(table["end"], ["terminated", "truncated"]) & ~table["expired"]
+    scores = {"best": table["return"], "worst": -table["return"], "last": table["last_id"]}[which]
+    ranked = np.lexsort([np.nan_to_num(scores, nan=-np.inf), is_complete])  # the last key is the primary one
+    return int(table["first_id"][ranked[-1]])
 
 
 def play(args: Namespace) -> None:
     if Path(args.output).suffix.lower() not in (".gif", ".webp", ".png"):
         raise ValueError(f"got the output {args.output}, expected a .gif, .webp or .png file")
     with _open(args) as buf, new_file(args.output, [buf.path], args.force) as file:
-        if isinstance(episode := args.episode, str):
-            if not len((columns := buf.episodes())["length"]):
-                raise NotEnoughStepsError(f"{buf.path} has no episode to play")
-            whole = np.isin(columns["end"], ["terminated", "truncated"]) & ~columns["expired"]
-            score = {"best": columns["return"], "worst": -columns["return"], "last": columns["last_id"]}[episode]
-            episode = int(columns["first_id"][np.lexsort([np.nan_to_num(score, nan=-np.inf), whole])[-1]])
+        episode = _find_episode(buf, args.episode) if isinstance(args.episode, str) else args.episode
         count = frames.play(buf, episode, file, args.field, args.fps)
-    _done(
-        args,
-        f"Wrote {args.output}: {count:,} frames of episode {episode}",
-        path=args.output,
-        episode=episode,
-        frames=count,
-    )
+    message = f"Wrote {args.output}: {count:,} frames of episode {episode}"
+    _print_result(args, message, path=args.output, episode=episode, frames=count)

@@ -1,4 +1,4 @@
-"""Tables for people, and JSON for scripts."""
+"""The command's output: aligned tables for people, and JSON for scripts."""
 
 import json
 import math
@@ -8,38 +8,36 @@ from typing import Any
 from ..analysis.summary import printable
 
 
-def _plain(value: Any) -> Any:
-    value = value.tolist() if hasattr(value, "tolist") else value
+def _to_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(part) for key, part in value.items()}
+        return {key: _to_json(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [_to_json(part) for part in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def print_json(value: Any) -> None:
-    """On one line. NaN and infinity, which JSON lacks, are null."""
-    print(json.dumps(_plain(value)), flush=True)
+    """Print a value as one line of JSON. Arrays become lists. NaN and infinity, which JSON lacks, become null."""
+    print(json.dumps(_to_json(value)), flush=True)
 
 
-def table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """Numbers are set to the right."""
-    given = [_plain_row(row) for row in rows]
-    cells = [
-        list(heads),
-        *([f"{cell:.6g}" if isinstance(cell, float) else printable(cell) for cell in row] for row in given),
-    ]
+def _format_cell(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else printable(value)
+
+
+def format_table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Lay out a table for a terminal. A column is aligned to the right if its first row has a number."""
+    values = [[cell.item() if hasattr(cell, "item") else cell for cell in row] for row in rows]
+    cells = [list(heads)] + [[_format_cell(value) for value in row] for row in values]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    right = [bool(given) and type(given[0][at]) in (int, float) for at in range(len(heads))]
-    lines = (
-        (
-            cell.rjust(width) if numeric else cell.ljust(width)
-            for cell, width, numeric in zip(row, widths, right, strict=True)
-        )
-        for row in cells
-    )
-    return "\n".join("  ".join(line).rstrip() for line in lines)
-
-
-def _plain_row(row: Sequence[Any]) -> list[Any]:
-    return [cell.item() if hasattr(cell, "item") else cell for cell in row]
+    first_row = values[0] if values else heads
+    aligners = [str.rjust if type(value) in (int, float) else str.ljust for value in first_row]
+    lines = []
+    for row in cells:
+        padded = [align(cell, width) for align, cell, width in zip(aligners, row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return "\n".join(lines)
