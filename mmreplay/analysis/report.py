@@ -234,6 +234,8 @@ def _fields_section(buf: ReplayBuffer, info: dict[str, Any], stats: dict[str, Fi
     no_stats = [""] * len(stats_heads)
     rows = []
     for name, field in buf.schema.items():
+        if name not in info["fields"]:  # a writer has added the store's first step since
+            continue
         on_disk = format_bytes(info["fields"][name]["bytes"])
         numbers = [f"{value:.4g}" for value in stats[name].overall()] if name in stats else no_stats
         rows.append([name, format_row_type(field), format_encoding(field), on_disk, *numbers])

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..buffer import ReplayBuffer
+from ..buffer import Internals, ReplayBuffer
 from ..bulk.blocks import block_rows
-from ..schema.field import Array, Field, flatten, nest
+from ..sampling.steps import Steps
+from ..schema.field import Array, flatten, nest
 from ..schema.kinds import step_bytes
-from ._base import NOTES, Adapter, AnyPath
+from ._base import NOTES, Adapter
 from ._forms import Form, Misfit, Rows, columns, encode, fit, widen
 
 Step = Mapping[str, Any]
@@ -32,8 +33,6 @@ class Loose(Adapter):
     """
 
     _has_fixed_schema = False
-    _known: tuple[dict[str, Field], Form] | None = None
-    """The cached form, with the schema that the store had when the form was read."""
 
     def __len__(self) -> int:
         """The number of live steps."""
@@ -45,10 +44,12 @@ class Loose(Adapter):
 
     def _form(self) -> Form | None:
         """The form of the stored steps, or None before the first step."""
-        schema = self.store.schema  # another process may have widened it
-        if self._known is None or self._known[0] != schema:
-            self._known = (schema, Form.load(self._notes()["form"])) if self.store.stop else None
-        return None if self._known is None else self._known[1]
+
+        def current(steps: Steps) -> Form | None:
+            # A rewrite by any process empties this cache. The schema would not tell: text and JSON have the same one.
+            return steps.cached(Form, lambda: Form.load(self._notes()["form"])) if steps.stop else None
+
+        return Internals(self.store).read(current)
 
     def _push(self, step: Step) -> None:
         form = self._form()
@@ -99,11 +100,6 @@ class Loose(Adapter):
                 break
             except Misfit:
                 form = fit(form, (step for steps, _ in runs() for step in steps))
-        self._known = None
-
-    def _restore(self, path: AnyPath) -> None:
-        self._known = None
-        super()._restore(path)
 
     def _sample(self, batch_size: int, rng: np.random.Generator) -> Rows:
         stored: dict[str, Array] = flatten(self.store.sample(batch_size, replace=False, rng=rng))

@@ -187,6 +187,27 @@ def test_seeds():
     assert (draws(0, 7) == draws(1, 7)).all(axis=1).tolist() == [False, False, True]
 
 
+@pytest.mark.parametrize("first", ["a", datetime.datetime(2020, 1, 2)])
+def test_a_copy_notices_a_rewrite_that_keeps_the_schema(path, first):
+    def push(buffer, n, value):
+        buffer.push({"n": n}, value, {"n": n}, False)
+
+    memory = keyed.ReplayBuffer(5, path=path)
+    push(memory, 0, first)
+    memory.sample(1)
+    pickled = pickle.dumps(memory)
+    push(memory, 1, None)
+    copy = pickle.loads(pickled)
+    push(copy, 2, first)
+    for one in (copy, memory):
+        states, actions, *_ = one.sample(3)
+        assert {state["n"]: action for state, action in zip(states, actions, strict=True)} == {
+            0: first,
+            1: None,
+            2: first,
+        }
+
+
 def test_pickles_that_run_code_need_trust(tmp_path):
     bad = old.RunsCode(marker := tmp_path / "ran")
     old.write_split(tmp_path, make=lambda n: (np.array([bad]), *step(n)[1:]))
