@@ -1,11 +1,11 @@
-"""New stores from old ones."""
+"""Copying a store, and merging several, into a new store."""
 
 import contextlib
 import functools
 import heapq
 import json
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -22,12 +22,14 @@ from ..prioritized import Prioritized
 from ..schema.field import Array, Field, Names, declare, flatten, nest, select, spread
 from ..schema.kinds import step_bytes
 from ..schema.values import as_array, as_ids
-from ..writer import streams_of
+from ..writer import VectorWriter, streams_of
 from .blocks import block_rows
 from .output import new_store, retry_on_snapshots
-from .salvage import survey
+from .salvage import find_sound_episodes
 
 Chooser = npt.ArrayLike | Callable[[dict[str, Array]], npt.ArrayLike]
+"""The "first_id"s of some episodes, or a function that is given the episode table and returns a mask."""
+_ID_LIMIT = 1 << 62  # greater than any id
 
 
 def copy(
@@ -45,9 +47,10 @@ def copy(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """Copy the live steps into a new store, in order and with their priorities and the notes. Its ids start at 0.
+    """Copy the live steps into a new store, in order, together with their priorities and the store's notes.
 
-    The new store appears only once it is complete. An episode whose first steps have expired is still marked "expired".
+    The new store's ids start at 0, and it appears only once it is complete. An episode whose first steps have expired
+    is still marked "expired".
 
     Parameters
     ----------
@@ -56,9 +59,10 @@ def copy(
     path : str or path
         Where to put the new store.
     capacity : int, None or "same"
-        The new store's capacity.
+        The new store's capacity. None keeps all steps, and "same" takes the source's capacity.
     split : int, optional
-        The number of steps in a chunk of the new store.
+        The number of steps in a chunk of the new store. By default it is the source's, unless `capacity`, `schema` or
+        `derive` is given.
     schema : dict, optional
         A `Field` for each field whose encoding or dtype is to change, by its new name.
     fields : str or iterable of str, optional
@@ -66,7 +70,7 @@ def copy(
     rename : dict of str, optional
         A new name for some fields or groups.
     derive : dict of callable, optional
-        New fields. Each function is given a `Batch` of the source's steps, and returns a row for each.
+        Fields to add or replace. Each function is given a `Batch` of the source's steps, and returns a row for each.
     episodes : array of int or callable, optional
         The "first_id"s of the episodes to keep, or a function that is given the episode table and returns a mask.
     salvage : bool
@@ -89,9 +93,11 @@ def copy(
         If a field is unknown, or a value does not fit its new dtype.
     DamageError
         If damaged steps are met, and `salvage` is false.
+    ValueError
+        If `episodes` names an unknown episode or returns no mask, or `path` is the source, holds it or lies in it.
     """
-    recipe = _Recipe(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage)
-    return _make([source], path, capacity, split, recipe, overwrite, progress)
+    changes = _Changes(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage)
+    return _copy_stores([source], path, capacity, split, changes, overwrite, progress)
 
 
 def merge(
@@ -140,15 +146,27 @@ def merge(
         If there is a store at `path`, and `overwrite` is false.
     SchemaError
         If the stores do not agree in a field.
+    ValueError
+        If `sources` is empty, or `path` is one of them, holds one or lies in one.
+
+    Warns
+    -----
+    ReplayWarning
+        If the notes have no room for all of `attrs["sources"]`.
     """
-    if isinstance(sources, str) or not (listed := list(sources)):
+    stores = [] if isinstance(sources, str) else list(sources)
+    if not stores:
         raise ValueError(f"got sources={sources!r}, expected a list of stores")
-    recipe = _Recipe(declare(schema or {}), fields, {}, {}, None, salvage=False, lists_sources=True)
-    return _make(listed, path, capacity, split, recipe, overwrite, progress)
+    changes = _Changes(
+        declare(schema or {}), fields, rename={}, derive={}, episodes=None, salvage=False, lists_sources=True
+    )
+    return _copy_stores(stores, path, capacity, split, changes, overwrite, progress)
 
 
 @dataclass
-class _Recipe:
+class _Changes:
+    """How the new store differs from its sources. Most members are the arguments of `copy` that have those names."""
+
     schema: dict[str, Field]
     fields: Names
     rename: Mapping[str, str]
@@ -156,17 +174,35 @@ class _Recipe:
     episodes: Chooser | None
     salvage: bool
     lists_sources: bool = False
+    """Whether to write `attrs["sources"]`."""
 
-    def names(self, buf: ReplayBuffer) -> dict[str, str]:
-        """The new name of each field that is kept."""
-        names = {name: name for name in (buf.schema if self.fields is None else select(buf.schema, self.fields))}
+    def new_names(self, buf: ReplayBuffer) -> dict[str, str]:
+        """The new name of each field that is copied. A field that `derive` replaces is not."""
+        kept = buf.schema if self.fields is None else select(buf.schema, self.fields)
+        names = {name: name for name in kept}
         for old, new in self.rename.items():
             names.update({name: new + name[len(old) :] for name in select(names, old)})
         if len(set(names.values())) < len(names):
             raise SchemaError(f"got rename={dict(self.rename)}, which gives two fields one name")
         return {name: new for name, new in names.items() if new not in self.derive}
 
-    def table(self, buf: ReplayBuffer, table: dict[str, Array]) -> dict[str, Array]:
+    def new_schema(self, buf: ReplayBuffer, names: dict[str, str]) -> dict[str, Field]:
+        """The fields of the new store. A declared field that has no shape or dtype takes that of the source's."""
+        schema = {new: buf.schema[name] for name, new in names.items()}
+        for name, declared in spread(self.schema, schema).items():
+            old = schema.get(name, declared)
+            dtype = old.dtype if declared.dtype is None else declared.dtype
+            schema[name] = replace(declared, shape=declared.shape or old.shape, dtype=dtype)
+        return schema
+
+    def new_ends(self, buf: ReplayBuffer, names: dict[str, str]) -> list[str] | None:
+        """The new names of the source's end flags that are copied or derived. None if it has not settled them yet."""
+        if buf.ends is None:
+            return None
+        return [names.get(name, name) for name in buf.ends if name in names or name in self.derive]
+
+    def pick_episodes(self, buf: ReplayBuffer, table: dict[str, Array]) -> dict[str, Array]:
+        """The rows of the episode table that `episodes` picks."""
         if self.episodes is None:
             return table
         if callable(self.episodes):
@@ -174,114 +210,168 @@ class _Recipe:
             if mask.dtype != bool or mask.shape != table["length"].shape:
                 raise ValueError(f"episodes= gave {mask.dtype} of shape {mask.shape}, expected a bool for each episode")
         else:
-            if (unknown := np.setdiff1d(chosen := as_ids(self.episodes), table["first_id"])).size:
+            chosen = as_ids(self.episodes)
+            unknown = np.setdiff1d(chosen, table["first_id"])
+            if unknown.size:
                 raise ValueError(
-                    f"got the episodes {unknown[:5].tolist()}, expected first_ids of live ones in {buf.path}"
+                    f"got the episodes {unknown[:5].tolist()}, expected first_ids of episodes that have live steps in "
+                    f"{buf.path}"
                 )
             mask = np.isin(table["first_id"], chosen)
         return {name: column[mask] for name, column in table.items()}
 
 
-def _make(
+def _copy_stores(
     sources: Sequence[ReplayBuffer | AnyPath],
     path: AnyPath,
     capacity: int | Literal["same"] | None,
     split: int | None,
-    recipe: _Recipe,
+    changes: _Changes,
     overwrite: bool,
     progress: bool | None,
 ) -> ReplayBuffer:
-    def work(buffers: list[ReplayBuffer]) -> None:
-        filled = [buf for buf in buffers if buf.stop] or buffers[:1]
-        first, names = filled[0], recipe.names(filled[0])
-        _require_alike(filled, recipe)
-        schema = {new: first.schema[name] for name, new in names.items()}
-        for name, field in spread(recipe.schema, schema).items():
-            old = schema.get(name, field)
-            schema[name] = replace(
-                field, shape=field.shape or old.shape, dtype=old.dtype if field.dtype is None else field.dtype
-            )
-        alike = capacity == "same" and not (recipe.schema or recipe.derive)
+    """Copy the sources, one after another, into a new store that is modelled on the first that ever had a step."""
+
+    def write(buffers: list[ReplayBuffer]) -> None:
+        with_steps = [buf for buf in buffers if buf.stop] or buffers[:1]
+        first = with_steps[0]
+        names = changes.new_names(first)
+        _require_same_fields(with_steps, changes)
+        keeps_split = split is None and capacity == "same" and not changes.schema and not changes.derive
         options = {
+            "schema": changes.new_schema(first, names),
             "capacity": first.capacity if capacity == "same" else capacity,
-            "split": first.split if split is None and alike and first.stop else split,
-            "ends": first.ends
-            and [names.get(name, name) for name in first.ends if name in names or name in recipe.derive],
+            "split": first.split if keeps_split and first.stop else split,
+            "ends": changes.new_ends(first, names),
         }
-        with new_store(path, paths, overwrite, schema=schema, **options) as target:
+        with new_store(path, source_paths, overwrite, **options) as target:
             target.attrs.update({name: note for buf in reversed(buffers) for name, note in buf.attrs.items()})
-            listed = []
-            for buf, origin in zip(buffers, paths, strict=True):
+            listing = []
+            for buf, origin in zip(buffers, source_paths, strict=True):
                 start = target.stop
-                if buf in filled:
-                    _pour(buf, target, recipe, progress)
-                listed.append({"path": str(origin), "start": start, "stop": target.stop, "attrs": dict(buf.attrs)})
-            if recipe.lists_sources:
-                _list_sources(target, listed)
+                if buf in with_steps:
+                    _copy_steps(buf, target, changes, progress)
+                listing.append({"path": str(origin), "start": start, "stop": target.stop, "attrs": dict(buf.attrs)})
+            if changes.lists_sources:
+                _list_sources(target, listing)
 
     with contextlib.ExitStack() as stack:
-        read = open_for_salvage if recipe.salvage else functools.partial(ReplayBuffer, mode="r")
-        opened = [one if isinstance(one, ReplayBuffer) else stack.enter_context(read(one)) for one in sources]
-        paths = [buf.path for buf in opened]
-        retry_on_snapshots(opened, path, work)
+        open_store = open_for_salvage if changes.salvage else functools.partial(ReplayBuffer, mode="r")
+        opened = [one if isinstance(one, ReplayBuffer) else stack.enter_context(open_store(one)) for one in sources]
+        source_paths = [buf.path for buf in opened]  # `write` may be given snapshots, which have other paths
+        retry_on_snapshots(opened, path, write)
     return ReplayBuffer(path, mode="r+")
 
 
 def _list_sources(target: ReplayBuffer, sources: list[dict[str, Any]]) -> None:
+    """Set `attrs["sources"]`. If it does not fit, warn, and try it without the sources' own notes, and then None."""
     notes = dict(target.attrs)
-    for listing in (sources, [{**source, "attrs": None} for source in sources], None):
+    without_notes = [{**source, "attrs": None} for source in sources]
+    for listing in (sources, without_notes, None):
         if len(json.dumps({**notes, "sources": listing})) <= MAX_BYTES:
             target.attrs["sources"] = listing
             break
     if listing is not sources:
         message = f'attrs["sources"] is not complete, since the notes would be larger than {MAX_BYTES} bytes'
-        warnings.warn(message, ReplayWarning, stacklevel=6)
+        warnings.warn(message, ReplayWarning, stacklevel=6)  # the caller of `merge`
 
 
-def _require_alike(buffers: list[ReplayBuffer], recipe: _Recipe) -> None:
-    forms = [
-        {name: Field(buf.schema[name].shape, buf.schema[name].dtype) for name in recipe.names(buf)} for buf in buffers
+def _require_same_fields(buffers: list[ReplayBuffer], changes: _Changes) -> None:
+    """Raise `SchemaError` unless the fields to copy have the same names, shapes and dtypes in all of the stores."""
+    schemas = [
+        {name: Field(buf.schema[name].shape, buf.schema[name].dtype) for name in changes.new_names(buf)}
+        for buf in buffers
     ]
-    for buf, form in zip(buffers, forms, strict=True):
-        for name in sorted({name for name, _ in form.items() ^ forms[0].items()}):
+    expected = schemas[0]
+    for buf, schema in zip(buffers, schemas, strict=True):
+        differing = [name for name in schema.keys() | expected.keys() if schema.get(name) != expected.get(name)]
+        if differing:
+            name = min(differing)
             raise SchemaError(
-                f"field {name!r} is {form.get(name, 'missing')} in {buf.path}, but {forms[0].get(name, 'missing')} in "
-                f"{buffers[0].path}; fields= picks those that agree"
+                f"field {name!r} is {schema.get(name, 'missing')} in {buf.path}, but {expected.get(name, 'missing')} "
+                f"in {buffers[0].path}; fields= picks those that agree"
             )
 
 
-def _pour(source: ReplayBuffer, target: ReplayBuffer, recipe: _Recipe, progress: bool | None) -> None:
-    if recipe.salvage:
-        runs, table, target.attrs["salvage"] = survey(source, progress)
+def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, progress: bool | None) -> None:
+    """Append the chosen episodes of `source` to `target`. The steps stay in the order of their ids."""
+    if changes.salvage:
+        runs, table, report = find_sound_episodes(source, progress)
+        target.attrs["salvage"] = report
     else:
-        start, table = source.start, source.episodes()
-        runs = [range(start, 1 << 62)]
-    if not len((table := recipe.table(source, table))["length"]):
+        runs = [range(source.start, _ID_LIMIT)]
+        table = source.episodes()
+    table = changes.pick_episodes(source, table)
+    if not len(table["length"]):
         return
-    wanted = range(int(table["first_id"][0]), int(table["last_id"].max()) + 1)
-    runs = [range(max(run.start, wanted.start), min(run.stop, wanted.stop)) for run in runs]
-    lost = source.links(table["last_id"])["position"] + 1 - table["length"]  # steps that expired from each one's start
-    names, slots, schema = recipe.names(source), _slots(table, lost > 0), source.schema
-    read = list(schema if recipe.derive else names)
-    size, writer = block_rows(step_bytes(schema, read)), target.vector_writer(int(slots.max()) + 1)
-    streams_of(writer).lost_steps = dict(zip(slots[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True))
+    writer, streams = _open_streams(source, target, table)
+    names = changes.new_names(source)
+    fields_to_read = list(source.schema if changes.derive else names)
+    size = block_rows(step_bytes(source.schema, fields_to_read))
     with bar("Copying", int(table["length"].sum()), progress) as advance:
-        for block in (run[lo : lo + size] for run in runs for lo in range(0, len(run), size)):
-            keys, ids = source.links(block)["episode"], np.arange(block.start, block.stop)
-            rows = np.minimum(table["first_id"].searchsorted(keys), len(slots) - 1)
-            if not (kept := (table["first_id"][rows] == keys) & (ids <= table["last_id"][rows])).any():
-                continue
-            batch, rows = source.get(block if kept.all() else ids[kept], fields=read), rows[kept]
+        for ids, table_rows in _blocks_of_ids(source, runs, table, size):
+            batch = source.get(ids, fields=fields_to_read)
             leaves = flatten(batch)
             steps = {new: leaves[name] for name, new in names.items()}
-            steps.update({name: function(batch) for name, function in recipe.derive.items()})
-            stored = writer.extend(nest(steps), slots[rows], ended=batch.ids == table["last_id"][rows])
-            Prioritized(target).update(stored, _priorities(source, batch.ids, recipe.salvage))
-            advance(len(stored))
+            steps.update({name: function(batch) for name, function in changes.derive.items()})
+            new_ids = writer.extend(nest(steps), streams[table_rows], ended=batch.ids == table["last_id"][table_rows])
+            Prioritized(target).update(new_ids, _priorities(source, batch.ids, changes.salvage))
+            advance(len(new_ids))
+
+
+def _blocks_of_ids(
+    source: ReplayBuffer, runs: list[range], table: dict[str, Array], size: int
+) -> Iterator[tuple[Array | range, Array]]:
+    """Yield the ids in `runs` that belong to the episodes in `table`, up to `size` at a time, and their rows of it."""
+    first_ids, last_ids = table["first_id"], table["last_id"]
+    start, stop = int(first_ids[0]), int(last_ids.max()) + 1
+    for run in runs:
+        wanted = range(max(run.start, start), min(run.stop, stop))
+        for lo in range(0, len(wanted), size):
+            block = wanted[lo : lo + size]
+            ids = np.arange(block.start, block.stop)
+            episodes = source.links(block)["episode"]
+            table_rows = np.minimum(first_ids.searchsorted(episodes), len(first_ids) - 1)
+            # An episode that is still open may have grown since the table was made.
+            kept = (first_ids[table_rows] == episodes) & (ids <= last_ids[table_rows])
+            if kept.all():
+                yield block, table_rows  # a range is read faster than an array
+            elif kept.any():
+                yield ids[kept], table_rows[kept]
+
+
+def _open_streams(source: ReplayBuffer, target: ReplayBuffer, table: dict[str, Array]) -> tuple[VectorWriter, Array]:
+    """Return a writer to `target`, and for each episode in `table`, the number of the stream to write it to."""
+    expired_steps = source.links(table["last_id"])["position"] + 1 - table["length"]
+    partly_expired = expired_steps > 0
+    streams = _assign_streams(table, partly_expired)
+    writer = target.vector_writer(int(streams.max()) + 1)
+    lost_steps = zip(streams[partly_expired].tolist(), expired_steps[partly_expired].tolist(), strict=True)
+    streams_of(writer).lost_steps = dict(lost_steps)
+    return writer, streams
+
+
+def _assign_streams(table: dict[str, Array], partly_expired: Array) -> Array:
+    """Give each episode the number of a stream, so that the episodes of one stream do not overlap in their ids.
+
+    The stream that has been free for longest is used again. A partly expired episode always gets a new stream, or it
+    would seem to continue the episode before it.
+    """
+    streams = []
+    in_use: list[tuple[int, int]] = []  # a heap of the last id and the number of each stream
+    episodes = zip(table["first_id"].tolist(), table["last_id"].tolist(), partly_expired.tolist(), strict=True)
+    for first_id, last_id, needs_new_stream in episodes:
+        if in_use and in_use[0][0] < first_id and not needs_new_stream:
+            _, stream = heapq.heappop(in_use)
+        else:
+            stream = len(in_use)
+        heapq.heappush(in_use, (last_id, stream))
+        streams.append(stream)
+    return np.array(streams)
 
 
 def _priorities(source: ReplayBuffer, ids: Array, salvage: bool) -> Array:
-    """Those that a power cut has garbled, or that a damaged store has lost, become 1, as in a new store."""
+    """Read priorities. Those that a power cut has garbled, or that a salvage cannot read, become the default of 1."""
     try:
         priorities = Prioritized(source).priorities(ids)
     except DamageError:
@@ -289,15 +379,3 @@ def _priorities(source: ReplayBuffer, ids: Array, salvage: bool) -> Array:
             raise
         return np.ones(len(ids))
     return np.where(np.isfinite(priorities) & (priorities >= 0), priorities, 1)
-
-
-def _slots(table: dict[str, Array], fragments: Array) -> Array:
-    """A stream for each episode, such that no two in one stream overlap. The one free for longest is used again.
-
-    A fragment gets a new one, or it would seem to go on from the episode before it.
-    """
-    slots, busy = [], list[tuple[int, int]]()
-    for first, last, new in zip(table["first_id"].tolist(), table["last_id"].tolist(), fragments.tolist(), strict=True):
-        slots.append(heapq.heappop(busy)[1] if busy and busy[0][0] < first and not new else len(busy))
-        heapq.heappush(busy, (last, slots[-1]))
-    return np.array(slots)

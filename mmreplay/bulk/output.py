@@ -16,63 +16,81 @@ from ..store.system.scratch import scratch_beside
 T = TypeVar("T")
 
 
-def _target(path: AnyPath, sources: Iterable[Path]) -> Path:
+def _output_path(path: AnyPath, sources: Iterable[Path]) -> Path:
+    """Make `path` absolute. Raises `ValueError` if writing there would replace a source, or change a zarr source."""
     target = Path(absolute(path))
     for source in sources:
-        if source.resolve().is_relative_to(target) or (target.is_relative_to(source.resolve()) and _is_group(source)):
+        resolved = source.resolve()
+        if resolved.is_relative_to(target) or (target.is_relative_to(resolved) and _is_zarr_group(source)):
             raise ValueError(
                 f"got the output {target}, expected one that neither holds nor lies in the source {source}"
             )
     return target
 
 
-def _is_group(folder: Path) -> bool:
+def _is_zarr_group(folder: Path) -> bool:
     return (folder / "zarr.json").exists() or (folder / ".zgroup").exists()
 
 
 @contextlib.contextmanager
 def new_store(path: AnyPath, sources: Iterable[Path], overwrite: bool, **options: Any) -> Iterator[ReplayBuffer]:
-    """A buffer to fill, which moves to `path` if the block ends well."""
-    target = _target(path, sources)
+    """Yield a buffer to fill. Its store moves to `path` if the `with` block raises nothing, and is removed otherwise.
+
+    `sources` are the inputs, which the output must not harm. `options` are passed to `ReplayBuffer`.
+    """
+    target = _output_path(path, sources)
     if is_store(str(target)) and not overwrite:
         raise StoreExistsError(f"there is a store at {target} already; overwrite=True replaces it")
     with scratch_beside(str(target)) as folder:
         with ReplayBuffer(folder, mode="x", **options) as buf:
             yield buf
-            if taken := target.exists():
+            target_exists = target.exists()
+            if target_exists:  # a snapshot can replace a store safely, and refuses to replace anything else
                 buf.snapshot(target, overwrite=overwrite, verify=False)
-        if not taken:
+        if not target_exists:
             os.rename(folder, target)
             files.sync(str(target.parent))
 
 
 @contextlib.contextmanager
-def new_file(path: AnyPath, sources: Iterable[Path], overwrite: bool, marker: str | None = None) -> Iterator[Path]:
-    """A path to write a file or a folder at, which moves to `path` if the block ends well.
+def new_file(
+    path: AnyPath, sources: Iterable[Path], overwrite: bool, folder_marker: str | None = None
+) -> Iterator[Path]:
+    """Yield a temporary path for a file or a folder, which moves to `path` if the `with` block raises nothing.
 
-    Even with `overwrite`, a folder is replaced only if it has the file `marker`, which shows it to be of this kind.
+    `sources` are the inputs, which the output must not harm. An empty folder at `path` is always replaced. Any other
+    folder needs `overwrite`, and must also have `folder_marker` in it, which shows that it is an output of this kind.
     """
-    target = _target(path, sources)
-    if target.is_dir() and any(target.iterdir()) and not (marker and (target / marker).exists()):
+    target = _output_path(path, sources)
+    is_folder = target.is_dir()
+    is_empty_folder = is_folder and not any(target.iterdir())
+    if is_folder and not is_empty_folder and not (folder_marker and (target / folder_marker).exists()):
         raise FileExistsError(f"{target} is a folder that holds something else, so it is not replaced")
-    if not overwrite and target.exists() and not (target.is_dir() and not any(target.iterdir())):
+    if not overwrite and target.exists() and not is_empty_folder:
         raise FileExistsError(f"{target} exists already; overwrite=True replaces it")
     with scratch_beside(str(target)) as folder:
-        yield (made := Path(folder, target.name))
-        for entry in (made, *(made.rglob("*") if made.is_dir() else ())):
+        made = Path(folder, target.name)
+        yield made
+        contents = list(made.rglob("*")) if made.is_dir() else []
+        for entry in (made, *contents):
             files.sync(str(entry))
         if target.is_dir() or (made.is_dir() and target.exists()):
+            # One rename can replace only a file by a file. The old output is removed with the scratch folder.
             target.rename(f"{folder}-old")
         made.replace(target)
         files.sync(str(target.parent))
 
 
 def retry_on_snapshots(buffers: list[ReplayBuffer], near: AnyPath, work: Callable[[list[ReplayBuffer]], T]) -> T:
-    """`work(buffers)`. If a writer expires steps that it needs, it is done again on snapshots made beside `near`."""
+    """Return `work(buffers)`. If steps that it needs expire meanwhile, run it again on snapshots of the stores.
+
+    The snapshots are temporary, and are made beside the path `near`.
+    """
     near = absolute(near)
     with contextlib.suppress(NotLiveError):
         return work(buffers)
     with scratch_beside(near) as folder, contextlib.ExitStack() as stack:
-        for at, buf in enumerate(buffers):
-            buf.snapshot(f"{folder}/{at}", verify=False)
-        return work([stack.enter_context(ReplayBuffer(f"{folder}/{at}", mode="r")) for at in range(len(buffers))])
+        paths = [f"{folder}/{at}" for at in range(len(buffers))]
+        for buf, path in zip(buffers, paths, strict=True):
+            buf.snapshot(path, verify=False)
+        return work([stack.enter_context(ReplayBuffer(path, mode="r")) for path in paths])

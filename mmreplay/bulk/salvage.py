@@ -1,6 +1,6 @@
-"""Which episodes of a damaged store are sound."""
+"""Finding the episodes of a damaged store that the damage does not touch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,52 +9,127 @@ from ..errors import DamageError
 from ..schema.field import Array, flatten
 from ..store.layout import NEXT, PRIORITY
 
-_BLOCK = 1 << 16
-_NAMED = 1000
+_BLOCK_STEPS = 1 << 16
+_MOST_LISTED = 1000  # in each list of the report, which has to fit in the notes
 
 
-def survey(buf: ReplayBuffer, progress: bool | None) -> tuple[list[range], dict[str, Array], dict[str, Any]]:
-    """The runs of sound ids, a table of the episodes that lie whole in them, and an account of the rest.
+class _Parts(NamedTuple):
+    """Parts of episodes. Each member has a value for each part."""
 
-    Damaged steps cannot say whose they are. So an episode is also left out if no flag ends it, its writer is not seen
-    to go on, and there is damage after it.
+    first_id: Array
+    """The id of the first step of the whole episode."""
+    last_id: Array
+    """The id of the part's newest step."""
+    last_position: Array
+    """The position of that step in the episode."""
+    first_position: Array
+    """The position of the episode's oldest live step, or -1 if that step is not in the part."""
+    has_end_flag: Array
+    """Whether an end flag is set on a step of the part."""
+    length: Array
+    """The number of steps in the part."""
+
+
+def find_sound_episodes(
+    buf: ReplayBuffer, progress: bool | None
+) -> tuple[list[range], dict[str, Array], dict[str, Any]]:
+    """Verify the store, and find the episodes that have no damaged step.
+
+    The episode of a damaged step is not known. So an episode is also left out if it might continue into the damage: no
+    flag ends it, its writer is not seen to start another, and there is damage after it.
+
+    Returns
+    -------
+    runs : list of range
+        The live ids that are not damaged.
+    table : dict of ndarray
+        The columns "first_id", "last_id" and "length" of the episode table, for the sound episodes.
+    report : dict
+        What was damaged and what is left out, for `attrs["salvage"]`.
     """
-    ids, named, damage = buf.ids, [], []
+    ids = buf.ids
+    damage = []
     try:
         buf.verify(progress=progress)
     except DamageError as error:
-        named = error.damage
-        damage = [found for found in named if found.field not in (NEXT, PRIORITY)]  # a copy can make its own
-    sound, at = [], ids.start
-    for span in [*(found.ids for found in damage), range(ids.stop, ids.stop)]:
-        sound += [range(at, min(span.start, ids.stop))] * (min(span.start, ids.stop) > at)
-        at = max(at, span.stop)
+        damage = error.damage
+    # A copy makes its own links to next steps, and can do without priorities.
+    damaged_ids = [found.ids for found in damage if found.field not in (NEXT, PRIORITY)]
+    runs = _runs_between(ids, damaged_ids)
+    episodes, before_episodes = _scan(buf, runs, ids.start)
 
-    parts, gone_on = [np.empty((6, 0), np.int64)], [np.empty(0, np.int64)]
-    for block in (run[lo : lo + _BLOCK] for run in sound for lo in range(0, len(run), _BLOCK)):
-        links, flags = buf.links(block), flatten(buf.get(block, fields=buf.ends or ())).values()
-        ended = np.logical_or.reduce([np.zeros(len(block), bool), *(rows.reshape(-1) != 0 for rows in flags)])
-        begins = (links["position"] == 0) | (links["prev"] < ids.start)
-        rows = [links["episode"], np.array(block), ended, links["position"], np.where(begins, links["position"], -1)]
-        parts.append(_merged(np.stack([*rows, np.ones(len(block), np.int64)])))
-        gone_on.append(links["prev"][links["position"] == 0])
-    first, last, ended, position, begun_at, count = _merged(np.concatenate(parts, axis=1))
-    unharmed = last >= max((found.ids.stop for found in damage), default=0)
-    whole = (
-        (begun_at >= 0)
-        & (count == position - begun_at + 1)
-        & ((ended > 0) | unharmed | np.isin(last, np.concatenate(gone_on)))
-    )
-    account = {
-        "damage": [str(found) for found in named[:_NAMED]],
-        "episodes_left_out": first[~whole][:_NAMED].tolist(),
-        "steps_left_out": len(ids) - int(count[whole].sum()),
+    has_start = episodes.first_position >= 0
+    has_no_gap = episodes.length == episodes.last_position - episodes.first_position + 1
+    is_after_damage = episodes.last_id >= max((span.stop for span in damaged_ids), default=0)
+    has_end = episodes.has_end_flag | is_after_damage | np.isin(episodes.last_id, before_episodes)
+    sound = has_start & has_no_gap & has_end
+
+    table = {"first_id": episodes.first_id[sound], "last_id": episodes.last_id[sound], "length": episodes.length[sound]}
+    report = {
+        "damage": [str(found) for found in damage[:_MOST_LISTED]],
+        "episodes_left_out": episodes.first_id[~sound][:_MOST_LISTED].tolist(),
+        "steps_left_out": len(ids) - int(table["length"].sum()),
     }
-    return sound, {"first_id": first[whole], "last_id": last[whole], "length": count[whole]}, account
+    return runs, table, report
 
 
-def _merged(columns: Array) -> Array:
-    """A column for each episode, the first row: the greatest of each other row, but the sum of the last."""
-    columns = columns[:, np.argsort(columns[0], kind="stable")]
-    starts = np.flatnonzero(np.diff(columns[0], prepend=-1))
-    return np.vstack([np.maximum.reduceat(columns[:-1], starts, axis=1), np.add.reduceat(columns[-1], starts)])
+def _runs_between(ids: range, gaps: list[range]) -> list[range]:
+    """The runs of `ids` that are in none of `gaps`, which are sorted by their starts and may overlap."""
+    runs = []
+    start = ids.start
+    for gap in [*gaps, range(ids.stop, ids.stop)]:
+        stop = min(gap.start, ids.stop)
+        if start < stop:
+            runs.append(range(start, stop))
+        start = max(start, gap.stop)
+    return runs
+
+
+def _scan(buf: ReplayBuffer, runs: list[range], oldest_id: int) -> tuple[_Parts, Array]:
+    """Return the part of each episode that lies in `runs`, and the steps after which a writer started an episode."""
+    empty = np.empty(0, np.int64)
+    parts = [_Parts(empty, empty, empty, empty, np.empty(0, bool), empty)]  # in case there are no runs
+    before_episodes = [empty]
+    for run in runs:
+        for lo in range(0, len(run), _BLOCK_STEPS):
+            block = run[lo : lo + _BLOCK_STEPS]
+            links = buf.links(block)
+            starts_episode = links["position"] == 0
+            is_oldest_live = starts_episode | (links["prev"] < oldest_id)
+            single_steps = _Parts(
+                first_id=links["episode"],
+                last_id=np.arange(block.start, block.stop),
+                last_position=links["position"],
+                first_position=np.where(is_oldest_live, links["position"], -1),
+                has_end_flag=_has_end_flag(buf, block),
+                length=np.ones(len(block), np.int64),
+            )
+            parts.append(_join_by_episode(single_steps))
+            before_episodes.append(links["prev"][starts_episode])
+    all_parts = _Parts(*map(np.concatenate, zip(*parts, strict=True)))
+    return _join_by_episode(all_parts), np.concatenate(before_episodes)
+
+
+def _has_end_flag(buf: ReplayBuffer, ids: range) -> Array:
+    flagged = np.zeros(len(ids), bool)
+    for rows in flatten(buf.get(ids, fields=buf.ends or ())).values():
+        flagged |= rows.reshape(-1) != 0
+    return flagged
+
+
+def _join_by_episode(parts: _Parts) -> _Parts:
+    """Join the parts of each episode into one. The result is sorted by `first_id`."""
+    order = np.argsort(parts.first_id, kind="stable")
+    starts = np.flatnonzero(np.diff(parts.first_id[order], prepend=-1))
+
+    def greatest(values: Array) -> Array:
+        return np.maximum.reduceat(values[order], starts)
+
+    return _Parts(
+        first_id=greatest(parts.first_id),
+        last_id=greatest(parts.last_id),
+        last_position=greatest(parts.last_position),
+        first_position=greatest(parts.first_position),
+        has_end_flag=greatest(parts.has_end_flag),
+        length=np.add.reduceat(parts.length[order], starts),
+    )
