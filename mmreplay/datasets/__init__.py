@@ -1,1 +1,1 @@
-"""Datasets in and out. Each format has a module with `detect` and `read`, and `write` if it is exported."""
+"""Importing and exporting datasets. Each format has a module of its own, and a line in `formats.FORMATS`."""

@@ -1,4 +1,4 @@
-"""The old files of the classic interfaces."""
+"""The files that the originals of the classic interfaces saved. A save is read whole."""
 
 import contextlib
 import re
@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,134 +16,200 @@ from ..classic._pickles import holds_one_object
 from ..errors import DatasetError, SchemaError
 from ..schema.field import Array
 from ..schema.values import as_array
-from .arrays import field_names, tidy
-from .source import Options, Source, natural
+from .arrays import field_names, normalize
+from .source import Options, Source, natural_order
 
-_SPLIT = re.compile(r"(.*)_(?:0|[1-9]\d*)\.(.+)")
-_HEAD = 1 << 14
+_SPLIT_FILE = re.compile(r"(?P<body>.*)_(?:0|[1-9]\d*)\.(?P<ext>.+)")
+_READ_BYTES = 1 << 14
+_OVERLAP_BYTES = 32  # more than a pickled key takes, so that one is found even if it spans two reads
+_PICKLE_MAGIC = b"\x80"
+_GZIP_OR_ZLIB_MAGIC = (b"\x1f\x8b", b"\x78")
+_BZ2_MAGIC = b"BZh"
+_XZ_OR_LZMA_MAGIC = (b"\xfd7zXZ", b"\x5d\x00")
 
 
-def _pieces(path: Path) -> Iterator[bytes]:
-    """The file's bytes, decompressed as joblib would, as far as they are whole."""
+class _Save(NamedTuple):
+    """The file or files that one call saved."""
+
+    interface: str
+    """The module in `mmreplay.classic` whose original saved it."""
+    path: Path
+    """Its only file, or its first."""
+
+
+# Detection. Nothing is unpickled here, since that could run code.
+
+
+def detect(path: Path) -> bool:
+    """Whether `path` is a file of a save, or a folder that has one."""
+    return bool(_find_saves(path))
+
+
+def _find_saves(path: Path) -> list[_Save]:
+    files = sorted(path.iterdir(), key=natural_order) if path.is_dir() else [path]
+    return list(dict.fromkeys(save for save in map(_save_of, files) if save is not None))
+
+
+def _save_of(path: Path) -> _Save | None:
+    """The save that a file belongs to, if any."""
+    if not path.is_file():
+        return None
+    if path.name in _old.TENSOR_FILES.values():
+        return _Save("tensor", path.with_name(_old.TENSOR_FILES["state"]))
+    if path.suffix == ".npy":
+        with open(path, "rb") as file, contextlib.suppress(ValueError):
+            if holds_one_object(file) and _has_pickled_string(file.read(_READ_BYTES), *_old.OFFLINE_KEYS, "naction"):
+                return _Save("offline", path)
+    match = _SPLIT_FILE.fullmatch(path.name)
+    if match and _is_pickle_with_key(path, "start_buffer"):
+        return _Save("split", path.with_name(f"{match['body']}_0.{match['ext']}"))
+    if path.name.startswith("memory_") and _is_pickle_with_key(path, "capacity"):
+        return _Save("keyed", path)
+    return None
+
+
+def _is_pickle_with_key(path: Path, key: str) -> bool:
+    """Whether the file looks like a pickled dict that has `key`, near its start or after a "buffer" of any length."""
+    pieces = _decompressed(path)
+    data = next(pieces, b"")
+    if not data.startswith(_PICKLE_MAGIC) or not _has_pickled_string(data, key, "buffer"):
+        return False
+    while not _has_pickled_string(data, key):
+        piece = next(pieces, None)
+        if piece is None:
+            return False
+        data = data[-_OVERLAP_BYTES:] + piece
+    return True
+
+
+def _has_pickled_string(data: bytes, *strings: str) -> bool:
+    """Whether `data` has one of `strings` as a pickle writes it: after its length, in 1 or 4 bytes."""
+    return any(len(text).to_bytes(width, "little") + text.encode() in data for text in strings for width in (1, 4))
+
+
+def _decompressed(path: Path) -> Iterator[bytes]:
+    """Yield the file's bytes in pieces, decompressed as joblib would. Damage ends them without an error."""
     import bz2
     import lzma
 
     with open(path, "rb") as file, contextlib.suppress(OSError, EOFError, zlib.error, lzma.LZMAError):
         head = file.peek(8)
-        unpacker: Callable[[bytes], bytes] | None = None
-        if head.startswith((b"\x1f\x8b", b"\x78")):
-            unpacker = zlib.decompressobj(47).decompress  # either header
-        elif head.startswith((b"BZh", b"\xfd7zXZ", b"\x5d\x00")):
-            unpacker = (bz2.BZ2Decompressor() if head.startswith(b"BZh") else lzma.LZMADecompressor()).decompress
-        while piece := file.read(_HEAD):
-            if piece := unpacker(piece) if unpacker else piece:
+        decompress: Callable[[bytes], bytes] | None = None
+        if head.startswith(_GZIP_OR_ZLIB_MAGIC):
+            decompress = zlib.decompressobj(zlib.MAX_WBITS + 32).decompress  # adding 32 accepts either header
+        elif head.startswith(_BZ2_MAGIC):
+            decompress = bz2.BZ2Decompressor().decompress
+        elif head.startswith(_XZ_OR_LZMA_MAGIC):
+            decompress = lzma.LZMADecompressor().decompress
+        while piece := file.read(_READ_BYTES):
+            if decompress:
+                piece = decompress(piece)
+            if piece:
                 yield piece
 
 
-def _spells(data: bytes, *keys: str) -> bool:
-    """Whether one of `keys` is there as a pickle writes a string. Nothing is unpickled to detect a file."""
-    return any(len(key).to_bytes(width, "little") + key.encode() in data for key in keys for width in (1, 4))
-
-
-def _has_ring(path: Path, key: str) -> bool:
-    """Whether this is a pickled dict with `key`, which comes first or after a "buffer" of any length."""
-    pieces = _pieces(path)
-    if not (data := next(pieces, b"")).startswith(b"\x80") or not _spells(data, key, "buffer"):
-        return False
-    while not _spells(data, key):
-        if not (piece := next(pieces, b"")):
-            return False
-        data = data[-32:] + piece
-    return True
-
-
-def _dataset(path: Path) -> tuple[str, Path] | None:
-    """The interface that wrote a file, and a path that all files of the same save share."""
-    if not path.is_file():
-        return None
-    if path.name in _old.TENSOR_FILES.values():
-        return "tensor", path.with_name(_old.TENSOR_FILES["state"])
-    if path.suffix == ".npy":
-        with open(path, "rb") as file, contextlib.suppress(ValueError):
-            if holds_one_object(file) and _spells(file.read(_HEAD), *_old.OFFLINE_KEYS, "naction"):
-                return "offline", path
-    if (match := _SPLIT.fullmatch(path.name)) and _has_ring(path, "start_buffer"):
-        return "split", path.with_name(f"{match[1]}_0.{match[2]}")
-    if path.name.startswith("memory_") and _has_ring(path, "capacity"):
-        return "keyed", path
-    return None
-
-
-def _datasets(path: Path) -> list[tuple[str, Path]]:
-    files = sorted(path.iterdir(), key=natural) if path.is_dir() else [path]
-    return list(dict.fromkeys(found for file in files if (found := _dataset(file))))
-
-
-def detect(path: Path) -> bool:
-    return bool(_datasets(path))
+# Reading
 
 
 def read(path: Path, options: Options, stack: contextlib.ExitStack) -> Source:
-    """`path` is a folder with the files of one save, or any one of them."""
-    if len(found := _datasets(path)) > 1:
-        raise DatasetError(f"it holds several saves, {[file.name for _, file in found[:5]]}: pass one's path")
-    if not found:
+    """Read a save. `path` is any one of its files, or a folder that has no other save."""
+    saves = _find_saves(path)
+    if len(saves) > 1:
+        raise DatasetError(f"it holds several saves, {[save.path.name for save in saves[:5]]}: pass the path of one")
+    if not saves:
         raise DatasetError(
-            "it is damaged, or no old file of a classic buffer: expected {body}_{i}.{ext}, memory_{num}, "
+            "it is damaged, or is not an old file of a classic buffer: expected {body}_{i}.{ext}, memory_{num}, "
             "*_imitations.dat, or a .npy of one dict"
         )
-    arrays = _arrays(*found[0], options)
-    if "nstate" in arrays and "nstate" not in options.rename and "next_obs" not in options.rename.values():
-        options = replace(options, rename={**options.rename, "nstate": "next_obs"})
-    origins = {field: name for name, field in field_names(arrays, options, None).items()}
-    if not (rows := {field: arrays[name] for field, name in origins.items()}):
-        raise DatasetError("it has no steps, or exclude= leaves no field of them")
-    if "terminated" not in rows and "mask" in rows:
-        rows["terminated"], origins["terminated"] = rows["mask"] == 0, origins["mask"]
-        if np.isin(rows["mask"], (0, 1)).all():  # anything else, such as a discount, says more than the flag
-            del rows["mask"]
-    tidy(rows, origins)
-    if origins.get("terminated") == "done" and not {"terminated", "mask"} & set(options.rename.values()):
-        _refuse_mask(rows)
+    rows = _as_fields(_read_save(saves[0], options), options)
     count = len(next(iter(rows.values())))
     last = rows.get("terminated", np.zeros(count, bool)) | rows.get("truncated", False)
     last[-1:] = True
     size = block_rows(sum(column[:1].nbytes for column in rows.values()))
-
-    def blocks() -> Iterator[Block]:
-        return (Block(rows, last).cut(slice(lo, lo + size)) for lo in range(0, count, size))
-
-    return Source(blocks(), count)
+    steps = Block(rows, last)
+    return Source((steps.cut(slice(lo, lo + size)) for lo in range(0, count, size)), count)
 
 
-def _arrays(interface: str, path: Path, options: Options) -> dict[str, Array]:
-    """By the names that the interface has for them."""
-    if interface == "tensor":
-        return _old.read_tensor(path.parent, options.trust)
-    if interface == "keyed":
-        steps = _old.read_keyed(path, options.trust).steps
-        return _stack(("state", "action", "next_state", "done"), steps)
-    if interface == "split":
-        match = _SPLIT.fullmatch(path.name)
-        assert match is not None
-        names = ("state", "action", "reward", "next_state", "done")
-        ring = _old.read_split(str(path.parent / "_")[:-1] + match[1], match[2], options.trust)
-        steps = [[as_array(*pair) for pair in zip(names, step, strict=True)] for step in ring.steps]
-        for at, name in enumerate(names):
-            if len(shapes := {step[at].shape for step in steps}) > 1 and not options.excludes(name):
-                raise DatasetError(f"{name!r} has the shapes {sorted(shapes)[:5]}, expected one; see exclude=")
-        return _stack(names, steps)
-    found = _old.read_offline(path, options.trust)
-    arrays = {str(name): np.empty(0) if options.excludes(name) else as_array(name, v) for name, v in found.items()}
+def _as_fields(arrays: dict[str, Array], options: Options) -> dict[str, Array]:
+    """Rename and normalize the arrays of a save. A "mask", which is 0 at an episode's end, becomes `terminated`."""
+    if "nstate" in arrays and "nstate" not in options.rename and "next_obs" not in options.rename.values():
+        options = replace(options, rename={**options.rename, "nstate": "next_obs"})
+    array_names = {field: name for name, field in field_names(arrays, options, None).items()}
+    rows = {field: arrays[name] for field, name in array_names.items()}
+    if not rows:
+        raise DatasetError("it has no steps, or exclude= leaves out all of their fields")
+    if "terminated" not in rows and "mask" in rows:
+        rows["terminated"] = rows["mask"] == 0
+        array_names["terminated"] = array_names["mask"]
+        if np.isin(rows["mask"], (0, 1)).all():  # other values, such as discounts, say more than the flag does
+            del rows["mask"]
+    normalize(rows, array_names)
+    caller_chose_flag = "terminated" in options.rename.values() or "mask" in options.rename.values()
+    if array_names.get("terminated") == "done" and not caller_chose_flag:
+        _refuse_inverted_done(rows)
+    return rows
+
+
+def _refuse_inverted_done(rows: dict[str, Array]) -> None:
+    """Raise `DatasetError` if most steps have "done" set, and yet their `next_obs` is the next step's `obs`.
+
+    Many scripts push `not done` in the place of `done`.
+    """
+    flags = rows["terminated"][:-1]
+    if "obs" not in rows or "next_obs" not in rows or rows["obs"].shape != rows["next_obs"].shape or len(flags) < 2:
+        return
+    continues = (rows["next_obs"][:-1] == rows["obs"][1:]).reshape(len(flags), -1).all(axis=1)
+    if (flags & continues).mean() > 0.5:
+        raise DatasetError(
+            "'done' is set on most steps although the next step continues from them, so it may be a mask in which 0 "
+            "ends an episode: pass rename={'done': 'mask'} if so, or else rename={'done': 'terminated'}"
+        )
+
+
+def _read_save(save: _Save, options: Options) -> dict[str, Array]:
+    """The arrays of a save, by the names that its interface has for them."""
+    if save.interface == "tensor":
+        return _old.read_tensor(save.path.parent, options.trust)
+    if save.interface == "keyed":
+        steps = _old.read_keyed(save.path, options.trust).steps
+        return _stack_steps(("state", "action", "next_state", "done"), steps)
+    if save.interface == "split":
+        return _read_split(save.path, options)
+    return _read_offline(save.path, options)
+
+
+def _read_split(path: Path, options: Options) -> dict[str, Array]:
+    match = _SPLIT_FILE.fullmatch(path.name)
+    assert match is not None
+    body = str(path.parent / f"{match['body']}_").removesuffix("_")  # pathlib would drop a body of "" or "."
+    ring = _old.read_split(body, match["ext"], options.trust)
+    names = ("state", "action", "reward", "next_state", "done")
+    steps = [[as_array(name, value) for name, value in zip(names, step, strict=True)] for step in ring.steps]
+    for at, name in enumerate(names):
+        shapes = {step[at].shape for step in steps}
+        if len(shapes) > 1 and not options.excludes(name):
+            raise DatasetError(f"{name!r} has the shapes {sorted(shapes)[:5]}, expected one; see exclude=")
+    return _stack_steps(names, steps)
+
+
+def _read_offline(path: Path, options: Options) -> dict[str, Array]:
+    saved = _old.read_offline(path, options.trust)
+    arrays = {
+        str(name): np.empty(0) if options.excludes(name) else as_array(name, value) for name, value in saved.items()
+    }
+    count = len(saved["done"])
     for name, rows in arrays.items():
-        if rows.shape[:1] != (count := found["done"].shape[:1]) and not options.excludes(name):
-            raise DatasetError(f"{name!r} has the shape {rows.shape}, expected {count[0]} rows; see exclude=")
+        if rows.shape[:1] != (count,) and not options.excludes(name):
+            raise DatasetError(f"{name!r} has the shape {rows.shape}, expected {count} rows; see exclude=")
     return arrays
 
 
-def _stack(names: Sequence[str], tuples: list[Any]) -> dict[str, Array]:
+def _stack_steps(names: Sequence[str], tuples: list[Any]) -> dict[str, Array]:
+    """Turn steps, each with a value for each of `names`, into the arrays that the classic interfaces would store."""
     steps = [dict(zip(names, step, strict=True)) for step in tuples]
-    if (form := _forms.fit(_forms.fit(None, steps), steps)) is None:
+    form = _forms.fit(None, steps)
+    form = _forms.fit(form, steps)  # the second pass finds integers that a dtype chosen after them would round
+    if form is None:
         return {}
     try:
         columns = _forms.columns(form, steps)
@@ -151,16 +217,3 @@ def _stack(names: Sequence[str], tuples: list[Any]) -> dict[str, Array]:
         raise DatasetError(str(error)) from None
     del columns[_forms.TYPES]
     return columns
-
-
-def _refuse_mask(rows: dict[str, Array]) -> None:
-    """Many scripts push `not done` as `done`. Then most steps that have it set lead straight into the next."""
-    flags = rows["terminated"][:-1]
-    if "obs" not in rows or "next_obs" not in rows or rows["obs"].shape != rows["next_obs"].shape or len(flags) < 2:
-        return
-    goes_on = (rows["next_obs"][:-1] == rows["obs"][1:]).reshape(len(flags), -1).all(axis=1)
-    if (flags & goes_on).mean() > 0.5:
-        raise DatasetError(
-            "'done' is set on most steps though the next goes on from them, so it may be a mask in which 0 ends an "
-            "episode: pass rename={'done': 'mask'} if so, or else rename={'done': 'terminated'}"
-        )

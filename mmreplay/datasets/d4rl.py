@@ -1,4 +1,4 @@
-"""D4RL and d3rlpy 1: one HDF5 file of arrays with a row a step."""
+"""The format of D4RL and of d3rlpy 1: one HDF5 file, whose arrays have a row for each step."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,11 +7,11 @@ import numpy as np
 
 from ..errors import DatasetError
 from . import hdf5
-from .arrays import field_names, read_table
+from .arrays import field_names, read_arrays
 from .export import Export
-from .source import MARKER, Marker, Options, Source, starts_with
+from .source import MARKER, Marker, Options, Source, starts_with, top_level
 
-_NAMES = {
+_ARRAY_NAMES = {
     "obs": "observations",
     "next_obs": "next_observations",
     "action": "actions",
@@ -22,39 +22,46 @@ _NAMES = {
 
 
 def detect(path: Path) -> bool:
+    """Whether `path` is an HDF5 file."""
     return starts_with(path, hdf5.MAGIC)
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
+    """Open the file. Single values become notes. Arrays under "metadata/" are a policy's weights, and are left out."""
     file = stack.enter_context(hdf5.open_file(path))
     if "episode_0" in file:
         raise DatasetError("it is Minari's main_data.hdf5, but the metadata.json that belongs beside it is missing")
-    marker, columns, attrs = Marker.loads(file.attrs.get(MARKER)), {}, {}
-    for name, dataset in hdf5.datasets(file).items():
-        if marker or (dataset.shape and not name.startswith("metadata/")):
-            columns[name] = hdf5.column(dataset)
-        elif dataset.shape == ():  # larger metadata is a policy's weights
-            attrs[name] = np.asarray(hdf5.readable(dataset)[()]).tolist()
-    if not marker and not {"obs", "action"} & {
-        name.split("/")[0] for name in field_names(columns, options, None).values()
-    }:
-        raise DatasetError(f"it has the arrays {list(columns)[:10]}, expected {list(_NAMES.values())}; see rename=")
-    source = read_table(columns, options, marker)
+    marker = Marker.loads(file.attrs.get(MARKER))
+    columns, attrs = {}, {}
+    for name, array in hdf5.arrays_in(file).items():
+        if marker or (array.shape and not name.startswith("metadata/")):
+            columns[name] = hdf5.column(array)
+        elif array.shape == ():
+            attrs[name] = np.asarray(hdf5.decoded(array)[()]).tolist()
+    if marker is None:
+        tops = {top_level(field) for field in field_names(columns, options, None).values()}
+        if "obs" not in tops and "action" not in tops:
+            raise DatasetError(
+                f"it has the arrays {list(columns)[:10]}, expected {list(_ARRAY_NAMES.values())}; see rename="
+            )
+    source = read_arrays(columns, options, marker)
     source.attrs.update(attrs)
     return source
 
 
 def write(export: Export, path: Path) -> None:
+    """Write an array for each field, under D4RL's name for it if there is one."""
     export.require("D4RL", "obs", "action", "reward")
-
-    def name_of(field: str) -> str:
-        group, slash, rest = field.partition("/")
-        return _NAMES.get(group, group) + slash + rest
-
-    marker, at = export.marker(name_of, flagged=True), 0
+    marker = export.marker(_array_name, flagged=True)
     with hdf5.open_file(path, "w") as file:
         file.attrs[MARKER] = marker.dumps()
+        at = 0
         for rows, last in export.flagged_blocks():
             for name, field in marker.names.items():
-                hdf5.store(file, name, export.count, at, rows[field])
+                hdf5.write_rows(file, name, export.count, at, rows[field])
             at += len(last)
+
+
+def _array_name(field: str) -> str:
+    top, slash, rest = field.partition("/")
+    return _ARRAY_NAMES.get(top, top) + slash + rest

@@ -1,4 +1,4 @@
-"""Diffusion Policy: a zarr v2 group, often zipped, of data/<key> and meta/episode_ends."""
+"""The format of Diffusion Policy: a zarr v2 group, often zipped, with the arrays data/<key> and meta/episode_ends."""
 
 import math
 import re
@@ -14,49 +14,90 @@ from ..bulk.blocks import block_rows
 from ..errors import DatasetError
 from ..schema.field import Array
 from ..schema.kinds import Text, kind_of
-from .arrays import read_table
+from .arrays import read_arrays
 from .export import Export
-from .source import MARKER, Column, Marker, Options, Source, starts_with
+from .source import MARKER, ZIP_MAGIC, Column, Marker, Options, Source, starts_with
 
 _ENDS = "meta/episode_ends/"
-_CHUNK = re.compile(r"(c[./])?\d+([./]\d+)*")
-
-
-def _prefix(path: Path) -> str | None:
-    """Where in a zip file the group lies."""
-    with zipfile.ZipFile(path) as archive:
-        found = {name[: name.index(_ENDS)] for name in archive.namelist() if _ENDS in name and "__MACOSX" not in name}
-    if len(found) > 1:
-        raise DatasetError(f"it holds several datasets, {sorted(found)}: unzip it, and pass one's path")
-    return next(iter(found), None)
+_CHUNK_KEY = re.compile(r"(c[./])?\d+([./]\d+)*")
 
 
 def detect(path: Path) -> bool:
-    return (path / _ENDS).is_dir() or (starts_with(path, b"PK\x03\x04") and _prefix(path) is not None)
+    """Whether `path` is a folder or a zip file that has meta/episode_ends."""
+    return (path / _ENDS).is_dir() or (starts_with(path, ZIP_MAGIC) and _group_in_zip(path) is not None)
+
+
+def _group_in_zip(path: Path) -> str | None:
+    """The path of the dataset's group inside a zip file, or None if it has no such group."""
+    with zipfile.ZipFile(path) as archive:
+        found = {name[: name.index(_ENDS)] for name in archive.namelist() if _ENDS in name and "__MACOSX" not in name}
+    if len(found) > 1:
+        raise DatasetError(f"it holds several datasets, {sorted(found)}: unzip it, and pass the path of one")
+    return next(iter(found), None)
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
+    """Open the group. No `next_obs` is derived, and "state" keeps its name, since it is one of several observations."""
     import zarr
 
+    group: Any
     if path.is_dir():
         group = zarr.open_group(zarr.storage.LocalStore(path, read_only=True), mode="r", use_consolidated=False)
     else:
-        store = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
-        group = zarr.open_group(store, path=_prefix(path), mode="r", use_consolidated=False)
-    nodes: Any = group
-    arrays = {name: node for name, node in nodes["data"].members(max_depth=None) if isinstance(node, zarr.Array)}
+        archive = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
+        group = zarr.open_group(archive, path=_group_in_zip(path), mode="r", use_consolidated=False)
+    arrays = {name: node for name, node in group["data"].members(max_depth=None) if isinstance(node, zarr.Array)}
     columns = {name: _column(name, arrays[name], path, options) for name in sorted(arrays)}
-    ends = _column(_ENDS, nodes[_ENDS], path, options)
-    # Its `state` is one of several observations, so it keeps that name.
-    source = read_table(
-        columns, options, Marker.loads(group.attrs.get(MARKER)), ends.read(0, ends.shape[0]), states=False
-    )
+    ends = _column(_ENDS, group[_ENDS], path, options)
+    marker = Marker.loads(group.attrs.get(MARKER))
+    source = read_arrays(columns, options, marker, ends.read(0, ends.shape[0]), state_is_obs=False)
     source.derive_next = False
     return source
 
 
-def _absent(array: Any, path: Path) -> int:
-    """How many chunks are not stored. zarr would try each that the shape claims, which may be billions."""
+def _column(name: str, array: Any, path: Path, options: Options) -> Column:
+    """A `Column` that decodes each chunk only once, since a chunk may be many blocks long."""
+    if options.excludes(name):
+        cached = np.empty(0)
+    else:
+        _refuse_pickles(name, array, options)
+        _refuse_missing_chunks(name, array, path, options)
+        cached = array[:0]
+    cached_start = 0
+
+    def read(lo: int, hi: int) -> Array:
+        nonlocal cached, cached_start
+        cached_stop = cached_start + len(cached)
+        if hi > cached_stop:
+            chunk_stop = hi + -hi % array.chunks[0]  # `hi`, rounded up to a whole chunk
+            more = array[max(cached_stop, lo) : chunk_stop]
+            cached = np.concatenate([cached[lo - cached_start :], more]) if lo < cached_stop else more
+            cached_start = lo
+        return np.asarray(cached[lo - cached_start : hi - cached_start])
+
+    return Column(array.shape, array.dtype.itemsize, read)
+
+
+def _refuse_pickles(name: str, array: Any, options: Options) -> None:
+    metadata = array.metadata.to_dict()
+    codecs = [metadata.get(key) for key in ("filters", "compressor", "codecs")]
+    if "pickle" in str(codecs).lower() and not options.trust:
+        raise DatasetError(f"{name!r} is pickled, which could run code: pass trust=True, or exclude=[{name!r}]")
+
+
+def _refuse_missing_chunks(name: str, array: Any, path: Path, options: Options) -> None:
+    # zarr does not write a chunk that has only the fill value. That is common for flags and rewards, but for wider rows
+    # or for episode ends it probably means that files were lost.
+    needs_every_chunk = math.prod(array.shape[1:]) > 1 or (name == _ENDS and array.nchunks > 1)
+    if not needs_every_chunk or options.fill_missing or array.shards:
+        return
+    missing = int(array.nchunks) - _count_chunks(array, path)
+    if missing > 0:
+        raise DatasetError(f"{name!r} lacks {missing} of its {array.nchunks} chunks; fill_missing=True fills them in")
+
+
+def _count_chunks(array: Any, path: Path) -> int:
+    """Count the chunks that exist. zarr's own count tries every chunk that the shape implies, which may be billions."""
     if path.is_dir():
         folder = path / array.path
         keys = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
@@ -64,59 +105,43 @@ def _absent(array: Any, path: Path) -> int:
         with zipfile.ZipFile(path) as archive:
             prefix = f"{array.path}/"
             keys = [name.removeprefix(prefix) for name in set(archive.namelist()) if name.startswith(prefix)]
-    return max(0, int(array.nchunks) - sum(bool(_CHUNK.fullmatch(key)) for key in keys))
-
-
-def _column(name: str, array: Any, path: Path, options: Options) -> Column:
-    """It keeps what it has decoded of a chunk, which may be many blocks long."""
-    if not options.excludes(name):
-        metadata = array.metadata.to_dict()
-        if (
-            "pickle" in str([metadata.get(key) for key in ("filters", "compressor", "codecs")]).lower()
-            and not options.trust
-        ):
-            raise DatasetError(f"{name!r} is pickled, which could run code: pass trust=True, or exclude=[{name!r}]")
-        # zarr leaves out a chunk that is all fill value. That is likely of flags and rewards, and not of wider rows.
-        dense = math.prod(array.shape[1:]) > 1 or (name == _ENDS and array.nchunks > 1)
-        if dense and not options.fill_missing and not array.shards and (absent := _absent(array, path)):
-            raise DatasetError(
-                f"{name!r} lacks {absent} of its {array.nchunks} chunks; fill_missing=True fills them in"
-            )
-    held, start = array[:0] if not options.excludes(name) else np.empty(0), 0
-
-    def read(lo: int, hi: int) -> Array:
-        nonlocal held, start
-        if hi > (have := start + len(held)):
-            more = array[max(have, lo) : -(-hi // array.chunks[0]) * array.chunks[0]]
-            held, start = np.concatenate([held[lo - start :], more]) if lo < have else more, lo
-        return np.asarray(held[lo - start : hi - start])
-
-    return Column(array.shape, array.dtype.itemsize, read)
+    return sum(bool(_CHUNK_KEY.fullmatch(key)) for key in keys)
 
 
 def write(export: Export, path: Path) -> None:
+    """Write the group as a zip file if `path` ends in ".zip", and otherwise as a folder."""
+    if path.suffix.lower() != ".zip":
+        _write_folder(export, path)
+        return
+    folder = path.with_name("unzipped")
+    _write_folder(export, folder)
+    with zipfile.ZipFile(path, "w") as archive:
+        for file in sorted(folder.rglob("*")):
+            if file.is_file():
+                archive.write(file, file.relative_to(folder))
+    shutil.rmtree(folder)
+
+
+def _write_folder(export: Export, folder: Path) -> None:
     import zarr
 
-    zipped = path.suffix.lower() == ".zip"
-    folder, marker = path.with_name("unzipped") if zipped else path, export.marker(lambda name: name.replace("/", "."))
+    marker = export.marker(lambda field: field.replace("/", "."))
     root = zarr.open_group(
         zarr.storage.LocalStore(folder), mode="w-", zarr_format=2, attributes={MARKER: marker.dumps()}
     )
-    config: Any = {"write_empty_chunks": True}
-    ends = root.create_group("meta").create_array(
-        "episode_ends", shape=export.stops.shape, dtype="int64", config=config
-    )
-    ends[:], data = export.stops, root.create_group("data")
+    config: Any = {"write_empty_chunks": True}  # or an import would take them for lost
+    meta = root.create_group("meta")
+    ends = meta.create_array("episode_ends", shape=export.stops.shape, dtype="int64", config=config)
+    ends[:] = export.stops
+    data = root.create_group("data")
     for name, field in marker.names.items():
-        kind, at = kind_of(export.schema[field]), 0
-        shape, rows = kind.shape, min(block_rows(kind.row_bytes), max(export.count, 1))
+        kind = kind_of(export.schema[field])
+        chunk_rows = min(block_rows(kind.row_bytes), max(export.count, 1))
         dtype: Any = str if isinstance(kind, Text) else kind.dtype
-        array = data.create_array(name, shape=(export.count, *shape), chunks=(rows, *shape), dtype=dtype, config=config)
-        for block, last in export.blocks([field], 1 / len(marker.names)):
-            array[at : (at := at + len(last))] = block[field]
-    if zipped:
-        with zipfile.ZipFile(path, "w") as archive:
-            for file in sorted(folder.rglob("*")):
-                if file.is_file():
-                    archive.write(file, file.relative_to(folder))
-        shutil.rmtree(folder)
+        array = data.create_array(
+            name, shape=(export.count, *kind.shape), chunks=(chunk_rows, *kind.shape), dtype=dtype, config=config
+        )
+        at = 0
+        for rows, last in export.blocks([field], share=1 / len(marker.names)):
+            array[at : at + len(last)] = rows[field]
+            at += len(last)

@@ -1,4 +1,4 @@
-"""DQN Replay: Dopamine's checkpoints, each a ring of single frames in gzipped .npy files."""
+"""The format of DQN Replay: Dopamine's checkpoints, each a ring buffer of single frames in gzipped .npy files."""
 
 import gzip
 import re
@@ -13,85 +13,114 @@ import numpy as np
 from ..bulk.blocks import Block
 from ..errors import DatasetError
 from ..schema.field import Array
-from .arrays import read_table
-from .npz import stream
+from .arrays import read_arrays
+from .npz import npy_column
 from .source import Column, Options, Source
 
-_FILE = re.compile(r"(\$store\$_.+|add_count|invalid_range)_ckpt\.(\d+)\.gz")
+_FILE_NAME = re.compile(r"(\$store\$_.+|add_count|invalid_range)_ckpt\.(\d+)\.gz")
+_RING_PREFIX = "$store$_"  # of the files that have a row for each slot of the ring
 _NEEDED = ("$store$_observation", "$store$_action", "$store$_reward", "$store$_terminal", "add_count")
-_PADDING = 3  # the all-zero steps that Dopamine puts before each episode, for its stacks of 4
-
-
-def _checkpoints(path: Path) -> dict[int, dict[str, Path]]:
-    found: dict[int, dict[str, Path]] = {}
-    for file in sorted((path if path.is_dir() else path.parent).glob("*_ckpt.*.gz")):
-        if match := _FILE.fullmatch(file.name):
-            found.setdefault(int(match[2]), {})[match[1]] = file
-    return {
-        k: files for k, files in sorted(found.items()) if path.is_dir() or path.name in {f.name for f in files.values()}
-    }
+_PADDING = 3  # the number of all-zero steps that Dopamine puts before each episode, for its stacks of 4 frames
 
 
 def detect(path: Path) -> bool:
+    """Whether `path` is a file of a checkpoint, or a folder that has one."""
     return bool(_checkpoints(path))
 
 
-def _open(file: Path, options: Options, stack: ExitStack) -> Column:
-    opener: Any = lambda: stack.enter_context(gzip.open(file))  # noqa: E731, SIM115
-    return stream(file.name, opener, options.trust)
+def _checkpoints(path: Path) -> dict[int, dict[str, Path]]:
+    """The files of each checkpoint, by its number and their names. If `path` is a file, only its checkpoint counts."""
+    folder = path if path.is_dir() else path.parent
+    found: dict[int, dict[str, Path]] = {}
+    for file in sorted(folder.glob("*_ckpt.*.gz")):
+        if match := _FILE_NAME.fullmatch(file.name):
+            found.setdefault(int(match[2]), {})[match[1]] = file
+    return {
+        number: files
+        for number, files in sorted(found.items())
+        if path.is_dir() or any(file.name == path.name for file in files.values())
+    }
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
-    found, spans = _checkpoints(path), {}
-    for k in found if options.checkpoints is None else options.checkpoints:
-        if missing := [f"{name}_ckpt.{k}.gz" for name in _NEEDED if name not in found.get(k, {})]:
+    """Open the checkpoints that `options` names, or else all of them, which must then not overlap."""
+    found = _checkpoints(path)
+    spans = {}
+    for number in found if options.checkpoints is None else options.checkpoints:
+        if missing := [f"{name}_ckpt.{number}.gz" for name in _NEEDED if name not in found.get(number, {})]:
             raise DatasetError(f"the files {missing} are missing; checkpoints= picks among {list(found)}")
-        with ExitStack() as own:
-            count = int(_open(found[k]["add_count"], options, own).read(0, 1).item())
-            spans[k] = range(max(0, count - _open(found[k]["$store$_terminal"], options, own).shape[0]), count)
-    for a, b in pairwise(spans) if options.checkpoints is None else ():
-        if spans[b].start < spans[a].stop:
-            raise DatasetError(
-                f"its checkpoints {a} and {b} may hold the same steps: name those to import with checkpoints="
-            )
+        spans[number] = _span(found[number], options)
+    if options.checkpoints is None:
+        for earlier, later in pairwise(spans):
+            if spans[later].start < spans[earlier].stop:
+                raise DatasetError(
+                    f"its checkpoints {earlier} and {later} may hold the same steps: name those to import with "
+                    "checkpoints="
+                )
 
     def blocks() -> Iterator[Block]:
-        for k, span in spans.items():
-            with ExitStack() as own:
-                stored = {
-                    name.removeprefix("$store$_"): file for name, file in found[k].items() if name.startswith("$")
+        for number, span in spans.items():
+            with ExitStack() as opened:
+                columns = {
+                    name.removeprefix(_RING_PREFIX): _oldest_first(_open(file, options, opened), span)
+                    for name, file in found[number].items()
+                    if name.startswith(_RING_PREFIX)
                 }
-                columns = {name: _in_order(_open(file, options, own), span) for name, file in stored.items()}
-                yield from _unpadded(read_table(columns, options, endless=True).blocks)
+                yield from _without_padding(read_arrays(columns, options, marks_all_ends=True).blocks)
 
     return Source(blocks(), sum(map(len, spans.values())), derive_next=True)
 
 
-def _in_order(ring: Column, span: range) -> Column:
+def _open(path: Path, options: Options, stack: ExitStack) -> Column:
+    file: Any = stack.enter_context(gzip.open(path))  # noqa: SIM115
+    return npy_column(path.name, file, options.trust)
+
+
+def _span(files: dict[str, Path], options: Options) -> range:
+    """The steps that a checkpoint holds, numbered from the start of the run."""
+    with ExitStack() as opened:
+        added = int(_open(files["add_count"], options, opened).read(0, 1).item())
+        capacity = _open(files["$store$_terminal"], options, opened).shape[0]
+    return range(max(0, added - capacity), added)
+
+
+def _oldest_first(ring: Column, span: range) -> Column:
+    """The rows of a ring buffer that holds the steps `span`, in the order in which they were added."""
+
     def read(lo: int, hi: int) -> Array:
-        at, size = (span.start + lo) % ring.shape[0], hi - lo
-        head = ring.read(at, min(at + size, ring.shape[0]))
-        return head if len(head) == size else np.concatenate([head, ring.read(0, size - len(head))])
+        capacity = ring.shape[0]
+        slot = (span.start + lo) % capacity
+        rows = ring.read(slot, min(slot + hi - lo, capacity))
+        wrapped = hi - lo - len(rows)
+        return np.concatenate([rows, ring.read(0, wrapped)]) if wrapped else rows
 
     return Column((min(len(span), ring.shape[0]), *ring.shape[1:]), ring.itemsize, read)
 
 
-def _unpadded(blocks: Iterator[Block]) -> Iterator[Block]:
-    held: Block | None = None
-    starts_episode = True
+def _without_padding(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Drop the first `_PADDING` steps of each episode, if they are all zero."""
+    undecided: Block | None = None  # all-zero steps at the end of a block, too few to tell whether they are padding
+    starts_episode = True  # whether the next block does, once `undecided` is put before it
     for block in blocks:
-        if held is not None:
-            block = Block(
-                {k: np.concatenate([held.fields[k], v]) for k, v in block.fields.items()},
-                np.append(held.last, block.last),
-            )
+        if undecided is not None:
+            block = _joined(undecided, block)
+            undecided = None
         starts = np.flatnonzero(np.append(starts_episode, block.last[:-1])).tolist()
-        keep, held, starts_episode = np.ones(len(block.last), bool), None, bool(block.last[-1])
+        starts_episode = bool(block.last[-1])
+        keep = np.ones(len(block.last), bool)
         for at in starts:
-            some = block.cut(slice(at, at + _PADDING))
-            if not any(rows.any() for rows in some.fields.values()):
-                if len(some.last) == _PADDING:
-                    keep[at : at + _PADDING] = False
-                elif not some.last.any():  # too near the block's end to tell
-                    keep[at:], held, starts_episode = False, some, True
+            head = block.cut(slice(at, at + _PADDING))
+            if any(rows.any() for rows in head.fields.values()):
+                continue
+            if len(head.last) == _PADDING:
+                keep[at : at + _PADDING] = False
+            elif not head.last.any():
+                keep[at:] = False
+                undecided = head
+                starts_episode = True
         yield block if keep.all() else block.cut(keep)
+
+
+def _joined(first: Block, second: Block) -> Block:
+    fields = {name: np.concatenate([first.fields[name], rows]) for name, rows in second.fields.items()}
+    return Block(fields, np.append(first.last, second.last))

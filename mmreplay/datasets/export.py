@@ -10,51 +10,78 @@ from ..bulk.blocks import Block
 from ..bulk.by_episode import by_episode
 from ..errors import DatasetError
 from ..schema.field import Array
-from .source import Marker
+from .source import FLAGS, Marker, top_level
 
 
 class Export:
+    """The episodes to export, which a writer may read any number of times.
+
+    Attributes
+    ----------
+    table : dict of ndarray
+        The episode table.
+    schema : dict of Field
+        The fields, by flat name. It is empty if the store never had a step, since their shapes may then be unknown.
+    stops : ndarray
+        The index after the last step of each episode, in the order in which the steps are yielded.
+    count : int
+        The number of steps.
+    """
+
     def __init__(self, buf: ReplayBuffer, table: dict[str, Array], advance: Advance) -> None:
-        self.buf, self.table, self.advance = buf, table, advance
+        self._buf = buf
+        self._advance = advance
+        self.table = table
         self.schema = buf.schema if len(table["length"]) or buf.stop else {}
         self.stops = table["length"].cumsum()
         self.count = int(table["length"].sum())
 
     def blocks(self, fields: Iterable[str] | None = None, share: float = 1) -> Iterator[Block]:
-        """`share` is the part of the whole work that this pass is."""
-        for block in by_episode(self.buf, self.table, fields):
+        """Yield the steps, episode by episode. `share` is the fraction of the progress bar that this pass fills."""
+        for block in by_episode(self._buf, self.table, fields):
             yield block
-            self.advance(round(len(block.last) * share))
+            self._advance(round(len(block.last) * share))
 
     def flagged_blocks(self) -> Iterator[Block]:
-        """With bool `terminated` and `truncated`, one of which is set at the end of each episode and nowhere else."""
-        done = 0
+        """Like `blocks`, but with the bool fields `terminated` and `truncated`, whether or not the store has them.
+
+        At least one of the two is set on the last step of each episode, and neither on any other step.
+        """
+        episode = 0
         for rows, last in self.blocks():
+            ended = int(last.sum())
             terminated = np.zeros(len(last), bool)
-            terminated[last] = self.table["end"][done : (done := done + int(last.sum()))] == "terminated"
-            also = (
-                rows["truncated"].reshape(-1) != 0
-                if "truncated" in rows and rows["truncated"].size == len(last)
-                else False
-            )
-            yield Block({**rows, "terminated": terminated, "truncated": last & (~terminated | also)}, last)
+            terminated[last] = self.table["end"][episode : episode + ended] == "terminated"
+            episode += ended
+            truncated = ~terminated
+            if "truncated" in rows and rows["truncated"].size == len(last):  # a step may have both flags
+                truncated |= rows["truncated"].reshape(-1) != 0
+            yield Block({**rows, "terminated": terminated, "truncated": last & truncated}, last)
 
     def marker(self, name_of: Callable[[str], str], *, flagged: bool = False, taken: Iterable[str] = ()) -> Marker:
-        fields = list(dict.fromkeys([*self.schema, *(("terminated", "truncated") if flagged else ())]))
-        names, used = {}, set(taken)
+        """Make the marker for a dataset in which each field becomes the array `name_of(field)`.
+
+        `flagged` says that the steps will come from `flagged_blocks`. `taken` has the names of the format's own arrays.
+        Raises `DatasetError` if a name would be used twice.
+        """
+        fields = dict.fromkeys([*self.schema, *FLAGS] if flagged else self.schema)
+        names = {}
+        used = set(taken)
         for field in fields:
-            if (name := name_of(field)) in used:
+            name = name_of(field)
+            if name in used:
                 raise DatasetError(
                     f"field {field!r} would be written as {name!r}, which is taken: copy it under another name"
                 )
             names[name] = field
             used.add(name)
-        return Marker(
-            names, ["terminated", "truncated"] if flagged else list(self.buf.ends or ()), dict(self.buf.attrs)
-        )
+        ends = FLAGS if flagged else self._buf.ends or ()
+        return Marker(names, list(ends), dict(self._buf.attrs))
 
-    def require(self, format: str, *groups: str) -> None:
-        if missing := [group for group in groups if group not in {name.split("/")[0] for name in self.schema}]:
+    def require(self, format: str, *needed: str) -> None:
+        """Raise `DatasetError` unless the store has each of these fields or groups. `format` is for the message."""
+        present = {top_level(name) for name in self.schema}
+        if missing := [name for name in needed if name not in present]:
             raise DatasetError(
                 f"{format} needs the fields {missing}, but got {list(self.schema)}: copy with rename= first"
             )

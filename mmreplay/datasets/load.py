@@ -1,4 +1,4 @@
-"""Importing: from whatever is at a path to a store."""
+"""Importing a dataset: finding its format, and writing its steps to a new store."""
 
 import contextlib
 import json
@@ -11,24 +11,19 @@ import numpy as np
 
 from .._util.paths import AnyPath, local_text
 from .._util.progress import bar
+from ..attrs import MAX_BYTES
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import Block
 from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
-from ..schema.field import nest, whole_number
-from . import classic, d4rl, diffusion, dqn, minari, npz, parquet
-from .arrays import FLAGS
-from .source import Options, Source, check_text
+from ..schema.field import BOOKKEEPING, nest, whole_number
+from .formats import FORMATS
+from .source import FLAGS, Options, check_text, top_level
 
-READERS = {
-    "minari": minari,
-    "diffusion-policy": diffusion,
-    "dqn-replay": dqn,
-    "d4rl": d4rl,
-    "parquet": parquet,
-    "npz": npz,
-    "classic": classic,
-}
+READERS = {format.name: format.reader for format in FORMATS}
+"""The module that reads each format, in the order of detection."""
+_METADATA_BYTES = MAX_BYTES // 2  # the other half stays free for the user's own notes
+_RESERVED_NOTES = ("start", "stop")
 
 
 def import_dataset(
@@ -49,24 +44,24 @@ def import_dataset(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """Make a new store from a dataset. It appears only once it is complete.
+    """Make a new store from a dataset. The store appears only once it is complete.
 
     Parameters
     ----------
     source : str or path
-        The dataset's file or folder.
+        The dataset's file or folder, or a folder that holds one dataset.
     path : str or path
         Where to put the new store.
     format : str, optional
         "minari", "diffusion-policy", "dqn-replay", "d4rl", "parquet", "npz" or "classic". By default it is detected.
     schema : dict, optional
-        A `Field` for some of the new store's fields.
+        A `Field` for some of the new store's fields, by their new names.
     capacity : int, optional
         The new store's capacity. By default it keeps all steps.
     split : int, optional
         The number of steps in a chunk of the new store.
     rename : dict of str, optional
-        The name of the field for some of the source's arrays or groups.
+        The field name to give to some of the source's arrays or groups, by the source's names for them.
     exclude : str or iterable of str
         The source's arrays or groups to leave out.
     last_step : {"repeat", "drop", "no-next-obs"}
@@ -75,7 +70,7 @@ def import_dataset(
     episode_length : int, optional
         The time limit of a source that does not mark time-outs.
     checkpoints : int or sequence of int, optional
-        The checkpoints to read from a DQN Replay dataset.
+        The checkpoints to read from a DQN Replay dataset. By default, all.
     fill_missing : bool
         Whether to read the missing chunks of a zarr dataset as its fill value.
     trust : bool
@@ -95,37 +90,50 @@ def import_dataset(
     StoreExistsError
         If there is a store at `path`, and `overwrite` is false.
     DatasetError
-        If the dataset is in no known format, or is ambiguous or damaged.
+        If the dataset is in no known format, is ambiguous or damaged, or does not fit `schema`.
     FileNotFoundError
         If there is nothing at `source`.
+    ValueError
+        If `format` or `last_step` is unknown, or the new store would replace the source.
+    ImportError
+        If the format needs a package that is not installed.
+
+    Warns
+    -----
+    UserWarning
+        If some of the dataset's metadata cannot be kept in the store's notes.
     """
     if last_step not in ("repeat", "drop", "no-next-obs"):
         raise ValueError(f"got last_step={last_step!r}, expected 'repeat', 'drop' or 'no-next-obs'")
     options = Options(
-        dict(rename or {}),
-        [exclude] if isinstance(exclude, str) else list(exclude),
-        trust,
-        None if episode_length is None else whole_number(episode_length, "episode_length"),
-        [checkpoints] if isinstance(checkpoints, int) else checkpoints,
-        fill_missing,
+        rename=dict(rename or {}),
+        exclude=[exclude] if isinstance(exclude, str) else list(exclude),
+        trust=trust,
+        episode_length=None if episode_length is None else whole_number(episode_length, "episode_length"),
+        checkpoints=[checkpoints] if isinstance(checkpoints, int) else checkpoints,
+        fill_missing=fill_missing,
     )
-    local_text(path)  # before the source is read
-    origin, format = detect(Path(local_text(source)).expanduser(), format)
+    local_text(path)  # refuses a URL now, before any time is spent on reading the source
+    origin, format = _find_dataset(Path(local_text(source)).expanduser(), format)
     with contextlib.ExitStack() as stack:
-        with _blaming(origin):
-            found: Source = READERS[format].read(origin, options, stack)
-        blocks = _blamed(origin, found.blocks)
-        if found.derive_next and last_step != "no-next-obs":
-            blocks = _with_next_obs(blocks, drop=last_step == "drop")
-        if (first := next(blocks, None)) is None and found.ends is None:
-            raise DatasetError(f"cannot import {origin}: it has no steps")
-        ends = [name for name in FLAGS if first and name in first.fields] if found.ends is None else found.ends
+        with _as_dataset_errors(origin):
+            dataset = READERS[format].read(origin, options, stack)
+        blocks = _checked(origin, dataset.blocks)
+        if dataset.derive_next and last_step != "no-next-obs":
+            blocks = _with_next_obs(blocks)
+            if last_step == "drop":
+                blocks = _without_last_steps(blocks)
+        block = next(blocks, None)
+        ends = dataset.ends
+        if ends is None:
+            if block is None:
+                raise DatasetError(f"cannot import {origin}: it has no steps")
+            ends = [name for name in FLAGS if name in block.fields]
         buf = stack.enter_context(
             new_store(path, [origin], overwrite, schema=schema, capacity=capacity, split=split, ends=ends)
         )
-        advance = stack.enter_context(bar("Importing", found.total, progress))
-        writer, block = buf.vector_writer(1), first
-        del first
+        advance = stack.enter_context(bar("Importing", dataset.total, progress))
+        writer = buf.vector_writer(1)  # only a vector writer can end episodes within a block where no flag is set
         while block is not None:
             try:
                 writer.extend(nest(block.fields), np.zeros(len(block.last), int), ended=block.last)
@@ -135,30 +143,31 @@ def import_dataset(
                 ) from None
             advance(len(block.last))
             block = next(blocks, None)
-        _annotate(buf, found.attrs)
+        _add_notes(buf, dataset.attrs)
     return ReplayBuffer(path, mode="r+")
 
 
-def detect(source: Path, format: str | None) -> tuple[Path, str]:
+def _find_dataset(source: Path, format: str | None) -> tuple[Path, str]:
+    """Return the path and the format of the dataset that is at `source`, or else directly inside it."""
     if format is not None and format not in READERS:
         raise ValueError(f"got format={format!r}, expected one of {list(READERS)}")
     if not source.exists():
         raise FileNotFoundError(f"there is no dataset at {source}")
-    if (source / "_mmreplay").exists():
+    if (source / BOOKKEEPING).exists():
         raise DatasetError(f"{source} is a mmreplay store already: open it, or copy it")
-
-    def kind(path: Path) -> str | None:
-        with _blaming(path):
-            return next((name for name in ([format] if format else READERS) if READERS[name].detect(path)), None)
-
-    if found := kind(source):
-        return source, found
+    candidates = [format] if format else list(READERS)
+    if detected := _detect(source, candidates):
+        return source, detected
     if source.is_file() and format:
-        return source, format
+        return source, format  # its reader can say what is wrong with it
     entries = sorted(entry for entry in source.iterdir() if not entry.name.startswith(".")) if source.is_dir() else []
-    inside = [(entry, found) for entry in entries if (found := kind(entry))]
+    inside = []
+    for entry in entries:
+        if detected := _detect(entry, candidates):
+            inside.append((entry, detected))
     if len(inside) > 1:
-        raise DatasetError(f"{source} holds several datasets, {[path.name for path, _ in inside[:5]]}: pass one's path")
+        names = [entry.name for entry, _ in inside[:5]]
+        raise DatasetError(f"{source} holds several datasets, {names}: pass the path of one")
     if not inside:
         raise DatasetError(
             f"{source} is in no known format, or is cut short: expected one of {list(READERS)} (format=)"
@@ -166,9 +175,18 @@ def detect(source: Path, format: str | None) -> tuple[Path, str]:
     return inside[0]
 
 
+def _detect(path: Path, formats: list[str]) -> str | None:
+    """The first of `formats` that `path` seems to be in, or None."""
+    with _as_dataset_errors(path):
+        return next((name for name in formats if READERS[name].detect(path)), None)
+
+
 @contextlib.contextmanager
-def _blaming(source: Path) -> Iterator[None]:
-    """Libraries raise all sorts of errors on a damaged file, and few name it."""
+def _as_dataset_errors(source: Path) -> Iterator[None]:
+    """Turn an error in reading `source` into a `DatasetError` that names it, unless the dataset is not the cause.
+
+    Libraries raise all sorts of errors on a damaged file, and few of those name the file.
+    """
     try:
         yield
     except DatasetError as error:
@@ -181,8 +199,9 @@ def _blaming(source: Path) -> Iterator[None]:
         ) from error
 
 
-def _blamed(source: Path, blocks: Iterator[Block]) -> Iterator[Block]:
-    with _blaming(source):
+def _checked(source: Path, blocks: Iterator[Block]) -> Iterator[Block]:
+    """Yield the blocks that are not empty. Invalid text and errors in reading them raise `DatasetError`."""
+    with _as_dataset_errors(source):
         for block in blocks:
             for name, rows in block.fields.items():
                 check_text(name, rows)
@@ -190,44 +209,50 @@ def _blamed(source: Path, blocks: Iterator[Block]) -> Iterator[Block]:
                 yield block
 
 
-def _with_next_obs(blocks: Iterator[Block], *, drop: bool) -> Iterator[Block]:
-    """Each step's `next_obs` is the `obs` after it in its own episode."""
-    blocks = _looking_ahead(blocks)
-    if not drop:
-        yield from blocks
-        return
-    for block, following in _pairs(blocks):
-        # The step before a dropped one ends the episode in its place. It did not terminate, so it is truncated.
-        before = np.append(block.last[1:], following is not None and following.last[0]) & ~block.last
-        yield Block({**block.fields, "truncated": before}, before).cut(~block.last)
-
-
-def _looking_ahead(blocks: Iterator[Block]) -> Iterator[Block]:
-    for block, following in _pairs(blocks):
-        for name in [name for name in block.fields if name.split("/")[0] == "obs"]:
+def _with_next_obs(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Give each step the next step's `obs` as its `next_obs`. The last step of an episode gets its own `obs`."""
+    for block, following in _with_following(blocks):
+        for name in [name for name in block.fields if top_level(name) == "obs"]:
             obs = block.fields[name]
-            after = np.concatenate(
-                [obs[1:], obs[-1:] if following is None or block.last[-1] else following.fields[name][:1]]
-            )
-            after[block.last] = obs[block.last]
-            block.fields[f"next_{name}"] = after
+            if following is None or block.last[-1]:
+                next_obs = np.concatenate([obs[1:], obs[-1:]])
+            else:
+                next_obs = np.concatenate([obs[1:], following.fields[name][:1]])
+            next_obs[block.last] = obs[block.last]
+            block.fields[f"next_{name}"] = next_obs
         yield block
 
 
-def _pairs(blocks: Iterator[Block]) -> Iterator[tuple[Block, Block | None]]:
+def _without_last_steps(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Drop the last step of each episode. The step before it did not terminate, so it becomes a truncated last step."""
+    for block, following in _with_following(blocks):
+        next_is_last = np.append(block.last[1:], following is not None and following.last[0])
+        new_last = next_is_last & ~block.last
+        yield Block({**block.fields, "truncated": new_last}, new_last).cut(~block.last)
+
+
+def _with_following(blocks: Iterator[Block]) -> Iterator[tuple[Block, Block | None]]:
+    """Yield each block together with the one after it, which is None at the end."""
     block = next(blocks, None)
     while block is not None:
-        yield block, (following := next(blocks, None))
+        following = next(blocks, None)
+        yield block, following
         block = following
 
 
-def _annotate(buf: ReplayBuffer, attrs: dict[str, Any]) -> None:
-    notes, room = {}, 1 << 19
-    for name, value in attrs.items():
-        with contextlib.suppress(ValueError, TypeError):
-            if (size := len(json.dumps({name: value}, allow_nan=False))) < room and name not in ("start", "stop"):
-                notes[name], room = value, room - size
-    if left := attrs.keys() - notes.keys():
-        warnings.warn(f"the metadata {sorted(left)} does not fit in the store's notes, and is left out", stacklevel=3)
+def _add_notes(buf: ReplayBuffer, metadata: dict[str, Any]) -> None:
+    """Add the dataset's metadata to the notes. Warn of entries that are too large, not JSON, or of a reserved name."""
+    notes = {}
+    room = _METADATA_BYTES
+    for name, value in metadata.items():
+        try:
+            size = len(json.dumps({name: value}, allow_nan=False))
+        except (ValueError, TypeError):
+            continue
+        if size < room and name not in _RESERVED_NOTES:
+            notes[name] = value
+            room -= size
+    if left_out := sorted(metadata.keys() - notes.keys()):
+        warnings.warn(f"the metadata {left_out} does not fit in the store's notes, and is left out", stacklevel=3)
     if notes:
         buf.attrs.update(notes)

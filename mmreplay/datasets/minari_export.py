@@ -1,4 +1,4 @@
-"""Writing a Minari dataset, in its HDF5 form, with images as they are and not as JPEG."""
+"""Writing a Minari dataset in its HDF5 form. Images are written as they are, and not as JPEG."""
 
 import json
 import re
@@ -9,81 +9,44 @@ from typing import Any
 
 import numpy as np
 
+from ..bulk.blocks import Block
 from ..errors import DatasetError
 from ..schema.field import Array, nest
 from ..schema.kinds import Text, kind_of
 from . import hdf5
 from .export import Export
-from .minari import NAMES, NOTES
-from .source import MARKER
+from .minari import ARRAY_NAMES, NOTES
+from .source import MARKER, Marker, top_level
 
-_VERSION = "0.5.3"
+_MINARI_VERSION = "0.5.3"
+_DISCRETE_LIMIT = 1 << 31  # integers that are spread more widely get a Box space
+
+_Bounds = dict[str, tuple[int, int]]
+"""The least and the greatest value seen in each field. For text, they are lengths."""
 
 
 def write(export: Export, path: Path) -> None:
+    """Write data/main_data.hdf5 and data/metadata.json in the new folder `path`."""
     export.require("Minari", "obs", "action", "reward")
-    observed = [name for name in export.schema if name.split("/")[0] == "obs"]
-    following = {name for name in export.schema if name.split("/")[0] == "next_obs"}
-    forms = {name: (field.shape, field.dtype) for name, field in export.schema.items()}
-    if following and {f"next_{name}": forms[name] for name in observed} != {name: forms[name] for name in following}:
-        raise DatasetError(f"Minari keeps one run of observations, but next_obs is not of the form of obs in {forms}")
-
-    def name_of(field: str) -> str:
-        group, slash, rest = field.partition("/")
-        if group == "next_obs":
-            return field
-        return (
-            NAMES[group] + slash + rest
-            if group in NAMES
-            else f"infos/{rest if group in ('info', 'infos') and rest else field}"
-        )
-
-    marker = export.marker(name_of, flagged=True)
-    spans: dict[str, tuple[int, int]] = {}
+    _require_matching_next_obs(export)
+    marker = export.marker(_array_name, flagged=True)
+    bounds: _Bounds = {}
     (path / "data").mkdir(parents=True)
     with hdf5.open_file(path / "data/main_data.hdf5", "w") as file:
-        episode = at = 0
-        held: dict[str, Array] = {}
+        writer = _EpisodeWriter(file, export, marker)
         for block in export.flagged_blocks():
-            for name, values in block.fields.items():
-                if name.split("/")[0] in ("obs", "next_obs", "action") and values.dtype.kind in "iO":
-                    spans[name.removeprefix("next_")] = _widened(spans.get(name.removeprefix("next_")), values)
-            edges = [0, *(np.flatnonzero(block.last[:-1]) + 1).tolist(), len(block.last)]
-            for lo, hi in pairwise(edges):
-                (rows, last), length = block.cut(slice(lo, hi)), int(export.table["length"][episode])
-                group = file.require_group(f"episode_{episode}")
-                for name in observed if following else ():
-                    before = np.concatenate([held[name] if at else rows[name][:1], rows[f"next_{name}"][:-1]])
-                    if not _identical(before, rows[name]):
-                        raise DatasetError(
-                            f"in episode {export.table['first_id'][episode]}, a step's next_{name} is not "
-                            f"the next step's {name}, and Minari keeps only one of them: export to another format"
-                        )
-                    held[name] = rows[f"next_{name}"][-1:]
-                for name, field in marker.names.items():
-                    if field in observed:
-                        final = rows.get(f"next_{field}", rows[field])[-1:][: int(last[-1])]
-                        hdf5.store(group, name, length + 1, at, np.concatenate([rows[field], final]))
-                    elif name.startswith("infos/"):  # Minari has one for the reset too
-                        some = rows[field] if at else np.concatenate([rows[field][:1], rows[field]])
-                        hdf5.store(group, name, length + 1, at and at + 1, some)
-                    elif field not in following:
-                        hdf5.store(group, name, length, at, rows[field])
-                at += hi - lo
-                if last[-1]:
-                    group.attrs.update(id=episode, total_steps=length)
-                    episode, at = episode + 1, 0
-    spaces = nest({name: (field, spans.get(name)) for name, field in export.schema.items()})
-    name = re.sub(r"[^-\w]", "_", path.name, flags=re.ASCII)
+            _widen_bounds(bounds, block)
+            writer.write(block)
+    spaces = nest({name: (field, bounds.get(name, (0, 0))) for name, field in export.schema.items()})
     metadata = {
         **{key: marker.attrs[key] for key in NOTES if key in marker.attrs},
-        "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
-        "minari_version": _VERSION,
+        "dataset_id": _dataset_id(path),
+        "minari_version": _MINARI_VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "total_episodes": episode,
+        "total_episodes": writer.episodes_done,
         "total_steps": export.count,
-        "dataset_size": round((path / "data/main_data.hdf5").stat().st_size / 1e6, 1),
+        "dataset_size": round((path / "data/main_data.hdf5").stat().st_size / 1e6, 1),  # in megabytes
         "observation_space": json.dumps(_space(spaces["obs"])),
         "action_space": json.dumps(_space(spaces["action"])),
         MARKER: marker.dumps(),
@@ -91,28 +54,142 @@ def write(export: Export, path: Path) -> None:
     (path / "data/metadata.json").write_text(json.dumps(metadata))
 
 
+def _fields_in(export: Export, group: str) -> list[str]:
+    return [name for name in export.schema if top_level(name) == group]
+
+
+def _require_matching_next_obs(export: Export) -> None:
+    """Raise `DatasetError` if there is a `next_obs` whose fields, shapes or dtypes differ from those of `obs`."""
+
+    def forms(group: str) -> dict[str, Any]:
+        kinds = {name: kind_of(export.schema[name]) for name in _fields_in(export, group)}
+        return {name: (kind.shape, kind.dtype) for name, kind in kinds.items()}
+
+    obs, next_obs = forms("obs"), forms("next_obs")
+    if next_obs and next_obs != {f"next_{name}": form for name, form in obs.items()}:
+        raise DatasetError(
+            f"got {next_obs}, expected the shapes and dtypes of {obs}, since Minari keeps obs and next_obs in one "
+            "array: export to another format"
+        )
+
+
+def _array_name(field: str) -> str:
+    """The name of a field's array in an episode's group. Fields that Minari has no name for go into "infos"."""
+    top, slash, rest = field.partition("/")
+    if top == "next_obs":  # it gets no array, but the marker records that the store had it
+        return field
+    if top in ARRAY_NAMES:
+        return ARRAY_NAMES[top] + slash + rest
+    if top in ("info", "infos") and rest:
+        return f"infos/{rest}"
+    return f"infos/{field}"
+
+
+def _dataset_id(path: Path) -> str:
+    """The folder's name in the form that Minari requires: letters, digits, "_" and "-", and then a version."""
+    name = re.sub(r"[^-\w]", "_", path.name, flags=re.ASCII)
+    return name if re.search(r"-v\d+$", name) else f"{name}-v0"
+
+
+class _EpisodeWriter:
+    """Writes consecutive blocks to an HDF5 file, with a group for each episode."""
+
+    def __init__(self, file: Any, export: Export, marker: Marker) -> None:
+        self._file = file
+        self._table = export.table
+        self._marker = marker
+        self._obs_fields = _fields_in(export, "obs")
+        self._next_obs_fields = set(_fields_in(export, "next_obs"))
+        self.episodes_done = 0
+        self._steps_done = 0  # of the current episode
+        self._expected_obs: dict[str, Array] = {}  # the `next_obs` of the last step that was written
+
+    def write(self, block: Block) -> None:
+        edges = [0, *(np.flatnonzero(block.last[:-1]) + 1).tolist(), len(block.last)]
+        for lo, hi in pairwise(edges):
+            self._write_part(block.cut(slice(lo, hi)))
+
+    def _write_part(self, part: Block) -> None:
+        """Write steps that all belong to the current episode."""
+        rows = part.fields
+        ends_episode = part.last[-1]
+        at = self._steps_done
+        length = int(self._table["length"][self.episodes_done])
+        group = self._file.require_group(f"episode_{self.episodes_done}")
+        if self._next_obs_fields:
+            self._require_continuous(rows)
+        for name, field in self._marker.names.items():
+            values = rows[field]
+            if field in self._obs_fields:
+                if ends_episode:  # with no `next_obs`, the last observation is repeated as the final one
+                    values = np.concatenate([values, rows.get(f"next_{field}", values)[-1:]])
+                hdf5.write_rows(group, name, length + 1, at, values)
+            elif name.startswith("infos/"):
+                if at == 0:  # Minari has an info for the reset too, so the first step's is repeated
+                    hdf5.write_rows(group, name, length + 1, 0, np.concatenate([values[:1], values]))
+                else:
+                    hdf5.write_rows(group, name, length + 1, at + 1, values)
+            elif field not in self._next_obs_fields:
+                hdf5.write_rows(group, name, length, at, values)
+        self._steps_done += len(part.last)
+        if ends_episode:
+            group.attrs.update(id=self.episodes_done, total_steps=length)
+            self.episodes_done += 1
+            self._steps_done = 0
+
+    def _require_continuous(self, rows: dict[str, Array]) -> None:
+        """Raise `DatasetError` unless each step's `obs` is the `next_obs` of the step before it in the episode."""
+        for name in self._obs_fields:
+            obs, next_obs = rows[name], rows[f"next_{name}"]
+            first = self._expected_obs[name] if self._steps_done else obs[:1]
+            if not _identical(np.concatenate([first, next_obs[:-1]]), obs):
+                raise DatasetError(
+                    f"in episode {self._table['first_id'][self.episodes_done]}, a step's next_{name} is not "
+                    f"the next step's {name}, and Minari keeps only one of them: export to another format"
+                )
+            self._expected_obs[name] = next_obs[-1:]
+
+
 def _identical(a: Array, b: Array) -> bool:
+    """Whether two arrays hold the same text or the same bits, so that NaN equals NaN."""
     return bool(a.tolist() == b.tolist() if a.dtype == object else a.tobytes() == b.tobytes())
 
 
-def _widened(span: tuple[int, int] | None, rows: Array) -> tuple[int, int]:
-    """The least and greatest value so far; for text, length."""
-    values = np.array([len(text) for text in rows.flat]) if rows.dtype == object else rows
-    return min(int(values.min()), *span or (1 << 63,)), max(int(values.max()), *span or (-1 << 63,))
+def _widen_bounds(bounds: _Bounds, block: Block) -> None:
+    """Take in the observations and actions that are signed integers or text. `next_obs` counts as `obs`."""
+    for name, rows in block.fields.items():
+        if top_level(name) not in ("obs", "next_obs", "action") or rows.dtype.kind not in "iO":
+            continue
+        values = np.array([len(text) for text in rows.flat]) if rows.dtype == object else rows
+        least, most = int(values.min()), int(values.max())
+        field = name.removeprefix("next_")
+        old_least, old_most = bounds.get(field, (least, most))
+        bounds[field] = min(least, old_least), max(most, old_most)
 
 
 def _space(node: Any) -> dict[str, Any]:
-    """A store knows no spaces. Single int64s become Discrete over the values seen; the rest span their dtype."""
+    """Make up a serialized Gymnasium space, since a store has none.
+
+    `node` is a field and its bounds, or a dict of nodes. A single int64 becomes a Discrete space over the values seen,
+    which starts at 0 or below. Other numbers become a Box as wide as their dtype.
+    """
     if isinstance(node, dict):
         return {"type": "Dict", "subspaces": {key: _space(part) for key, part in node.items()}}
-    field, (least, most) = node[0], node[1] or (0, 0)
-    if isinstance(kind_of(field), Text):
+    field, (least, most) = node
+    kind = kind_of(field)
+    if isinstance(kind, Text):
         return {"type": "Text", "min_length": 0, "max_length": max(most, 1), "charset": string.printable}
-    if field.dtype == np.int64 and field.shape == () and most - min(least, 0) < 1 << 31:
-        return {"type": "Discrete", "dtype": "int64", "start": min(least, 0), "n": most - min(least, 0) + 1}
-    if field.dtype.kind == "c":
+    if not kind.is_real:
         raise DatasetError(f"Gymnasium has no space for {field}: export to another format")
-    limits = np.iinfo(field.dtype) if field.dtype.kind in "iu" else None
-    bounds = (limits.min, limits.max) if limits else (0, 1) if field.dtype.kind == "b" else (-np.inf, np.inf)
-    low, high = (np.full(field.shape, bound, field.dtype).tolist() for bound in bounds)
-    return {"type": "Box", "dtype": field.dtype.name, "shape": field.shape, "low": low, "high": high}
+    start = min(least, 0)
+    if kind.dtype == np.int64 and kind.shape == () and most - start < _DISCRETE_LIMIT:
+        return {"type": "Discrete", "dtype": "int64", "start": start, "n": most - start + 1}
+    low, high = (np.full(kind.shape, limit, kind.dtype).tolist() for limit in _limits(kind.dtype))
+    return {"type": "Box", "dtype": kind.dtype.name, "shape": kind.shape, "low": low, "high": high}
+
+
+def _limits(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """The least and the greatest value of a bool, integer or float dtype."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)

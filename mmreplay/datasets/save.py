@@ -1,4 +1,4 @@
-"""Exporting."""
+"""Exporting a store as a dataset."""
 
 import warnings
 from pathlib import Path
@@ -8,19 +8,15 @@ from .._util.progress import bar
 from ..buffer import ReplayBuffer
 from ..bulk.output import new_file, retry_on_snapshots
 from ..errors import ReplayWarning
-from . import d4rl, diffusion, minari_export, npz, parquet
 from .export import Export
+from .formats import FORMATS
 
-WRITERS = {"minari": minari_export, "d4rl": d4rl, "diffusion-policy": diffusion, "npz": npz, "parquet": parquet}
-_SUFFIXES = {
-    ".hdf5": "d4rl",
-    ".h5": "d4rl",
-    ".zarr": "diffusion-policy",
-    ".zip": "diffusion-policy",
-    ".npz": "npz",
-    ".parquet": "parquet",
-}
-_FOLDER_MARKS = {"minari": "data/metadata.json", "diffusion-policy": "meta/episode_ends"}
+# Messages and the command's help list first the formats that no suffix picks, and then the rest by name.
+_LISTED = sorted(FORMATS, key=lambda format: (bool(format.suffixes), format.name))
+WRITERS = {format.name: format.writer for format in _LISTED if format.writer is not None}
+"""The module that writes each format that can be exported."""
+_SUFFIXES = {suffix: format.name for format in _LISTED for suffix in format.suffixes}
+_FOLDER_MARKERS = {format.name: format.folder_marker for format in FORMATS}
 
 
 def export_dataset(
@@ -31,7 +27,7 @@ def export_dataset(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> Path:
-    """Write the live steps as a dataset, episode by episode. It appears only once it is complete.
+    """Write the live steps as a dataset, episode by episode. The dataset appears only once it is complete.
 
     Parameters
     ----------
@@ -40,9 +36,10 @@ def export_dataset(
     path : str or path
         The file or folder to write.
     format : str, optional
-        "minari", "d4rl", "diffusion-policy", "npz" or "parquet". All but the first also follow from their usual suffix.
+        "minari", "d4rl", "diffusion-policy", "npz" or "parquet". By default it follows from the suffix of `path`.
+        Minari has no suffix, so it must be named.
     overwrite : bool
-        Whether to replace a dataset that is at `path`.
+        Whether to replace a file that is at `path`, or a folder that holds a dataset in the same format.
     progress : bool or None
         Whether to show a progress bar. None shows one only on a terminal.
 
@@ -57,28 +54,40 @@ def export_dataset(
         If something is at `path` that may not be replaced.
     DatasetError
         If the format cannot hold these steps.
+    ValueError
+        If neither `format` nor the suffix gives a known format, or `path` is the store, holds it or lies in it.
+    ImportError
+        If the format needs a package that is not installed.
+
+    Warns
+    -----
+    ReplayWarning
+        If the first steps of an episode have expired, which no format can record.
     """
     if not isinstance(buffer, ReplayBuffer):
         with ReplayBuffer(buffer, mode="r") as opened:
             return export_dataset(opened, path, format, overwrite=overwrite, progress=progress)
-    if (kind := format or _SUFFIXES.get(Path(path).suffix.lower())) not in WRITERS:
+    format_name = format or _SUFFIXES.get(Path(path).suffix.lower())
+    if format_name not in WRITERS:
         raise ValueError(
             f"got format={format!r} for {path}, expected one of {list(WRITERS)}, or a suffix of {list(_SUFFIXES)}"
         )
 
     def write(buffers: list[ReplayBuffer]) -> int:
+        """Write the dataset, and return how many of its episodes lack their first steps."""
         table = buffers[0].episodes()
         with (
-            new_file(path, [buffer.path], overwrite, _FOLDER_MARKS.get(kind)) as target,
+            new_file(path, [buffer.path], overwrite, _FOLDER_MARKERS[format_name]) as target,
             bar("Exporting", int(table["length"].sum()), progress) as advance,
         ):
-            WRITERS[kind].write(Export(buffers[0], table, advance), target)
+            WRITERS[format_name].write(Export(buffers[0], table, advance), target)
         return int(table["expired"].sum())
 
-    if fragments := retry_on_snapshots([buffer], path, write):
+    partly_expired = retry_on_snapshots([buffer], path, write)
+    if partly_expired:
         warnings.warn(
-            f"{fragments:,} of the episodes in {path} lack their first steps, which had expired, and the format cannot "
-            "say so. To leave them out, export a copy made with episodes=lambda table: ~table['expired']",
+            f"{partly_expired:,} of the episodes in {path} lack their first steps, which had expired, and the format "
+            "cannot say so. To leave them out, export a copy made with episodes=lambda table: ~table['expired']",
             ReplayWarning,
             stacklevel=2,
         )
