@@ -121,8 +121,9 @@ def test_a_fragment_stays_expired_in_copies_and_an_export_warns_of_it(path, envs
     )
     table = merge([copied, buf], path.with_name("c")).episodes()
     assert table["expired"].tolist() == expired * 2 and (table["length"] == np.where(table["expired"], 50, 100)).all()
-    with pytest.warns(errors.ReplayWarning, match=f"{envs} of the episodes .* lack their first steps"):
-        export_dataset(copied, path.with_name("a.npz"))
+    with pytest.warns(errors.ReplayWarning, match=f"{envs} of the episodes .* lack their first steps") as caught:
+        export_dataset(copied.path, path.with_name("a.npz"))
+    assert caught[0].filename == __file__
     export_dataset(copy(buf, path.with_name("d"), episodes=lambda table: ~table["expired"]), path.with_name("b.npz"))
 
 

@@ -192,7 +192,8 @@ class _Changes:
         for name, declared in spread(self.schema, schema).items():
             old = schema.get(name, declared)
             dtype = old.dtype if declared.dtype is None else declared.dtype
-            schema[name] = replace(declared, shape=declared.shape or old.shape, dtype=dtype)
+            shape = old.shape if declared.shape is None else declared.shape
+            schema[name] = replace(declared, shape=shape, dtype=dtype)
         return schema
 
     def new_ends(self, buf: ReplayBuffer, names: dict[str, str]) -> list[str] | None:

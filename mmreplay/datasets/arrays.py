@@ -232,7 +232,7 @@ class _BlockReader:
                 normalize(rows, self._array_names)
             last = self._find_ends(rows, lo, hi)
             if episode_length:
-                steps_in_episode = _apply_time_limit(rows, last, steps_in_episode, episode_length)
+                steps_in_episode = apply_time_limit(rows, last, steps_in_episode, episode_length)
             elif self.derive_next and may_hide_time_outs:
                 has_seen_end = has_seen_end or bool(last.any())
                 if is_final_block and not has_seen_end and self.count > _LONGEST_UNMARKED:
@@ -286,7 +286,7 @@ class _BlockReader:
         return last
 
 
-def _apply_time_limit(rows: dict[str, Array], last: Array, steps_before: int, limit: int) -> int:
+def apply_time_limit(rows: dict[str, Array], last: Array, steps_before: int, limit: int) -> int:
     """Set `truncated` and `last` on each step at which an episode reaches `limit` steps.
 
     `steps_before` is how many steps of the block's first episode were in earlier blocks. Returns that number for the

@@ -4,6 +4,7 @@ import gzip
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from ..bulk.blocks import Block
 from ..errors import DatasetError
 from ..schema.field import Array
-from .arrays import read_arrays
+from .arrays import apply_time_limit, read_arrays
 from .npz import npy_column
 from .source import Column, Options, Source
 
@@ -66,7 +67,13 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
                     for name, file in found[number].items()
                     if name.startswith(_RING_PREFIX)
                 }
-                yield from _without_padding(read_arrays(columns, options, marks_all_ends=True).blocks)
+                # The padding must not count towards a time limit, so that is applied afterwards.
+                padded = read_arrays(columns, replace(options, episode_length=None), marks_all_ends=True)
+                steps_in_episode = 0
+                for block in _without_padding(padded.blocks):
+                    if options.episode_length and len(block.last):
+                        steps_in_episode = apply_time_limit(*block, steps_in_episode, options.episode_length)
+                    yield block
 
     return Source(blocks(), sum(map(len, spans.values())), derive_next=True)
 

@@ -110,7 +110,7 @@ def import_dataset(
         exclude=[exclude] if isinstance(exclude, str) else list(exclude),
         trust=trust,
         episode_length=None if episode_length is None else whole_number(episode_length, "episode_length"),
-        checkpoints=[checkpoints] if isinstance(checkpoints, int) else checkpoints,
+        checkpoints=[checkpoints] if isinstance(checkpoints, int | np.integer) else checkpoints,
         fill_missing=fill_missing,
     )
     local_text(path)  # refuses a URL now, before any time is spent on reading the source

@@ -1,5 +1,6 @@
 """Exporting a store as a dataset."""
 
+import contextlib
 import warnings
 from pathlib import Path
 
@@ -64,9 +65,6 @@ def export_dataset(
     ReplayWarning
         If the first steps of an episode have expired, which no format can record.
     """
-    if not isinstance(buffer, ReplayBuffer):
-        with ReplayBuffer(buffer, mode="r") as opened:
-            return export_dataset(opened, path, format, overwrite=overwrite, progress=progress)
     format_name = format or _SUFFIXES.get(Path(path).suffix.lower())
     if format_name not in WRITERS:
         raise ValueError(
@@ -77,13 +75,15 @@ def export_dataset(
         """Write the dataset, and return how many of its episodes lack their first steps."""
         table = buffers[0].episodes()
         with (
-            new_file(path, [buffer.path], overwrite, _FOLDER_MARKERS[format_name]) as target,
+            new_file(path, [source.path], overwrite, _FOLDER_MARKERS[format_name]) as target,
             bar("Exporting", int(table["length"].sum()), progress) as advance,
         ):
             WRITERS[format_name].write(Export(buffers[0], table, advance), target)
         return int(table["expired"].sum())
 
-    partly_expired = retry_on_snapshots([buffer], path, write)
+    opened = contextlib.nullcontext(buffer) if isinstance(buffer, ReplayBuffer) else ReplayBuffer(buffer, mode="r")
+    with opened as source:
+        partly_expired = retry_on_snapshots([source], path, write)
     if partly_expired:
         warnings.warn(
             f"{partly_expired:,} of the episodes in {path} lack their first steps, which had expired, and the format "

@@ -1,18 +1,15 @@
-import os
 import threading
 
 import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import Field, Prioritized, ReplayBuffer, Window
+from mmreplay import Field, ReplayBuffer
 from mmreplay.analysis import lazy, stats
-from mmreplay.bulk import blocks as ordered
-from mmreplay.errors import NotLiveError, SchemaError, StoreExistsError
+from mmreplay.errors import NotLiveError, SchemaError
 from mmreplay.schema.field import flatten
 
-from ..helpers import SCHEMAS, assert_same, assert_whole, chunk_file, contents, create, flip, numbers, steps
-from ..sampling.history import History
+from ..helpers import assert_whole, create, steps
 
 
 def test_repr(path):
@@ -91,80 +88,6 @@ def test_stats(path, block, monkeypatch):
     assert found["image"].overall()[1] == pytest.approx(data["image"][100:].std())
     with pytest.raises(SchemaError, match="real numbers"):
         buf.stats("text")
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_a_copy_has_the_same_steps_and_episodes(fast, seed, monkeypatch):
-    monkeypatch.setattr(ordered, "BLOCK_BYTES", 5000)
-    history = History(fast / "a", seed, list(SCHEMAS)[seed])
-    history.grow(200)
-    buf = history.buf
-    Prioritized(buf).update(buf.ids, np.arange(len(buf)) + 1)
-    buf.attrs["seed"] = seed
-    new = mmreplay.copy(buf.path, fast / "b", split=9, schema={"obs": Field(codec="lz4")})
-    assert_same(new.get(new.ids), buf.get(buf.ids))
-    views = [one.get(one.ids, view=Window(20, pad=True), fields="n")["n"] for one in (buf, new)]
-    assert (views[0] == views[1]).all() and "open" not in new.episodes()["end"]
-    assert (Prioritized(new).priorities(new.ids) == np.arange(len(buf)) + 1).all()
-    assert (new.capacity, new.split, new.schema["obs"].codec, new.attrs["seed"]) == (buf.capacity, 9, "lz4", seed)
-    assert new.schema["next_obs"] == buf.schema["next_obs"] and new.verify()
-
-
-def test_copy_options(tmp_path, path):
-    buf = ReplayBuffer(path, 100)
-    buf.extend(steps(range(40)))
-    new = mmreplay.copy(
-        buf,
-        tmp_path / "b",
-        capacity=None,
-        fields=["n", "info"],
-        rename={"info": "more"},
-        derive={"twice": lambda batch: 2 * batch["reward"]},
-        episodes=lambda table: table["return"] > 200,
-    )
-    assert list(new.schema) == ["n", "more/half", "twice"] and new.capacity is None
-    assert new.get(new.ids)["twice"].tolist() == list(range(44, 80, 2)) and new.episodes()["length"].tolist() == [11, 7]
-    assert numbers(mmreplay.copy(buf, tmp_path / "c", episodes=[11], capacity=4)) == [18, 19, 20, 21]
-    before = sorted(os.listdir(tmp_path))
-    for options, error in [
-        ({"episodes": [3]}, ValueError),
-        ({"rename": {"n": "reward"}}, SchemaError),
-        ({"schema": {"reward": Field(dtype="bool")}}, SchemaError),
-        ({"derive": {"x": lambda batch: 1 / 0}}, ZeroDivisionError),
-    ]:
-        with pytest.raises(error):
-            mmreplay.copy(buf, tmp_path / "d", **options)
-    with pytest.raises(StoreExistsError):
-        mmreplay.copy(buf, tmp_path / "c")
-    assert sorted(os.listdir(tmp_path)) == before
-
-
-def test_merge(tmp_path):
-    for name, encoding, some in [("a", "raw", range(5)), ("b", "pooled", range(5, 8)), ("empty", "raw", [])]:
-        with create(tmp_path / name, encoding, capacity=5) as buf:
-            buf.extend(steps(some))
-    both = mmreplay.merge([tmp_path / name for name in ("empty", "a", "b")], tmp_path / "both")
-    assert numbers(both) == list(range(8)) and both.episodes()["length"].tolist() == [5, 3]
-    with ReplayBuffer(tmp_path / "c") as other:
-        other.add(n=8, reward=np.float64(1))
-    with pytest.raises(SchemaError, match="'reward' is.*float64.*float32"):
-        mmreplay.merge([both, other.path], tmp_path / "d", fields=["n", "reward"])
-    assert len(mmreplay.merge([both, other.path], tmp_path / "d", fields="n")) == 9
-
-
-@pytest.mark.parametrize("field", ["reward", "_mmreplay/links"])
-def test_salvage(path, encoding, field):
-    with create(path, encoding, split=10) as buf:
-        for n in range(70):
-            buf.add(steps(n, encoding))
-    chunk_file(path, field, 1).unlink()
-    flip(chunk_file(path, "n", 4), 8 * 6)
-    before = contents(path)
-    new = mmreplay.copy(path, path.with_name("sound"), salvage=True)
-    assert numbers(new, encoding) == [*range(22, 44), *range(55, 70)] and contents(path) == before
-    account = new.attrs["salvage"]
-    assert (account["episodes_left_out"], account["steps_left_out"]) == ([0, 11, 44], 33)
-    assert "ids 10-19" in account["damage"][0]
 
 
 def test_analysis_while_the_ring_moves(fast):

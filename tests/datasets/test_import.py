@@ -254,6 +254,13 @@ def test_dqn_replay(tmp_path, path, capacity, first):
     assert import_dataset(tmp_path / "logs/add_count_ckpt.1.gz", tmp_path / "b").episodes()["length"][-1] == 4
 
 
+@pytest.mark.parametrize(("limit", "lengths"), [(5, [5, 5]), (3, [3, 2, 3, 2])])
+def test_dqn_replays_padding_does_not_count_towards_a_time_limit(tmp_path, path, limit, lengths):
+    logs = dqn_replay(tmp_path / "logs", 0, [0, 0, 0, 1, 2, 3, 4, 5, 0, 0, 0, 6, 7, 8, 9, 10], 100)
+    buf = import_dataset(logs, path, episode_length=limit, checkpoints=np.int64(0))
+    assert buf.episodes()["length"].tolist() == lengths and buf.get(buf.ids)["action"].tolist() == list(range(1, 11))
+
+
 @pytest.mark.parametrize("form", ["hdf5", "arrow", "parquet"])
 @pytest.mark.parametrize("jpeg", [False, True])
 def test_minari(tmp_path, path, form, jpeg):
