@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each module needs the extra of its own name."""
+"""Adapters for other libraries. Each needs the extra of the same name, as in `pip install 'mmreplay[sb3]'`."""
