@@ -35,21 +35,59 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 __all__ = ["DiskReplayBuffer"]
 
-_RUN = "sb3_run"  # a note that is new for each spell of writing, since ids come again after a return to a checkpoint
+# The store's note that gets a new random value whenever a buffer starts writing. After a return to a checkpoint the
+# same ids stand for other steps, so the ids alone cannot tell whether a store still matches a checkpoint.
+_RUN_NOTE = "sb3_run"
+# The names of all other attributes are in saved pickles, and must stay as they are.
+_NOT_PICKLED = ("_buffer", "_writers", "_last_next_obs")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
-    """A `replay_buffer_class` that keeps its steps in the store at `path`, and resumes one that is there.
+    """A `replay_buffer_class` that keeps its steps in a store, and resumes the store if it exists.
 
-    `n_steps` and `gamma` ask for n-step returns; the model's own do not reach this class. `schema` gives encodings for
-    "obs", "next_obs" or keys such as "obs/image". `split` is the number of steps in a chunk.
+    Nothing is created, locked or changed before the first `add`.
 
-    Nothing is created, locked or changed before the first `add`. Pickling takes a snapshot into the folder
-    `<path>.checkpoints`, and the loaded buffer has exactly those steps. Its first `add` takes the store back to them;
-    if the store has moved on, what it held is kept in that folder too, and a warning says where.
+    Pickling saves a *checkpoint*, which is a snapshot in the folder `<path>.checkpoints`. The loaded buffer has exactly
+    those steps, and its first `add` takes the store back to them. If the store had moved on, its steps are saved in
+    that folder too, and a warning says where. Loading raises `StoreNotFoundError` if the checkpoint is gone.
+
+    SB3 passes the arguments up to `optimize_memory_usage` itself. Give the others in `replay_buffer_kwargs`.
+
+    Parameters
+    ----------
+    buffer_size : int
+        How many steps to keep, for all environments together. It is rounded down to a multiple of `n_envs`, but not
+        to 0.
+    observation_space, action_space : gymnasium.Space
+        The spaces of one environment. The observation space may be a Dict.
+    device : torch.device or str
+        Where `sample` puts its tensors.
+    n_envs : int
+        The number of environments.
+    optimize_memory_usage : bool
+        It must be false. To store each observation once, give "obs" and "next_obs" a pool in `schema`.
+    handle_timeout_termination : bool
+        Whether a batch's `dones` are 0 where an episode ended only because of a time limit.
+    path : str or path
+        The store's folder.
+    n_steps : int
+        How many rewards to sum for each row of a batch. SB3 does not pass on the model's own `n_steps`.
+    gamma : float, optional
+        The discount of that sum, from 0 to 1. It is needed if `n_steps` is above 1, and should be the model's.
+    schema : dict, optional
+        A `Field` with an encoding for some of the fields, such as "obs", "next_obs" or "obs/image".
+    split : int, optional
+        The number of steps in a chunk.
+
+    Raises
+    ------
+    ValueError
+        If `optimize_memory_usage` is true, or `gamma` is missing or out of range.
+    SchemaError
+        If `schema` has an unknown field, or a shape or dtype that differs from the space's.
     """
 
-    _writing: ClassVar["weakref.WeakSet[DiskReplayBuffer]"] = weakref.WeakSet()
+    _open_for_writing: ClassVar["weakref.WeakSet[DiskReplayBuffer]"] = weakref.WeakSet()
 
     def __init__(
         self,
@@ -72,286 +110,403 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 "got optimize_memory_usage=True, expected False: to store each observation once, "
                 'give "obs" and "next_obs" one Field(pool=...) in schema='
             )
-        if (gamma is None and whole_number(n_steps, "n_steps") > 1) or not 0 <= (gamma or 0) <= 1:
+        lacks_gamma = gamma is None and whole_number(n_steps, "n_steps") > 1
+        if lacks_gamma or not 0 <= (gamma or 0) <= 1:
             raise ValueError(
-                f"got n_steps={n_steps} and gamma={gamma}, expected the model's gamma, 0 to 1, in replay_buffer_kwargs"
+                f"got n_steps={n_steps} and gamma={gamma}, expected a gamma from 0 to 1: "
+                "pass the model's gamma in replay_buffer_kwargs"
             )
         self.path = Path(absolute(path))
-        # The base classes' constructors would allocate the arrays, and assign `pos` and `full`.
+
+        # The base classes' constructors are not called, since they would allocate arrays and assign `pos` and `full`.
         self.n_envs = whole_number(n_envs, "n_envs")
-        self.buffer_size = max(buffer_size // n_envs, 1)
-        self.observation_space, self.action_space, self.device = observation_space, action_space, get_device(device)
+        self.buffer_size = max(buffer_size // n_envs, 1)  # for each environment, as in SB3
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.device = get_device(device)
         self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
         self.action_dim = get_action_dim(action_space)
-        self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
-        self.n_steps, self.gamma = whole_number(n_steps, "n_steps"), gamma
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps = whole_number(n_steps, "n_steps")
+        self.gamma = gamma
+
         self._keys = tuple(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None
-        self._schema = _schema(observation_space, action_space, declare(schema or {}))
+        self._schema = _schema_of_spaces(observation_space, action_space, declare(schema or {}))
         self._shapes = {name: (n_envs, *kind_of(field).shape) for name, field in self._schema.items()}
         self._split = split
-        self._checkpoint: Path | None = None  # what a loaded buffer reads, until it first writes
-        self._forget()
+        self._checkpoint: Path | None = None  # a loaded buffer reads from here, until it first writes
+        self._init_unsaved_state()
 
-    def _forget(self) -> None:
-        self._store: ReplayBuffer | None = None
-        self._writers: list[Writer] = []
-        self._expected: list[object] = [None] * self.n_envs  # the bytes of each environment's last `next_obs`
+    def _init_unsaved_state(self) -> None:
+        """Set the attributes that are left out of a pickle."""
+        self._buffer: ReplayBuffer | None = None
+        self._writers: list[Writer] = []  # one for each environment, or none if the store is not open for writing
+        # For each environment, the bytes of its last `next_obs`, or None if its episode has ended.
+        self._last_next_obs: list[object] = [None] * self.n_envs
 
     # Writing
 
     def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
-        """Store a step for each environment. An `obs` that is not the last `next_obs` starts a new episode."""
-        rows, keys, expected = self._rows, self._keys, self._expected
+        """Store a step for each environment, as SB3's `ReplayBuffer.add` does.
+
+        An `obs` that differs from that environment's last `next_obs` starts a new episode.
+
+        Raises
+        ------
+        SchemaError
+            If a value does not fit its space, or an existing store has other spaces, another size or other encodings.
+        BusyError
+            If the store must go back to a loaded checkpoint while another process is writing to it.
+        """
+        # This runs on every step, so it keeps attributes in locals and calls no helper inside the loop.
+        as_rows, keys, last_next_obs = self._as_rows, self._keys, self._last_next_obs
         if keys is None:
-            obs, next_obs = rows("obs", obs), rows("next_obs", next_obs)
+            obs = as_rows("obs", obs)
+            next_obs = as_rows("next_obs", next_obs)
         else:
-            obs, next_obs = self._group("obs", obs, keys), self._group("next_obs", next_obs, keys)
-        action = rows("action", action)
-        rewards, dones = rows("reward", reward).tolist(), rows("terminated", done).tolist()
+            obs = self._as_dict_of_rows("obs", obs, keys)
+            next_obs = self._as_dict_of_rows("next_obs", next_obs, keys)
+        action = as_rows("action", action)
+        rewards = as_rows("reward", reward).tolist()
+        dones = as_rows("terminated", done).tolist()
         if len(infos) != self.n_envs:
-            raise SchemaError(f"got {len(infos)} infos, expected {self.n_envs}: one an environment")
-        for at, writer in enumerate(self._writers or self._start_writing()):
+            raise SchemaError(f"got {len(infos)} infos, expected {self.n_envs}: one for each environment")
+        for env, writer in enumerate(self._writers or self._start_writing()):
             if keys is None:
-                here, there = obs[at], next_obs[at]
-                seen, coming = here.tobytes(), there.tobytes()
+                env_obs, env_next_obs = obs[env], next_obs[env]
+                obs_bytes, next_obs_bytes = env_obs.tobytes(), env_next_obs.tobytes()
             else:
-                here, there = {key: obs[key][at] for key in keys}, {key: next_obs[key][at] for key in keys}
-                seen, coming = [row.tobytes() for row in here.values()], [row.tobytes() for row in there.values()]
-            if expected[at] is not None and seen != expected[at]:
-                writer.end_episode()
-            ended, timeout = bool(dones[at]), bool(infos[at].get("TimeLimit.truncated"))
+                env_obs = {key: obs[key][env] for key in keys}
+                env_next_obs = {key: next_obs[key][env] for key in keys}
+                obs_bytes = [row.tobytes() for row in env_obs.values()]
+                next_obs_bytes = [row.tobytes() for row in env_next_obs.values()]
+            if last_next_obs[env] is not None and obs_bytes != last_next_obs[env]:
+                writer.end_episode()  # SB3 does not tell its buffer when it resets an environment in mid-episode
+            ended = bool(dones[env])
+            timed_out = bool(infos[env].get("TimeLimit.truncated"))
             writer.add(
                 {
-                    "obs": here,
-                    "action": action[at],
-                    "reward": rewards[at],
-                    "next_obs": there,
-                    "terminated": ended and not timeout,
-                    "truncated": timeout and (ended or self.handle_timeout_termination),
+                    "obs": env_obs,
+                    "action": action[env],
+                    "reward": rewards[env],
+                    "next_obs": env_next_obs,
+                    "terminated": ended and not timed_out,
+                    "truncated": timed_out and (ended or self.handle_timeout_termination),
                 }
             )
-            expected[at] = None if ended else coming
+            last_next_obs[env] = None if ended else next_obs_bytes
 
-    def _rows(self, name: str, value: Any) -> Array:
-        """`value` with a row for each environment. Axes of length 1 may come and go, as they do in SB3."""
-        shape, array = self._shapes[name], np.asarray(value)
+    def _as_rows(self, name: str, value: Any) -> Array:
+        """`value` as an array with a row for each environment. As in SB3, axes of length 1 may be missing or extra."""
+        shape = self._shapes[name]
+        array = np.asarray(value)
         if array.shape == shape:
             return array
         if array.squeeze().shape != tuple(length for length in shape if length != 1):
-            raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}: a row an environment")
+            raise SchemaError(
+                f"field {name!r} got the shape {array.shape}, expected {shape}: a row for each environment"
+            )
         return array.reshape(shape)
 
-    def _group(self, name: str, value: Any, keys: tuple[str, ...]) -> dict[str, Array]:
+    def _as_dict_of_rows(self, name: str, value: Any, keys: tuple[str, ...]) -> dict[str, Array]:
+        """`_as_rows` for each key of a Dict observation."""
         if not isinstance(value, Mapping) or any(key not in value for key in keys):
             got = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
             raise SchemaError(f"field {name!r} got {got}, expected a dict with the keys {list(keys)}")
-        return {key: self._rows(f"{name}/{key}", value[key]) for key in keys}
+        return {key: self._as_rows(f"{name}/{key}", value[key]) for key in keys}
 
     def _start_writing(self) -> list[Writer]:
+        """Create or open the store for writing, after going back to the checkpoint if one was loaded."""
         self.close()
         if self._checkpoint:
-            self._go_back(self._checkpoint)
-        # Another number of environments rounds the same `buffer_size` to another capacity, so adopt one that is close.
-        capacity, found = self.buffer_size * self.n_envs, self._open()
-        if found is not None and found.capacity is not None and found.capacity // self.n_envs == self.buffer_size:
-            capacity = found.capacity
+            self._restore_checkpoint(self._checkpoint)
+        capacity = self._capacity_to_ask_for()
         self.close()
-        store = ReplayBuffer(self.path, capacity, self._split, schema=self._schema)
-        store.attrs[_RUN] = secrets.token_hex(8)
-        self._store, self._writers = store, [store.writer() for _ in range(self.n_envs)]
-        self._writing.add(self)
-        return self._writers
+        buffer = ReplayBuffer(self.path, capacity, self._split, schema=self._schema)
+        buffer.attrs[_RUN_NOTE] = secrets.token_hex(8)
+        writers = [buffer.writer() for _ in range(self.n_envs)]
+        self._buffer = buffer
+        self._writers = writers
+        self._open_for_writing.add(self)
+        return writers
+
+    def _capacity_to_ask_for(self) -> int:
+        """The store's own capacity if it rounds to this `buffer_size`, and otherwise the exact one.
+
+        A run with another number of environments may have rounded the same size to a slightly different capacity.
+        """
+        existing = self._open()
+        capacity = None if existing is None else existing.capacity
+        if capacity is not None and capacity // self.n_envs == self.buffer_size:
+            return capacity
+        return self.buffer_size * self.n_envs
 
     def reset(self) -> None:
-        """Expire every step of the store. No other process may be writing to it."""
+        """Expire every step of the store. If there is no store yet, it does nothing.
+
+        Raises
+        ------
+        BusyError
+            If another process is writing to the store.
+        """
         if self._open() is not None:
             self._close_others()
             if not self._writers:
                 self._start_writing()
-            assert self._store is not None
-            self._store.clear()
+            assert self._buffer is not None
+            self._buffer.clear()
 
     def close(self) -> None:
-        """Flush, end the open episodes, and let go of the store. A later call opens it again."""
-        store, self._store, self._writers = self._store, None, []
-        self._writing.discard(self)
-        if store is not None:
-            store.close()
+        """Flush, end the open episodes, and close the store's files. Any later use opens them again."""
+        buffer = self._buffer
+        self._buffer = None
+        self._writers = []
+        self._open_for_writing.discard(self)
+        if buffer is not None:
+            buffer.close()
 
     def _close_others(self) -> None:
-        """A model's callbacks keep the buffer that `load_replay_buffer` replaced alive, and so its lock."""
-        for other in list(self._writing):
+        """Close the other buffers of this process that write to the same store.
+
+        After `load_replay_buffer`, a model's callbacks still refer to the replaced buffer, which still holds its lock.
+        """
+        for other in list(self._open_for_writing):
             if other is not self and other.path == self.path:
                 other.close()
 
     # Reading
 
     def _open(self) -> ReplayBuffer | None:
-        """The handle there is, or else a read-only one. None if there is no store yet."""
-        if self._store is None:
+        """Return the open buffer, after opening one read-only if there is none. It is None if there is no store yet."""
+        if self._buffer is None:
             try:
-                self._store = ReplayBuffer(self._checkpoint or self.path, schema=self._schema, mode="r")
+                self._buffer = ReplayBuffer(self._checkpoint or self.path, schema=self._schema, mode="r")
             except StoreNotFoundError:
                 if self._checkpoint:
                     raise StoreNotFoundError(
-                        f"this replay buffer was saved as the checkpoint {self._checkpoint}, which is gone; a model "
-                        f"that is loaded without load_replay_buffer goes on with the store at {self.path} as it is"
+                        f"this replay buffer was saved as the checkpoint {self._checkpoint}, which is gone; to go on "
+                        f"with the store at {self.path} as it is, load the model without load_replay_buffer"
                     ) from None
-        return self._store
+        return self._buffer
 
-    def _live(self) -> range:
-        return range(0) if (store := self._open()) is None else store.ids
+    def _live_ids(self) -> range:
+        buffer = self._open()
+        return range(0) if buffer is None else buffer.ids
 
     def size(self) -> int:
-        """How many steps there are for each environment."""
-        return len(self._live()) // self.n_envs
+        """Count the live steps for each environment.
+
+        Returns
+        -------
+        int
+            The number of live steps divided by `n_envs`, rounded down. It is 0 if there is no store yet.
+        """
+        return len(self._live_ids()) // self.n_envs
 
     @property
     def full(self) -> bool:  # type: ignore[override]
+        """Whether `size()` has reached `buffer_size`. Unlike SB3's, it is read-only."""
         return self.size() >= self.buffer_size
 
     @property
     def pos(self) -> int:  # type: ignore[override]
-        """Where SB3's ring would write next."""
-        return self._live().stop // self.n_envs % self.buffer_size if self.full else self.size()
+        """The position at which SB3's ring would write next. Unlike SB3's, it is read-only."""
+        if not self.full:
+            return self.size()
+        return self._live_ids().stop // self.n_envs % self.buffer_size
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
-        """The batch that SB3's own buffer would draw from the same steps and the same state of `np.random`."""
+        """Draw the batch that SB3's own buffer would draw from the same steps and the same state of `np.random`.
+
+        Parameters
+        ----------
+        batch_size : int
+            The number of rows.
+        env : VecNormalize, optional
+            Normalizes the observations and the rewards.
+
+        Returns
+        -------
+        ReplayBufferSamples or DictReplayBufferSamples
+            Tensors on `device`. Their `discounts` are None unless `n_steps` is above 1.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If there are no live steps.
+        SchemaError
+            If an existing store has other spaces or other encodings.
+        """
         while True:
-            live = self._live()
-            if not (count := len(live)):
+            live = self._live_ids()
+            count = len(live)
+            if not count:
                 raise NotEnoughStepsError(f"cannot sample {batch_size} from {self.path}: it is empty")
-            if count % self.n_envs:  # after a kill between two environments, or a change in their number
+            if count % self.n_envs:  # after a kill in the middle of an `add`, or a change in `n_envs`
                 slots = np.random.randint(0, count, size=batch_size)
             else:
-                slots = self._slots(np.random.randint(0, count // self.n_envs, size=batch_size))
+                slots = self._draw_slots(np.random.randint(0, count // self.n_envs, size=batch_size))
             try:
                 return self._read(slots, live, env)
             except NotLiveError:
-                if self._live() == live:  # or else another process has expired a step since, so draw again
+                # If the live ids have moved, another process expired a step after the draw, so draw again.
+                if self._live_ids() == live:
                     raise
 
     def _get_samples(self, batch_inds: Array, env: VecNormalize | None = None) -> Any:
-        return self._read(self._slots(batch_inds), self._live(), env)
+        """SB3's hook for reading the batch at given positions of its ring."""
+        return self._read(self._draw_slots(batch_inds), self._live_ids(), env)
 
-    def _slots(self, positions: Array) -> Array:
-        if self.n_envs == 1:  # where SB3's draw of an environment takes nothing from the random stream
+    def _draw_slots(self, positions: Array) -> Array:
+        """Draw an environment for each position, as SB3 does, and return the slots.
+
+        A *slot* is a flat index into SB3's ring, whose shape is `(buffer_size, n_envs)`.
+        """
+        if self.n_envs == 1:  # SB3's draw among one environment leaves the state of `np.random` as it was
             return positions
         slots: Array = positions * self.n_envs + np.random.randint(0, self.n_envs, size=len(positions))
         return slots
 
     def _read(self, slots: Array, live: range, env: VecNormalize | None) -> Any:
-        """The batch at `slots`, which are places in SB3's ring of positions by environments."""
-        if self._store is None:
-            raise NotEnoughStepsError(f"cannot sample {len(slots)} from {self.path}: it is empty")
-        if live.start and len(live) >= self.buffer_size * self.n_envs:
-            slots = (slots - live.start) % len(live)
-        view = None if self.n_steps == 1 else _Ahead(self.n_steps)
-        batch, size = self._store.get(slots + live.start if live.start else slots, view=view), len(slots)
-        rewards, discounts = self._normalize_reward(batch["reward"].reshape(size, -1), env), None
-        if batch.valid is not None:
-            # `NStep` would sum before `VecNormalize` clips each reward. This is also SB3's rounding, in float32.
+        """Read the steps in `slots` as SB3's samples. It runs for every batch, so it skips arithmetic where it can."""
+        size = len(slots)
+        if self._buffer is None:
+            raise NotEnoughStepsError(f"cannot sample {size} from {self.path}: it is empty")
+        ids = slots
+        if live.start:
+            if len(live) >= self.buffer_size * self.n_envs:  # in a full ring, a step's slot is its id modulo the size
+                ids = (slots - live.start) % len(live)
+            ids = ids + live.start
+        batch = self._buffer.get(ids, view=None if self.n_steps == 1 else _Ahead(self.n_steps))
+        rewards = self._normalize_reward(batch["reward"].reshape(size, -1), env)
+        discounts = None
+        if batch.valid is not None:  # n-step returns, in float32 so that they round as SB3's do
             assert self.gamma is not None
             powers = self.gamma ** np.arange(self.n_steps, dtype=np.float32)
             rewards = (rewards * powers * batch.valid).sum(axis=1, keepdims=True)
-            discounts = self._tensor(self.gamma ** batch.valid.sum(axis=1, keepdims=True).astype(np.float32))
+            discounts = self._as_tensor(self.gamma ** batch.valid.sum(axis=1, keepdims=True).astype(np.float32))
         dones = batch["terminated"] if self.handle_timeout_termination else batch["terminated"] | batch["truncated"]
-        samples: Any = ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
-        return samples(
-            self._observations(batch["obs"], size, env),
-            self._tensor(batch["action"].reshape(size, -1)),
-            self._observations(batch["next_obs"], size, env),
-            self._tensor(dones.astype(np.float32).reshape(size, 1)),
-            self._tensor(rewards),
+        samples_type: Any = ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
+        return samples_type(
+            self._as_observations(batch["obs"], size, env),
+            self._as_tensor(batch["action"].reshape(size, -1)),
+            self._as_observations(batch["next_obs"], size, env),
+            self._as_tensor(dones.astype(np.float32).reshape(size, 1)),
+            self._as_tensor(rewards),
             discounts,
         )
 
-    def _observations(self, rows: Any, size: int, env: VecNormalize | None) -> Any:
+    def _as_observations(self, rows: Any, size: int, env: VecNormalize | None) -> Any:
+        """Give stored observations SB3's shapes, normalize them, and make them tensors."""
         shape: Any = self.obs_shape
         if self._keys is None:
             rows = rows.reshape(size, *shape)
-            return self._tensor(rows if env is None else env.normalize_obs(rows))
+            return self._as_tensor(rows if env is None else env.normalize_obs(rows))
         rows = self._normalize_obs({key: rows[key].reshape(size, *shape[key]) for key in self._keys}, env)
-        return {key: self._tensor(array) for key, array in rows.items()}
+        return {key: self._as_tensor(array) for key, array in rows.items()}
 
-    def _tensor(self, array: Any) -> torch.Tensor:
-        """A batch's arrays are the caller's, so unlike `to_torch` this need not copy them."""
+    def _as_tensor(self, array: Any) -> torch.Tensor:
+        """As SB3's `to_torch`, but without its copy: the arrays of a batch are new already."""
         tensor = torch.from_numpy(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
     # Checkpoints
 
-    def _new_folder(self, kind: str, store: ReplayBuffer | None) -> Path:
-        stop = 0 if store is None else store.stop
-        return Path(f"{self.path}.checkpoints", f"{kind}-{stop}-{secrets.token_hex(4)}")
+    def _new_snapshot_path(self, label: str, buffer: ReplayBuffer | None) -> Path:
+        stop = 0 if buffer is None else buffer.stop
+        return Path(f"{self.path}.checkpoints", f"{label}-{stop}-{secrets.token_hex(4)}")
 
     def __getstate__(self) -> dict[str, Any]:
-        store, checkpoint = self._open(), self._checkpoint
+        buffer = self._open()
+        checkpoint = self._checkpoint  # a loaded buffer that has not written yet is saved as the same checkpoint
         if checkpoint is None:
-            checkpoint = self._new_folder("saved", store)
-            if store is None:
+            checkpoint = self._new_snapshot_path("saved", buffer)
+            if buffer is None:
                 ReplayBuffer(checkpoint, self.buffer_size * self.n_envs, self._split, schema=self._schema).close()
             else:
-                store.snapshot(checkpoint)
-        state = {name: value for name, value in vars(self).items() if name not in ("_store", "_writers", "_expected")}
+                buffer.snapshot(checkpoint)
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
         return {**state, "_checkpoint": checkpoint}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._forget()
-        self._open()  # a checkpoint that is gone fails the load, and not the training
+        self._init_unsaved_state()
+        self._open()  # so that a missing checkpoint raises now, and not in the middle of training
 
-    def _go_back(self, checkpoint: Path) -> None:
-        """Make the store a copy of `checkpoint`, having set aside whatever else it holds."""
-        saved, aside = self._open(), None
+    def _restore_checkpoint(self, checkpoint: Path) -> None:
+        """Make the store a copy of `checkpoint`. If it holds other steps, they are saved in a snapshot first."""
+        saved = self._open()
         assert saved is not None
-        wanted = saved.ids, saved.attrs.get(_RUN)
+        saved_ids = saved.ids
+        saved_run = saved.attrs.get(_RUN_NOTE)
         self.close()
         self._close_others()
-        with ReplayBuffer(self.path) as store:
-            if (found := store.ids, store.attrs.get(_RUN)) != wanted or not found:
-                if found:
-                    store.snapshot(aside := self._new_folder("replaced", store), verify=False)
+        backup = None
+        with ReplayBuffer(self.path) as buffer:
+            ids = buffer.ids
+            run = buffer.attrs.get(_RUN_NOTE)
+            # All empty ranges are equal, so an empty store is restored in any case.
+            if not ids or ids != saved_ids or run != saved_run:
+                if ids:
+                    backup = self._new_snapshot_path("replaced", buffer)
+                    buffer.snapshot(backup, verify=False)
                 try:
-                    store.restore(checkpoint)
+                    buffer.restore(checkpoint)
                 except (BusyError, DamageError):
-                    if aside:  # the store is as it was
-                        shutil.rmtree(aside)
+                    if backup:  # the store is unchanged, so the backup is not needed
+                        shutil.rmtree(backup)
                     raise
         self._checkpoint = None
-        if aside:
+        if backup:
             warnings.warn(
-                f"the store at {self.path} had moved on to the ids {found}, and is now back at the loaded checkpoint, "
-                f"{wanted[0]}. What it held is kept at {aside}",
-                stacklevel=4,
+                f"the store at {self.path} had moved on to the ids {ids}, and is now back at the loaded checkpoint, "
+                f"{saved_ids}. The steps that it held are kept at {backup}",
+                stacklevel=4,  # the caller of `add` or `reset`
             )
 
 
 @dataclass(frozen=True)
 class _Ahead:
-    """A view of up to `n` steps: each one's reward, the first one's `obs` and `action`, and the rest from the last."""
+    """A view of up to `n` consecutive steps of an episode, for n-step returns.
+
+    It reads `obs` and `action` from the first step, `reward` from each, and the other fields from the last. `NStep`
+    would not do, because it sums the rewards before `VecNormalize` can clip each of them.
+    """
 
     n: int
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
         chains = steps.follow(ids, self.n)
-        valid, chains = chains >= 0, np.maximum.accumulate(chains, axis=1)
-        rows = steps.read(ids, ("obs", "action")) | steps.read(chains, ("reward",))
-        return rows | steps.read(chains[:, -1].copy(), ("next_obs", "terminated", "truncated")), {"valid": valid}
+        valid = chains >= 0
+        chains = np.maximum.accumulate(chains, axis=1)  # ids grow along a chain, so its last id replaces each -1
+        rows = steps.read(ids, ("obs", "action"))
+        rows |= steps.read(chains, ("reward",))
+        rows |= steps.read(chains[:, -1].copy(), ("next_obs", "terminated", "truncated"))
+        return rows, {"valid": valid}
 
 
-def _schema(observations: spaces.Space[Any], actions: spaces.Space[Any], given: dict[str, Field]) -> dict[str, Field]:
-    """The shapes and dtypes of the spaces, with the encodings that were `given`."""
-    parts = {"": observations}
-    if isinstance(observations, spaces.Dict):
-        parts = {f"/{key}": space for key, space in observations.spaces.items()}
-    fields = {name + key: Field(one.shape, one.dtype) for name in ("obs", "next_obs") for key, one in parts.items()}
-    fields["action"] = Field(actions.shape, np.float32 if actions.dtype == np.float64 else actions.dtype)
+def _schema_of_spaces(
+    observation_space: spaces.Space[Any], action_space: spaces.Space[Any], declared: dict[str, Field]
+) -> dict[str, Field]:
+    """Make a schema with the shapes and dtypes of the spaces, and the encodings of the `declared` fields."""
+    by_suffix = {"": observation_space}
+    if isinstance(observation_space, spaces.Dict):
+        by_suffix = {f"/{key}": space for key, space in observation_space.spaces.items()}
+    fields = {
+        name + suffix: Field(space.shape, space.dtype)
+        for name in ("obs", "next_obs")
+        for suffix, space in by_suffix.items()
+    }
+    action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype  # as SB3 stores actions
+    fields["action"] = Field(action_space.shape, action_dtype)
     fields.update(reward=Field((), np.float32), terminated=Field((), bool), truncated=Field((), bool))
-    for name, field in spread(given, fields).items():
-        if (plain := fields.get(name)) is None:
+    for name, field in spread(declared, fields).items():
+        if name not in fields:
             raise SchemaError(f"the schema has the field {name!r}, expected one of {list(fields)}")
-        if field.shape not in (None, plain.shape) or (field.dtype is not None and field.dtype != plain.dtype):
-            raise SchemaError(f"the schema has {field} for {name!r}, expected the shape and dtype of {plain}")
-        fields[name] = replace(field, shape=plain.shape, dtype=plain.dtype)
+        expected = fields[name]
+        # A declared field may leave its shape and dtype open, so it has no kind to ask yet.
+        if field.shape not in (None, expected.shape) or (field.dtype is not None and field.dtype != expected.dtype):
+            raise SchemaError(f"the schema has {field} for {name!r}, expected the shape and dtype of {expected}")
+        fields[name] = replace(field, shape=expected.shape, dtype=expected.dtype)
     return fields
