@@ -1,4 +1,4 @@
-"""Between TorchRL's keys and TensorDicts, and a store's names and arrays."""
+"""Conversions between TorchRL's keys and TensorDicts and a store's field names and arrays."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,10 @@ Key = str | tuple[str, ...]
 
 
 def is_key(item: object) -> bool:
-    return isinstance(item, str) or (isinstance(item, tuple) and bool(item) and all(map(is_key, item)))
+    """Whether `item` is a key of a TensorDict: a string, or a tuple of one or more keys."""
+    if isinstance(item, str):
+        return True
+    return isinstance(item, tuple) and bool(item) and all(map(is_key, item))
 
 
 def name_of(key: Any) -> str:
@@ -25,7 +28,7 @@ def name_of(key: Any) -> str:
 
 
 def as_steps(data: Any, axes: int) -> Any:
-    """`data` as a TensorDict with `axes` batch axes."""
+    """Return a TensorDict or a dict of tensors as a TensorDict. Raises unless it has `axes` batch axes."""
     if isinstance(data, dict):
         data = TensorDict(data)
         data.auto_batch_size_(axes)
@@ -41,7 +44,7 @@ def as_steps(data: Any, axes: int) -> Any:
 
 
 def as_tree(data: Any) -> dict[str, Any]:
-    """A TensorDict or dict as nested dicts of what a store takes, less the groups that are empty."""
+    """Turn a TensorDict or a dict into nested dicts of values that a store takes. Empty groups are left out."""
     if not isinstance(data, Mapping):
         raise TypeError(f"got a {type(data).__name__}, expected a TensorDict or a dict of tensors")
     tree: dict[str, Any] = {}
@@ -50,8 +53,10 @@ def as_tree(data: Any) -> dict[str, Any]:
             value = value.detach().cpu()
         elif is_non_tensor(value):
             value = np.array(value.tolist(), object)
-        elif isinstance(value, Mapping) and not (value := as_tree(value)):
-            continue
+        elif isinstance(value, Mapping):
+            value = as_tree(value)
+            if not value:
+                continue
         *groups, last = key if isinstance(key, tuple) else [key]
         node = tree
         for group in groups:
@@ -61,11 +66,14 @@ def as_tree(data: Any) -> dict[str, Any]:
 
 
 def as_tensor(rows: Any) -> Any:
+    """Turn an array into a value of a TensorDict: a tensor for numbers, and non-tensor data for text."""
     rows = np.asarray(rows)
     if rows.dtype.kind in "biufc":
         return torch.from_numpy(rows)
     return NonTensorStack.from_list(rows.tolist()) if rows.ndim else rows.item()
 
 
-def same(stored: Any, given: Any) -> bool:
-    return np.array_equal(stored, given, equal_nan=np.asarray(stored).dtype.kind in "fc")
+def same_values(stored: Any, given: Any) -> bool:
+    """Whether two arrays have the same shape and values. NaN counts as equal to NaN."""
+    can_have_nan = np.asarray(stored).dtype.kind in "fc"  # `equal_nan` raises on text
+    return np.array_equal(stored, given, equal_nan=can_have_nan)

@@ -14,7 +14,7 @@ from torchrl import data as rl  # type: ignore[import-untyped]
 
 from ...buffer import ReplayBuffer
 from ...schema.field import Array, flatten, nest
-from .convert import as_tensor, as_tree, name_of, same
+from .convert import as_tensor, as_tree, name_of, same_values
 
 _ENDS = ("next/done", "next/terminated", "next/truncated")
 _ORIGIN = "torchrl_origin"  # the note that has the id of the first step in slot 0
@@ -148,7 +148,9 @@ class Ring:
         schema = self.buffer.schema
         fixed = [name for name in leaves if name in schema and not schema[name].mutable]
         stored = flatten(self.buffer.get(ids, fields=fixed)) if fixed else {}
-        changed = {name: rows for name, rows in leaves.items() if name not in stored or not same(stored[name], rows)}
+        changed = {
+            name: rows for name, rows in leaves.items() if name not in stored or not same_values(stored[name], rows)
+        }
         if changed:
             self.buffer.update(ids, changed)  # it refuses a field that is not mutable, before it changes anything
         return bool(changed)

@@ -1,4 +1,7 @@
-"""The storage. Its underscored methods that nothing here calls are hooks for which TorchRL has no public name."""
+"""TorchRL's `Storage` interface, on a store.
+
+`_len_along_dim0`, `_last_cursor_index` and `_empty` are hooks that TorchRL calls, and has no public names for.
+"""
 
 import os
 from collections.abc import Mapping
@@ -15,11 +18,15 @@ from .convert import Key, name_of
 from .ring import Ring
 
 
-# TorchRL picks a default collate by `isinstance`. Of the classes whose batches it leaves alone, this assumes least.
+# TorchRL picks a default `collate_fn` by the class of the storage. Of the classes whose batches it leaves as they are,
+# `LazyStackStorage` assumes the least about how steps are kept.
 class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     """A TorchRL storage that keeps its steps in a store. Write to it with a `DiskWriter`.
 
     Reads return new TensorDicts on the CPU, except that `storage[:]` returns `Columns`.
+
+    `dumps`, `loads`, `state_dict` and `load_state_dict` raise `NotImplementedError`. To resume, open the store again;
+    for a checkpoint, use `storage.buffer.snapshot`. TorchRL's `update_if_present` is not supported either.
 
     Parameters
     ----------
@@ -41,12 +48,16 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     Attributes
     ----------
     buffer : ReplayBuffer
-        The store.
+        The open buffer on the store.
 
     Raises
     ------
     ValueError
         If neither the call nor the store gives a capacity.
+    NotImplementedError
+        If `ndim` is above 1.
+    ReplayError
+        If the store cannot be opened, for any of the reasons that `ReplayBuffer` lists.
     """
 
     supports_conditional_update = False
@@ -64,25 +75,33 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     ) -> None:
         if whole_number(ndim, "ndim") != 1:
             raise NotImplementedError(f"got ndim={ndim}, expected 1: a store has one axis, so extend with reshape(-1)")
-        unbounded = f"got no capacity, and {path} has none: expected one, since TorchRL's storages have a fixed size"
+        no_capacity = (
+            f"got no capacity, and {path} has none: pass capacity=, since TorchRL's storages have a fixed size"
+        )
         folder = os.path.expanduser(path)
         if capacity is None and mode in ("a", "x") and not (os.path.isdir(folder) and os.listdir(folder)):
-            raise ValueError(unbounded)
+            raise ValueError(no_capacity)  # before the next lines create a store that has none
         fields = {name_of(key): field for key, field in (schema or {}).items()}
-        flags = None if ends is None else [name_of(key) for key in (ends if isinstance(ends, list) else [ends])]
+        flags = None
+        if ends is not None:
+            end_keys = ends if isinstance(ends, list) else [ends]  # a tuple is one nested key
+            flags = [name_of(key) for key in end_keys]
         self.buffer = ReplayBuffer(path, capacity, split, schema=fields, ends=flags, mode=mode)
-        if (capacity := self.buffer.capacity) is None:
+        capacity = self.buffer.capacity
+        if capacity is None:
             self.buffer.close()
-            raise ValueError(unbounded)
+            raise ValueError(no_capacity)
         super().__init__(capacity, device="cpu")
         self._ring = Ring(self.buffer, capacity)
         self._shown: range | None = None  # the live ids when `storage[:]` was last read, if nothing was written since
 
     def __len__(self) -> int:
+        """The number of live steps."""
         return len(self.buffer)
 
     @property
     def shape(self) -> torch.Size:
+        """One axis, whose length is the number of live steps."""
         return torch.Size([len(self)])
 
     @property
@@ -95,7 +114,23 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         return self._ring.slots_of(live[-1]) if live else None
 
     def contains(self, item: Any) -> Any:
-        """Whether a slot, or each of a tensor of them, holds a step."""
+        """Find which slots hold a step.
+
+        Parameters
+        ----------
+        item : int, array or Tensor
+            A slot, or several.
+
+        Returns
+        -------
+        bool, array or Tensor
+            A bool for each slot. Negative slots hold none.
+
+        Raises
+        ------
+        TypeError
+            If `item` is of another type.
+        """
         if not isinstance(item, int | np.integer | np.ndarray | torch.Tensor):
             raise TypeError(f"got a {type(item).__name__}, expected a slot or a tensor of slots")
         slots: Any = item
@@ -104,28 +139,68 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     # Reading
 
     def get(self, index: Any) -> Any:
-        """The steps in the slots that `index` picks."""
+        """Read the steps in some slots.
+
+        Parameters
+        ----------
+        index : int, slice, or array or Tensor of int or bool
+            The slots. Negative ones count from the end.
+
+        Returns
+        -------
+        TensorDict or Columns
+            A new TensorDict on the CPU, or `Columns` for the index `[:]`.
+
+        Raises
+        ------
+        IndexError
+            If a slot holds no step, or the index is of another type or is a tuple for several axes.
+        NotLiveError
+            If another process has overwritten one of the slots meanwhile.
+        """
         if isinstance(index, slice) and index == slice(None):
             self._shown = self._ring.live_ids()
             return Columns(self._ring, self._update, self._shown)
         live = self._ring.live_ids()
-        # A slice sampler reads `storage[:]`, then asks for a tuple. If another process overwrites a slot in between,
-        # asking for the old id raises, where the new step would have gone into the slice unseen.
+        # A slice sampler picks its slices from `storage[:]`, and then reads them with a tuple as the index. Another
+        # process may overwrite a slot in between. Reading the ids that the sampler saw then raises, whereas reading the
+        # current ids would silently put an unrelated step into a slice.
         if isinstance(index, tuple) and self._ring.slice_samplers() and self._shown:
             live = self._shown
         return self._ring.read(self._ring.ids_at(index, live))
 
     def attach(self, buffer: Any) -> None:
+        """As `Storage.attach`, which each of TorchRL's replay buffers calls on its storage."""
         super().attach(buffer)
         self._ring.attach(buffer)
 
     # Writing
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
-        """Change steps in place, as `storage[cursor] = data`. A field that is not mutable must come as it is stored."""
+        """Change the mutable fields of stored steps, as `storage[cursor] = data` does.
+
+        Parameters
+        ----------
+        cursor : index
+            The slots, as for `get`.
+        data : TensorDict or dict
+            The new values. It may have fields that are not mutable, if their values equal the stored ones.
+        set_cursor : bool
+            It must be false. It is true when one of TorchRL's own writers adds steps, which only a `DiskWriter` can do.
+
+        Raises
+        ------
+        TypeError
+            If `set_cursor` is true, or `data` is of another type.
+        IndexError
+            If `cursor` is not valid.
+        SchemaError
+            If a field that is not mutable would change, or a value does not fit. Nothing is changed.
+        """
         if set_cursor:
             raise TypeError(
-                f"a writer chose a slot in {self.buffer.path}, where steps are only appended: pass writer=DiskWriter()"
+                f"a writer tried to put new steps into slots of {self.buffer.path}, but a store can only append: "
+                "pass writer=DiskWriter() to the replay buffer"
             )
         ring = self._ring
         self._update(ring.ids_at(cursor, ring.live_ids()), ring.leaves(data))
@@ -142,7 +217,7 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     # The store as a whole
 
     def close(self) -> None:
-        """Flush, and let go of the store."""
+        """Flush, and close the store's files, as the end of a `with` block does."""
         self.buffer.close()
 
     def __enter__(self) -> Self:
@@ -152,6 +227,7 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         self.close()
 
     def _no_checkpoint(self, *_: object, **__: object) -> NoReturn:
+        """Raise `NotImplementedError`, because the store is already the saved state."""
         raise NotImplementedError(
             f"a DiskStorage has no dumps, loads or state_dict: open {self.buffer.path} again to resume it, or copy it "
             "with storage.buffer.snapshot(path)"
@@ -160,13 +236,13 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     dumps = loads = state_dict = load_state_dict = _no_checkpoint
 
     def __getstate__(self) -> dict[str, Any]:
-        # The list storage refuses to be sent to another process; a store goes as its path.
+        # This skips `ListStorage.__getstate__`, which refuses to go to another process. A buffer pickles as its path.
         state = {**rl.Storage.__getstate__(self), **self._ring.state(), "_shown": None}
         del state["_ring"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {name: value for name, value in state.items() if name != "_cuts"}  # a cache, in release 0.1
+        state = {name: value for name, value in state.items() if name != "_cuts"}  # release 0.1 pickles this cache
         self._ring = Ring(state["buffer"], state["max_size"])
         self._ring.take_state(state)
         super().__setstate__(state)
@@ -176,11 +252,11 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
 
 
 def ring_of(storage: DiskStorage) -> Ring:
-    """For `DiskWriter`."""
+    """The internal side of a storage, for `DiskWriter`."""
     return storage._ring
 
 
-def announce(storage: DiskStorage, ids: range) -> torch.Tensor:
+def report_new_steps(storage: DiskStorage, ids: range) -> torch.Tensor:
     """Tell the storage and its samplers of new steps, and return their slots."""
     slots: torch.Tensor = storage._ring.slots_of(torch.arange(ids.start, ids.stop))
     storage._shown = None

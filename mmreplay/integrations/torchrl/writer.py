@@ -1,4 +1,7 @@
-"""The writer."""
+"""TorchRL's `Writer` interface, for a `DiskStorage`.
+
+`_write_count` and `_empty` are hooks that TorchRL calls, and has no public names for.
+"""
 
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -10,58 +13,115 @@ from torchrl import data as rl  # type: ignore[import-untyped]
 from ...schema.field import Array, nest
 from ...writer import Writer
 from .convert import as_steps
-from .storage import DiskStorage, announce, ring_of
+from .storage import DiskStorage, report_new_steps, ring_of
 
-_TRAJECTORY = "collector/traj_ids"
+_TRAJECTORY_IDS = "collector/traj_ids"
 
 
 class DiskWriter(rl.Writer):  # type: ignore[misc]
-    """Appends to a `DiskStorage`, after its newest step, as one stream of episodes.
+    """A TorchRL writer that appends to a `DiskStorage`, as one stream of episodes. It takes no arguments.
 
-    A change of ("collector", "traj_ids") ends an episode, as the storage's `ends` do.
+    An episode ends at one of the storage's `ends`, and wherever ("collector", "traj_ids") changes.
+
+    `dumps`, `loads`, `state_dict` and `load_state_dict` raise `NotImplementedError`. There is no cursor to save,
+    because the writer always goes on after the store's newest step.
     """
 
     _storage: DiskStorage
 
     def __init__(self) -> None:
         super().__init__()
+        # The names of these attributes are in saved pickles, and must stay as they are.
         self._stream: Writer | None = None
-        self._trajectory: Array | None = None
-        self._counted = 0
+        self._trajectory: Array | None = None  # the trajectory id of the step that was written last
+        self._counted = 0  # the part of the write count that was carried over when the storage was emptied
 
     def register_storage(self, storage: Any) -> None:
+        """As `Writer.register_storage`, which TorchRL's replay buffer calls.
+
+        Raises
+        ------
+        TypeError
+            If `storage` is not a `DiskStorage`.
+        NotImplementedError
+            If a replay buffer on that storage has a `SliceSampler` with `fragmented=True`.
+        """
         if not isinstance(storage, DiskStorage):
             raise TypeError(f"a DiskWriter got a {type(storage).__name__}, expected a DiskStorage")
-        ring_of(storage).slice_samplers()
+        ring_of(storage).slice_samplers()  # refuses a sampler that cannot work on a store
         super().register_storage(storage)
         self._stream = None
 
     def add(self, data: Any) -> int:
-        """Store one step, a TensorDict or a dict of tensors, and return its slot."""
+        """Store one step.
+
+        Parameters
+        ----------
+        data : TensorDict or dict of Tensor
+            The step, with no batch axis.
+
+        Returns
+        -------
+        int
+            Its slot.
+
+        Raises
+        ------
+        TypeError
+            If `data` is of another type.
+        SchemaError
+            If it has a batch axis, a field is missing or unknown, or a value does not fit.
+        """
         return int(self._append(as_steps(data, 0).unsqueeze(0)))
 
     def extend(self, data: Any) -> torch.Tensor:
-        """Store consecutive steps, stacked or in a list, and return their slots."""
-        if isinstance(data, list):
-            return self._append(torch.stack([as_steps(step, 0) for step in data])) if data else torch.arange(0)
-        return self._append(as_steps(data, 1))
+        """Store consecutive steps.
+
+        Parameters
+        ----------
+        data : TensorDict, dict of Tensor, or list
+            The steps, with one batch axis, or a list of single steps.
+
+        Returns
+        -------
+        Tensor
+            Their slots.
+
+        Raises
+        ------
+        TypeError
+            If `data` is of another type.
+        SchemaError
+            If it has other batch axes, a field is missing or unknown, or a value does not fit. Trajectories are
+            written one at a time, so those before the one at fault may be stored.
+        """
+        if not isinstance(data, list):
+            return self._append(as_steps(data, 1))
+        if not data:
+            return torch.arange(0)
+        return self._append(torch.stack([as_steps(step, 0) for step in data]))
 
     def _append(self, steps: Any) -> torch.Tensor:
+        """Write a TensorDict with one batch axis, a trajectory at a time, and return the slots."""
         storage = self._storage
-        if not (count := len(steps)):
+        count = len(steps)
+        if not count:
             return torch.arange(0)
-        stream = self._stream = self._stream or storage.buffer.writer()
-        leaves = ring_of(storage).leaves(steps)
-        ring_of(storage).prepare(steps, leaves)
-        numbers = np.asarray(leaves.get(_TRAJECTORY, np.zeros(count))).reshape(count, -1)
-        starts = np.flatnonzero((numbers[1:] != numbers[:-1]).any(1)) + 1
+        if self._stream is None:
+            self._stream = storage.buffer.writer()
+        stream = self._stream
+        ring = ring_of(storage)
+        leaves = ring.leaves(steps)
+        ring.prepare(steps, leaves)
+        trajectory_ids = np.asarray(leaves.get(_TRAJECTORY_IDS, np.zeros(count))).reshape(count, -1)
+        changes = np.flatnonzero((trajectory_ids[1:] != trajectory_ids[:-1]).any(axis=1)) + 1
         slots = []
-        for start, stop in pairwise([0, *starts.tolist(), count]):
-            if self._trajectory is not None and not np.array_equal(self._trajectory, numbers[start]):
+        for start, stop in pairwise([0, *changes.tolist(), count]):
+            if self._trajectory is not None and not np.array_equal(self._trajectory, trajectory_ids[start]):
                 stream.end_episode()
             ids = stream.extend(nest({name: rows[start:stop] for name, rows in leaves.items()}))
-            self._trajectory = numbers[start].copy()
-            slots.append(announce(storage, ids))
+            self._trajectory = trajectory_ids[start].copy()
+            slots.append(report_new_steps(storage, ids))
         return torch.cat(slots)
 
     @property
@@ -72,6 +132,7 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
         self._counted = 0 if empty_write_count else self._write_count
 
     def _no_checkpoint(self, *_: object, **__: object) -> NoReturn:
+        """Raise `NotImplementedError`, because the writer has no state to save."""
         raise NotImplementedError("a DiskWriter has no dumps, loads or state_dict: it resumes from its store")
 
     dumps = loads = state_dict = load_state_dict = _no_checkpoint
