@@ -1,4 +1,4 @@
-"""The handle."""
+"""The public handle of a sharded buffer."""
 
 import collections
 import contextlib
@@ -27,23 +27,74 @@ from ...writer import merged
 from .calls import Cluster, on_node, this_node
 from .disks import Family
 from .keeper import START_SECONDS, Keeper
-from .sampler import SHIFT, Sampler, assemble
+from .sampler import LOCAL_ID_BITS, Sampler, assemble
 from .shard import Query
 from .writer import ShardedVectorWriter, ShardedWriter
 
-_PROCESS = secrets.token_hex(8)
-_keepers: list[Any] = []  # those that this process made, once for each open handle: Ray ends one that is dropped
+_SHARD_LIMIT = 1 << (63 - LOCAL_ID_BITS)  # a shard's number must fit into the rest of a positive int64
+_TIMEOUT_LIMIT = 1e9  # in seconds; it rules out infinity
+_OPEN_SECONDS = 4 * START_SECONDS  # the keeper may search the nodes, create shards, search again, and start the shards
+_POLL_SECONDS = 0.05  # how often `wait` asks the shards
+
+_PROCESS_TOKEN = secrets.token_hex(8)  # a keeper remembers the token of the process that created it
+# The keepers that this process created, once for each handle that it constructed and has not closed. Ray would end a
+# keeper to which no reference is left.
+_owned_keepers: list[Any] = []
 
 
 class ShardedReplayBuffer:
-    """A replay buffer in `shards` ordinary stores, each in the folder `root` on a node of the Ray cluster.
+    """A replay buffer that is split into *shards*, each an ordinary store on one node of a Ray cluster.
 
-    It is created, or found again on the nodes' disks. `~` and `$NAME` in `root` are expanded on each node. New shards
-    go round the nodes that have `resource`, by default one on each. `capacity` is the total. `split`, `schema`, `ends`
-    and `mode` are those of `ReplayBuffer`. `timeout` is how many seconds a call waits for a shard.
+    The buffer is created, or found again on the nodes' disks. If it exists, an omitted `shards`, `capacity`, `split`,
+    `schema` or `ends` is taken from it.
 
-    Pass the handle to tasks and actors as you like. The shards belong to the first process that opens them. They are
-    served until it ends, or closes the handles that it constructed.
+    The handle can be passed to tasks and actors. The shards belong to the first process that opens them, and are served
+    until that process ends, or closes all the handles that it constructed.
+
+    A shard that does not answer is *away*. `sample`, `batches`, `len`, `wait`, `status` and updates of priorities go on
+    without it, and give a `ShardWarning`. A call that needs that shard, or finds every shard away, raises
+    `ShardUnavailableError` after `timeout` seconds. After `close`, calls that read or write raise `ClosedError`.
+
+    Parameters
+    ----------
+    root : str or path
+        The folder that holds the shards on each node. `~` and `$NAME` in it are expanded on that node.
+    shards : int, optional
+        The number of shards. By default, one for each node that has `resource`.
+    capacity : int, optional
+        How many steps to keep in all. Each shard keeps its newest steps, up to an equal part of this. By default, all
+        steps are kept.
+    split : int, optional
+        The number of steps in a chunk.
+    schema : dict, optional
+        A `Field` for some or all of the fields. The first step fixes whatever this leaves open, for all shards.
+    ends : str or iterable of str, optional
+        The flags that end an episode, as for `ReplayBuffer`.
+    mode : {"a", "x", "r+"}
+        "a" creates the buffer or resumes it, "x" only creates it, and "r+" only resumes it.
+    resource : str
+        New shards are placed in turn on the nodes that have this Ray resource. None of it is reserved.
+    timeout : float
+        How many seconds a call waits for a shard.
+    seed : int, optional
+        Seeds the draws of this handle, but not those of its copies.
+
+    Raises
+    ------
+    RuntimeError
+        If `ray.init` has not been called.
+    ValueError
+        If an argument is out of range, no node has `resource`, or a variable in `root` is not set on a shard's node.
+    StoreNotFoundError
+        If a shard is on no running node, or if there is no buffer and `mode` is "r+".
+    StoreExistsError
+        If there is a buffer, and `mode` is "x".
+    NotAStoreError
+        If `root` holds something else, or the nodes have different buffers or different copies of a shard there.
+    SchemaError
+        If `shards`, `capacity`, `split`, `schema` or `ends` differs from the buffer's.
+    ShardUnavailableError
+        If a node does not answer, or a shard does not start.
     """
 
     def __init__(
@@ -63,33 +114,42 @@ class ShardedReplayBuffer:
         root = local_text(root, "a folder on the nodes' disks")
         if mode not in ("a", "r+", "x"):
             raise ValueError(f"got mode={mode!r}, expected 'a', 'r+' or 'x'")
-        if shards is not None and (shards := whole_number(shards, "shards")) >= 1 << 63 - SHIFT:
-            raise ValueError(f"got shards={shards}, expected fewer than {1 << 63 - SHIFT}")
-        if not 0 < timeout < 1e9:
-            raise ValueError(f"got timeout={timeout}, expected a number of seconds above 0")
+        shards = None if shards is None else whole_number(shards, "shards")
+        if shards is not None and shards >= _SHARD_LIMIT:
+            raise ValueError(f"got shards={shards}, expected fewer than {_SHARD_LIMIT}")
+        if not 0 < timeout < _TIMEOUT_LIMIT:
+            raise ValueError(f"got timeout={timeout}, expected seconds above 0 and below {_TIMEOUT_LIMIT:g}")
         capacity = None if capacity is None else whole_number(capacity, "capacity")
-        entropy = None if seed is None else whole_number(seed, "seed", 0)
+        seed = None if seed is None else whole_number(seed, "seed", 0)
         options = {"split": split, "schema": declare(schema or {}), "ends": end_names(ends)}
         if not ray.is_initialized():
             raise RuntimeError("Ray is not running here: call ray.init() first, to say which cluster has the shards")
+        # A root that begins with `~` or a variable can be made absolute only on each node.
         root = os.path.normpath(root) if root[0] in "~$" else os.path.abspath(root)
-        named = {"name": root, "namespace": "mmreplay", "get_if_exists": True, "max_restarts": -1}
-        keeper = on_node(Keeper, this_node(), **named).remote(root, _PROCESS)
-        starting = Cluster(root, keeper, [], 4 * START_SECONDS)
-        if starting.ask_keeper("owner") == _PROCESS:
-            _keepers.append(keeper)
+
+        opening = _acquire_keeper(root)
         try:
-            family, actors, taken = starting.ask_keeper("open", shards, capacity, mode, resource, options)
+            family, actors, steps_so_far = opening.ask_keeper("open", shards, capacity, mode, resource, options)
         except BaseException:
-            _release(starting)
+            _release_keeper(opening)
             raise
-        self._attach(Cluster(root, keeper, actors, timeout), family)
-        self._rng, self._opened = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(taken,))), True
+        self._attach(Cluster(root, opening.keeper, actors, timeout), family)
+        # The seed is mixed with how far the buffer has come, so that a resumed run does not repeat its draws.
+        self._rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(steps_so_far,)))
+        self._is_copy = False
 
     def _attach(self, cluster: Cluster, family: Family) -> None:
-        self._handle, self._family, self._sampler = cluster, family, Sampler(cluster)
-        self._rng, self._opened, self._closed, self._largest = np.random.default_rng(), False, False, 1.0
-        self._local, self._writers = threading.local(), weakref.WeakSet[ShardedWriter | ShardedVectorWriter]()
+        """Set all attributes as an unpickled copy has them."""
+        self._unchecked_cluster = cluster
+        self._root = cluster.root
+        self._family = family
+        self._sampler = Sampler(cluster)
+        self._rng = np.random.default_rng()
+        self._is_copy = True
+        self._closed = False
+        self._largest_priority = 1.0  # of those set through this handle; new steps begin with 1
+        self._local = threading.local()
+        self._writers = weakref.WeakSet[ShardedWriter | ShardedVectorWriter]()
 
     def __getstate__(self) -> tuple[Cluster, Family]:
         return self._cluster, self._family
@@ -99,52 +159,96 @@ class ShardedReplayBuffer:
 
     @property
     def _cluster(self) -> Cluster:
+        """The connection to the actors. Raises `ClosedError` after `close`."""
         if self._closed:
-            raise ClosedError(f"the buffer at {self._handle.root} is closed")
-        return self._handle
+            raise ClosedError(f"the buffer at {self._root} is closed")
+        return self._unchecked_cluster
 
     # Writing
 
     def writer(self, *, batch_steps: int = 256, max_in_flight: int = 4) -> ShardedWriter:
-        """A new stream of episodes. It sends up to `batch_steps` at a time, and `max_in_flight` batches ahead."""
-        self._writers.add(writer := ShardedWriter(self._cluster, 1, batch_steps, max_in_flight))
+        """Start a new stream of episodes.
+
+        Parameters
+        ----------
+        batch_steps : int
+            The most steps to send to a shard in one batch. A batch is also limited to about 4 MB, and one that is not
+            full is sent within about a second.
+        max_in_flight : int
+            How many batches may be sent and not yet acknowledged. Beyond that, a write waits.
+
+        Returns
+        -------
+        ShardedWriter
+            It is flushed and closed along with this handle.
+        """
+        writer = ShardedWriter(self._cluster, 1, batch_steps, max_in_flight)
+        self._writers.add(writer)
         return writer
 
     def vector_writer(self, num_envs: int, *, batch_steps: int = 256, max_in_flight: int = 4) -> ShardedVectorWriter:
-        """A new stream of episodes for each of `num_envs` environments."""
+        """Start a new stream of episodes for each environment of a vector.
+
+        Parameters
+        ----------
+        num_envs : int
+            The number of environments.
+        batch_steps, max_in_flight : int
+            As for `writer`. They count the steps and batches of all environments together.
+
+        Returns
+        -------
+        ShardedVectorWriter
+            It is flushed and closed along with this handle.
+        """
         writer = ShardedVectorWriter(self._cluster, whole_number(num_envs, "num_envs"), batch_steps, max_in_flight)
         self._writers.add(writer)
         return writer
 
     def _own_writer(self) -> ShardedWriter:
+        """This thread's writer, which is made on first use."""
         writer: ShardedWriter = getattr(self._local, "writer", None) or self.writer()
         self._local.writer = writer
         return writer
 
-    def _catch_up(self) -> None:
-        """What this thread has added counts in what it reads next."""
+    def _flush_own_writer(self) -> None:
+        """Let this thread read its own writes."""
         if writer := getattr(self._local, "writer", None):
             writer.flush()
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """Through this thread's own writer, as are `extend` and `end_episode`."""
+        """As `ReplayBuffer.add`, but it returns no id, and the step is sent later.
+
+        Each thread has its own `ShardedWriter` for `add`, `extend` and `end_episode`. That thread's `sample`, `batches`
+        and `len` flush it first.
+        """
         self._own_writer().add(step, **fields)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
+        """As `ReplayBuffer.extend`, but it returns no ids, and the steps may be sent later. See `add`."""
         self._own_writer().extend(steps, **fields)
 
     def end_episode(self) -> None:
+        """As `ReplayBuffer.end_episode`: end the episode of this thread's stream."""
         self._own_writer().end_episode()
 
     def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """Change mutable fields."""
-        rows = conform_update(flatten(merged(values, fields), paths=True), self.schema, (where := as_ids(ids)).shape)
+        """As `ReplayBuffer.update`. It needs every shard that has one of the ids.
+
+        If it fails on one shard, the others may still have been changed.
+        """
+        leaves = flatten(merged(values, fields), paths=True)
+        schema = self.schema
+        where = as_ids(ids)
+        rows = conform_update(leaves, schema, where.shape)
         where, rows = without_padding(where.ravel(), rows)
-        local, places = self._route(where)
-        self._cluster.ask_each(
-            list(places),
-            lambda k, actor: actor.update.remote(local[places[k]], {name: v[places[k]] for name, v in rows.items()}),
-        )
+        local_ids, positions = self._group_by_shard(where)
+
+        def call(shard: int, actor: Any) -> Any:
+            own = positions[shard]
+            return actor.update.remote(local_ids[own], {name: column[own] for name, column in rows.items()})
+
+        self._cluster.ask_each(list(positions), call)
 
     # Reading
 
@@ -159,11 +263,44 @@ class ShardedReplayBuffer:
         rng: np.random.Generator | None = None,
         copy: bool = True,
     ) -> Batch:
-        """As `ReplayBuffer.sample`, from the shards that answer. With `copy=False` the arrays may be read-only."""
-        self._catch_up()
-        return self._request(batch_size, replace, fields, selector, view, rng, copy)()
+        """Draw a batch of live steps from the shards that are not away.
 
-    def _request(
+        Parameters
+        ----------
+        batch_size : int
+            The number of rows.
+        replace : bool
+            Whether an id may be repeated within the batch.
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+        selector : Prioritized, optional
+            One that was made for this buffer. By default every step has the same chance.
+        view : View, optional
+            Says what to read around each id, as `Window` and `NStep` do. It is pickled, and runs on the shards.
+        rng : numpy.random.Generator, optional
+            Is used instead of the handle's own generator.
+        copy : bool
+            If false, a batch that comes from a single shard is not copied, and its arrays may be read-only.
+
+        Returns
+        -------
+        Batch
+            The rows of all shards, shuffled together.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If the live steps cannot fill the request.
+        SchemaError
+            If a field is unknown.
+        TypeError
+            If `selector` is of another kind, or belongs to another buffer.
+        """
+        self._flush_own_writer()
+        await_batch = self._request_batch(batch_size, replace, fields, selector, view, rng, copy)
+        return await_batch()
+
+    def _request_batch(
         self,
         batch_size: int,
         replace: bool = True,
@@ -173,114 +310,177 @@ class ShardedReplayBuffer:
         rng: np.random.Generator | None = None,
         copy: bool = True,
     ) -> Callable[[], Batch]:
-        """Ask for a batch. Returns a function that waits for it."""
-        root, size, stream = self._cluster.root, whole_number(batch_size, "batch_size"), rng or self._rng
+        """Ask the shards for a batch, and return a function that waits for it."""
+        root = self._cluster.root  # raises if the handle is closed
+        size = whole_number(batch_size, "batch_size")
+        generator = rng or self._rng
         require_protocols(None, view)
+        priority = None
         if selector is not None:
             owner = selector.buffer if isinstance(selector, Prioritized) else None
             if not isinstance(owner, ShardedReplayBuffer) or owner._family != self._family:
                 raise TypeError(f"got selector={selector!r}, expected None or a Prioritized of the buffer at {root}")
-        query = Query(replace, as_names(fields), view, (selector.alpha, selector.eps) if selector else None)
-        request = self._sampler.ask(query, size, stream)
-        return lambda: self._sampler.finish(request, query, size, stream, selector.beta if selector else 0, copy)
+            priority = selector.alpha, selector.eps
+        query = Query(replace, as_names(fields), view, priority)
+        request = self._sampler.request(query, size, generator)
+
+        def await_batch() -> Batch:
+            beta = selector.beta if selector else 0  # it may have been set since the request
+            return self._sampler.finish(request, query, size, generator, beta, copy)
+
+        return await_batch
 
     def batches(
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
     ) -> Prefetcher[Batch]:
-        """As `ReplayBuffer.batches`. Another `prefetch` batches are under way at the shards."""
+        """As `ReplayBuffer.batches`, with the options of this class's `sample`. Other options raise `TypeError`.
+
+        Besides the `prefetch` batches that are kept ready, the shards are asked for as many again ahead of time.
+        """
         if unknown := options.keys() - {"replace", "fields", "selector", "view", "rng", "copy"}:
-            raise TypeError(f"got {sorted(unknown)}, expected options of sample()")
-        self._catch_up()
-        requests: collections.deque[Callable[[], Batch]] = collections.deque()
+            raise TypeError(f"got the options {sorted(unknown)}, expected only those of sample()")
+        self._flush_own_writer()
+        requested: collections.deque[Callable[[], Batch]] = collections.deque()
 
-        def make() -> Batch:
-            while len(requests) <= prefetch:
-                requests.append(self._request(batch_size, **options))
-            return requests.popleft()()
+        def next_batch() -> Batch:
+            while len(requested) <= prefetch:
+                requested.append(self._request_batch(batch_size, **options))
+            await_batch = requested.popleft()
+            return await_batch()
 
-        return Prefetcher(make, count=count, prefetch=prefetch)
+        return Prefetcher(next_batch, count=count, prefetch=prefetch)
 
     def get(self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None) -> Batch:
-        """As `ReplayBuffer.get`."""
-        where, names = as_ids(ids), as_names(fields)
-        local, places = self._route(where)
-        places = places or {0: local}
-        parts = self._cluster.ask_each(list(places), lambda k, actor: actor.get.remote(local[places[k]], names, view))
-        batch = assemble(parts, places)
-        fields_, extras = (
-            {name: rows.reshape(where.shape + rows.shape[1:]) for name, rows in arrays.items()}
-            for arrays in (flatten(batch), batch.extras())
+        """As `ReplayBuffer.get`, but without `out`. It needs every shard that has one of the ids."""
+        where = as_ids(ids)
+        names = as_names(fields)
+        local_ids, positions = self._group_by_shard(where)
+        if not positions:  # even with no ids, a shard has to supply the shapes and dtypes
+            positions = {0: local_ids}
+        parts = self._cluster.ask_each(
+            list(positions), lambda shard, actor: actor.get.remote(local_ids[positions[shard]], names, view)
         )
-        batch.update(nest(fields_))
-        vars(batch).update(extras)
+        batch = assemble(parts, positions)
+        batch.update(nest(_with_leading_axes(flatten(batch), where.shape)))
+        vars(batch).update(_with_leading_axes(batch.extras(), where.shape))
         return batch
 
     def locate(self, ids: npt.ArrayLike | range) -> tuple[Array, Array]:
-        """For each id its shard, and its id in that shard's store."""
-        where = as_ids(ids)
-        return where >> SHIFT, where & (1 << SHIFT) - 1
+        """Find where steps are stored. This is only arithmetic, and does not check that the ids are live.
 
-    def _route(self, ids: Array) -> tuple[Array, dict[int, Array]]:
-        """The ids within their shards, flat, and which of them each shard has."""
-        shards, local = self.locate(flat := ids.ravel())
-        if (astray := flat[(shards < 0) | (shards >= self.shards)]).size:
-            raise NotLiveError(f"id {astray[0]} belongs to none of the {self.shards} shards of {self._handle.root}")
-        return local, {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
+        Parameters
+        ----------
+        ids : int, range or array of int
+            Ids of this buffer, in any shape.
+
+        Returns
+        -------
+        shards : ndarray
+            The number of each step's shard.
+        local_ids : ndarray
+            The id that each step has in its shard's store.
+        """
+        where = as_ids(ids)
+        return where >> LOCAL_ID_BITS, where & ((1 << LOCAL_ID_BITS) - 1)
+
+    def _group_by_shard(self, ids: Array) -> tuple[Array, dict[int, Array]]:
+        """Return the local ids, flattened, and for each shard that has any, their positions in that array."""
+        flat = ids.ravel()
+        shards, local_ids = self.locate(flat)
+        invalid = flat[(shards < 0) | (shards >= self.shards)]
+        if invalid.size:
+            raise NotLiveError(f"id {invalid[0]} belongs to none of the {self.shards} shards of {self._root}")
+        return local_ids, {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
 
     def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
-        """As `ReplayBuffer.wait`."""
-        return wait_for(self, self._handle.root, min_steps, timeout, 0.05)
+        """As `ReplayBuffer.wait`. It counts the live steps of the shards that are not away."""
+        return wait_for(self, self._root, min_steps, timeout, _POLL_SECONDS)
 
     # What is there
 
     def __len__(self) -> int:
-        self._catch_up()
-        return sum(map(len, self._cluster.ask_present(lambda _, actor: actor.ids.remote()).values()))
+        """The number of live steps on the shards that are not away."""
+        self._flush_own_writer()
+        live_ids = self._cluster.ask_present(lambda _, actor: actor.ids.remote())
+        return sum(map(len, live_ids.values()))
 
     @property
     def shards(self) -> int:
+        """The number of shards."""
         return self._family.shards
 
     @property
     def capacity(self) -> int | None:
+        """The most steps that can be live on all shards together, or None if all are kept."""
         return self._family.capacity
 
     @property
     def schema(self) -> dict[str, Field]:
+        """The fields, by names such as "obs/image". Before the first step, only those declared."""
         return dict(self._cluster.ask_keeper("layout", None).fields)
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called on this handle."""
         return self._closed
 
     def status(self) -> list[dict[str, Any]]:
-        """For each shard its Ray "node", and unless it is away its "path", "pid" and live "ids"."""
-        found = self._cluster.ask_present(lambda _, actor: actor.status.remote())
-        homes = self._cluster.ask_keeper("homes")
-        return [{"shard": k, "node": node, "away": k not in found, **found.get(k, {})} for k, node in enumerate(homes)]
+        """Report where each shard is, and whether it answers.
+
+        Returns
+        -------
+        list of dict
+            A dict for each shard. "shard" is its number, "node" is Ray's id for its node, and "away" is a bool. Unless
+            it is away, "path" is its store's folder, "pid" is its actor's process, and "ids" is the range of live ids
+            in that store.
+        """
+        answers = self._cluster.ask_present(lambda _, actor: actor.status.remote())
+        nodes = self._cluster.ask_keeper("homes")
+        return [
+            {"shard": shard, "node": node, "away": shard not in answers, **answers.get(shard, {})}
+            for shard, node in enumerate(nodes)
+        ]
 
     def __repr__(self) -> str:
-        return f"<ShardedReplayBuffer {self._handle.root!r}: {self.shards} shards, capacity {self.capacity}>"
+        return f"<ShardedReplayBuffer {self._root!r}: {self.shards} shards, capacity {self.capacity}>"
 
     # The buffer as a whole
 
     def flush(self) -> None:
-        """Flush this handle's writers, and make all acknowledged steps survive a power cut. It needs every shard."""
+        """Flush this handle's writers, and make all acknowledged steps survive a power cut.
+
+        Raises
+        ------
+        ShardUnavailableError
+            If any shard does not answer in time.
+        SyncError
+            If a shard's disk fails to sync.
+        """
         for writer in list(self._writers):
             writer.flush()
         self._cluster.ask_each(list(range(self.shards)), lambda _, actor: actor.flush.remote())
 
     def close(self) -> None:
-        """Close this handle's writers, and flush the shards that answer. A copy of a handle stops nothing else."""
+        """Close this handle and its writers, as the end of a `with` block does.
+
+        A copy of a handle does no more than that. A handle that was constructed also flushes the shards that are not
+        away. If it is the last such handle in the process that the shards belong to, it stops them.
+
+        Raises
+        ------
+        ShardUnavailableError
+            If a writer cannot deliver its steps, or no shard answers. The handle is closed all the same.
+        """
         if self._closed:
             return
+        # The stack runs its callbacks from last to first, and runs all of them even if one raises.
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self, "_closed", True)
             if not ray.is_initialized():
                 return
-            if self._opened:
-                stack.callback(_release, self._handle)
-                stack.callback(self._handle.ask_present, lambda _, actor: actor.flush.remote())
+            if not self._is_copy:
+                stack.callback(_release_keeper, self._unchecked_cluster)
+                stack.callback(self._unchecked_cluster.ask_present, lambda _, actor: actor.flush.remote())
             for writer in list(self._writers):
                 stack.callback(writer.close)
 
@@ -292,35 +492,45 @@ class ShardedReplayBuffer:
 
 
 class _ShardedPriorities:
+    """The protocol `Priorities`, through which a `Prioritized` reads and sets the priorities of a sharded buffer."""
+
     path: str | None = None
 
     def __init__(self, buffer: ShardedReplayBuffer) -> None:
         self._buffer = buffer
 
     def get(self, ids: Array) -> Array:
-        local, places = self._buffer._route(ids)
-        parts = self._buffer._cluster.ask_each(list(places), lambda k, actor: actor.priorities.remote(local[places[k]]))
-        found = np.empty(ids.size, np.float32)
-        for shard, some in parts.items():
-            found[places[shard]] = some
-        return found.reshape(ids.shape)
+        local_ids, positions = self._buffer._group_by_shard(ids)
+        parts = self._buffer._cluster.ask_each(
+            list(positions), lambda shard, actor: actor.priorities.remote(local_ids[positions[shard]])
+        )
+        priorities = np.empty(ids.size, np.float32)
+        for shard, part in parts.items():
+            priorities[positions[shard]] = part
+        return priorities.reshape(ids.shape)
 
     def set(self, ids: Array, priorities: Array) -> None:
-        """Those for a shard that is away are dropped. Every shard is told of a new largest one, for its new steps."""
-        buffer, cluster = self._buffer, self._buffer._cluster
-        local, places = buffer._route(ids)
-        largest = max(buffer._largest, float(priorities.max(initial=0)))
+        """Set priorities. Those for a shard that is away are dropped.
+
+        New steps get the largest priority so far, so a new largest one is also sent to the shards that have no id here.
+        """
+        buffer = self._buffer
+        cluster = buffer._cluster
+        local_ids, positions = buffer._group_by_shard(ids)
+        largest = max(buffer._largest_priority, float(priorities.max(initial=0)))
+        no_positions = np.empty(0, np.int64)
         calls = {}
         for shard in cluster.present():
-            at = places.get(shard, local[:0])
-            if len(at) or largest > buffer._largest:
-                calls[shard] = cluster.actors[shard].set_priorities.remote(local[at], priorities[at], largest)
+            own = positions.get(shard, no_positions)
+            if len(own) or largest > buffer._largest_priority:
+                calls[shard] = cluster.actors[shard].set_priorities.remote(local_ids[own], priorities[own], largest)
         cluster.collect(calls, cluster.deadline())
-        buffer._largest = largest
-        cluster.warn()
+        buffer._largest_priority = largest
+        cluster.warn_if_away()
 
     def total_mass(self, selector: Prioritized, view: View | None) -> float:
-        query = Query(True, None, view, (selector.alpha, selector.eps))
+        query = Query(replace=True, fields=None, view=view, priority=(selector.alpha, selector.eps))
+        # A shard that is asked for 0 rows only reports its mass, so the seed does not matter.
         answers = self._buffer._cluster.ask_present(lambda _, actor: actor.sample.remote(tuple(query), 0, 0))
         return float(sum(answer.mass for answer in answers.values()))
 
@@ -328,10 +538,27 @@ class _ShardedPriorities:
 priorities_of.register(ShardedReplayBuffer, _ShardedPriorities)
 
 
-def _release(cluster: Cluster) -> None:
-    if cluster.keeper in _keepers:
-        _keepers.remove(cluster.keeper)
-        if cluster.keeper not in _keepers:
-            with contextlib.suppress(ReplayError):
-                cluster.ask_keeper("close")
-            ray.kill(cluster.keeper)
+def _with_leading_axes(arrays: dict[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:
+    """Reshape the first axis of each array to `shape`."""
+    return {name: rows.reshape(shape + rows.shape[1:]) for name, rows in arrays.items()}
+
+
+def _acquire_keeper(root: str) -> Cluster:
+    """Find the keeper of `root`, or start one on this node. Returns a connection to it that has no shards yet."""
+    keeper_class = on_node(Keeper, this_node(), name=root, namespace="mmreplay", get_if_exists=True, max_restarts=-1)
+    keeper = keeper_class.remote(root, _PROCESS_TOKEN)
+    cluster = Cluster(root, keeper, [], _OPEN_SECONDS)
+    if cluster.ask_keeper("owner") == _PROCESS_TOKEN:
+        _owned_keepers.append(keeper)
+    return cluster
+
+
+def _release_keeper(cluster: Cluster) -> None:
+    """Undo one `_acquire_keeper`. The last release in the process that created the keeper stops it and its shards."""
+    if cluster.keeper not in _owned_keepers:
+        return
+    _owned_keepers.remove(cluster.keeper)
+    if cluster.keeper not in _owned_keepers:
+        with contextlib.suppress(ReplayError):
+            cluster.ask_keeper("close")
+        ray.kill(cluster.keeper)

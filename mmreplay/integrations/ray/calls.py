@@ -1,4 +1,4 @@
-"""Calls to actors that may be away, and one handle's knowledge of which are."""
+"""Calls to actors that may not answer, and one handle's record of which shards are away."""
 
 import time
 import warnings
@@ -11,106 +11,133 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...errors import ClosedError, ReplayError
 
-_RETRY_SECONDS = 0.1
-_RECHECK_SECONDS = 0.5
+_RETRY_SECONDS = 0.1  # the pause before a failed call is made again
+_RECHECK_SECONDS = 0.5  # the pause between asking the keeper whether shards are back
+_MIN_WAIT_SECONDS = 0.05  # lets a result that is ready be fetched even after the deadline
 
 
 class ShardUnavailableError(ReplayError, TimeoutError):
-    """A shard did not answer in time."""
+    """A shard or the keeper did not answer in time, or a shard's host has rebooted since the writer began to use it."""
 
 
 class ShardWarning(UserWarning):
-    """A result leaves out a shard that is away."""
+    """A call went on without a shard that is away, or a writer that was never closed may have lost steps."""
 
 
 class Away(NamedTuple):
-    """In place of an answer."""
+    """Stands in for the result of a call that got no answer."""
 
     reason: str
-    for_good: bool = False
+    is_permanent: bool = False
+    """Whether the actor is dead, and Ray will not restart it."""
 
 
 def on_node(code: Any, node: str, **options: Any) -> Any:
-    """A function or class to run there and nowhere else. It reserves no CPU, so a full cluster cannot keep it out."""
+    """Make a function or a class remote, to run only on `node`. It reserves no CPU, so it runs on a full cluster."""
     strategy = NodeAffinitySchedulingStrategy(node, soft=False)
     return ray.remote(code).options(num_cpus=0, scheduling_strategy=strategy, **options)
 
 
 def this_node() -> str:
+    """Ray's id for the node that this process runs on."""
     node: str = ray.get_runtime_context().get_node_id()
     return node
 
 
-def answer(call: Any, deadline: float) -> Any:
-    """The result of a call, or `Away`. What the callee raised is raised as it was."""
+def result_of(call: Any, deadline: float) -> Any:
+    """Wait for the result of a remote call. It is `Away` if the actor fails, or has not answered by the deadline.
+
+    An error that the remote code raised is raised here, without Ray's wrapper. All deadlines are in `time.monotonic`.
+    """
     try:
-        return ray.get(call, timeout=max(deadline - time.monotonic(), 0.05))
+        return ray.get(call, timeout=max(deadline - time.monotonic(), _MIN_WAIT_SECONDS))
     except RayTaskError as error:
         raise error.cause from None
     except RayError as error:
-        reason = str(error).strip().splitlines() or [""]
-        for_good = isinstance(error, ActorDiedError | ActorUnschedulableError)
-        return Away(f"{type(error).__name__}: {reason[-1].strip():.300}", for_good)
+        lines = str(error).strip().splitlines() or [""]
+        is_permanent = isinstance(error, ActorDiedError | ActorUnschedulableError)
+        return Away(f"{type(error).__name__}: {lines[-1].strip():.300}", is_permanent)
 
 
-def is_ready(call: Any) -> bool:
-    return bool(ray.wait([call], timeout=0)[0])
+def _is_ready(call: Any) -> bool:
+    ready, _ = ray.wait([call], timeout=0)
+    return bool(ready)
 
 
 class Cluster:
-    """The keeper, and the actor of each shard. One that fails to answer is left alone until the keeper has seen it."""
+    """One handle's connection to the keeper and to the actor of each shard.
+
+    A shard that fails to answer is marked as away. Calls that can do without it then skip it, until the keeper reports
+    that it is back, so that they do not each wait for the whole timeout.
+    """
 
     def __init__(self, root: str, keeper: Any, actors: list[Any], timeout: float) -> None:
-        self.root, self.keeper, self.actors, self.timeout = root, keeper, actors, timeout
+        self.root = root
+        self.keeper = keeper
+        self.actors = actors
+        self.timeout = timeout
         self.away: dict[int, Away] = {}
-        self._news: Any = None
+        self._states_call: Any = None  # a call of the keeper's `states` whose result has not been read yet
         self._recheck_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.root, self.keeper, self.actors, self.timeout)
 
     def deadline(self) -> float:
+        """The deadline of a call that starts now."""
         return time.monotonic() + self.timeout
 
     def ask_keeper(self, method: str, *args: Any, deadline: float | None = None) -> Any:
+        """Call a method of `Keeper`, and try again while the keeper is restarting."""
         deadline = deadline or self.deadline()
-        while isinstance(result := answer(getattr(self.keeper, method).remote(*args), deadline), Away):
-            if result.for_good:
+        while True:
+            result = result_of(getattr(self.keeper, method).remote(*args), deadline)
+            if not isinstance(result, Away):
+                return result
+            if result.is_permanent:
                 raise ClosedError(f"the buffer at {self.root} was closed, or the process that opened it has ended")
             if time.monotonic() > deadline:
                 raise ShardUnavailableError(f"the keeper of {self.root} did not answer in time ({result.reason})")
             time.sleep(_RETRY_SECONDS)
-        return result
 
-    def _take_news(self, states: list[Any]) -> None:
+    def _apply_states(self, states: list[Any]) -> None:
+        """Take over the actors that `Keeper.states` reports as running. A shard that has moved has a new one."""
         for shard, state in enumerate(states):
             if not isinstance(state, Away):
                 self.actors[shard] = state
                 self.away.pop(shard, None)
 
-    def pause(self, shards: Mapping[int, Away], deadline: float) -> None:
-        """Before another try at shards that are needed. Raises once the time is up."""
-        if time.monotonic() + 2 * _RETRY_SECONDS > deadline:
-            raise ShardUnavailableError(f"no answer within {self.timeout:g} s: {self._describe(shards)}")
+    def wait_to_retry(self, shards: Mapping[int, Away], deadline: float) -> None:
+        """Pause, and get the current actors from the keeper. If the time is up, raise an error that names `shards`."""
+        if time.monotonic() + 2 * _RETRY_SECONDS > deadline:  # it takes time both to pause and to try again
+            raise ShardUnavailableError(f"got no answer within {self.timeout:g} s from {self._describe(shards)}")
         time.sleep(_RETRY_SECONDS)
-        self._take_news(self.ask_keeper("states", deadline=deadline))
+        self._apply_states(self.ask_keeper("states", deadline=deadline))
 
     def present(self) -> list[int]:
-        """The shards that are worth asking. It never waits."""
+        """The shards that are not known to be away. It does not block."""
         if self.away and time.monotonic() > self._recheck_at:
-            if (news := self._news) is None:
-                self._news = self.keeper.states.remote()
-            elif is_ready(news):
-                self._news, self._recheck_at = None, time.monotonic() + _RECHECK_SECONDS
-                if not isinstance(states := answer(news, 0), Away):
-                    self._take_news(states)
+            self._poll_keeper()
         return [shard for shard in range(len(self.actors)) if shard not in self.away]
 
+    def _poll_keeper(self) -> None:
+        """Ask the keeper which shards are back, or read its answer to an earlier question if that has come."""
+        call = self._states_call
+        if call is None:
+            self._states_call = self.keeper.states.remote()
+        elif _is_ready(call):
+            self._states_call = None
+            self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+            states = result_of(call, deadline=0)
+            if not isinstance(states, Away):
+                self._apply_states(states)
+
     def collect(self, calls: Mapping[int, Any], deadline: float) -> dict[int, Any]:
-        """The results of those that answer."""
+        """Wait for a call to each of some shards. Return the results that come, and mark the other shards as away."""
         results = {}
         for shard, call in calls.items():
-            if isinstance(result := answer(call, deadline), Away):
+            result = result_of(call, deadline)
+            if isinstance(result, Away):
                 self.away[shard] = result
             else:
                 results[shard] = result
@@ -118,26 +145,39 @@ class Cluster:
         return results
 
     def ask_present(self, call: Callable[[int, Any], Any]) -> dict[int, Any]:
-        """`call(shard, actor)` for each shard that is there, with a warning if some are not. Raises if none is."""
+        """Make the remote call `call(shard, actor)` on each shard that is present, and return the results by shard.
+
+        It warns if some shards are away, and raises `ShardUnavailableError` if none answers in time.
+        """
         deadline = self.deadline()
-        while not (results := self.collect({k: call(k, self.actors[k]) for k in self.present()}, deadline)):
-            self.pause(self.away, deadline)
-        self.warn()
-        return results
+        while True:
+            calls = {shard: call(shard, self.actors[shard]) for shard in self.present()}
+            results = self.collect(calls, deadline)
+            if results:
+                self.warn_if_away()
+                return results
+            self.wait_to_retry(self.away, deadline)
 
     def ask_each(self, shards: list[int], call: Callable[[int, Any], Any]) -> dict[int, Any]:
-        """The same for shards that must all answer."""
+        """Make the remote call `call(shard, actor)` on each of `shards`, and return the results by shard.
+
+        It repeats the calls that get no answer, and raises `ShardUnavailableError` unless all are answered in time.
+        """
         results: dict[int, Any] = {}
         deadline = self.deadline()
         while True:
-            results |= self.collect({k: call(k, self.actors[k]) for k in shards if k not in results}, deadline)
-            if not (lacking := {k: self.away.get(k, Away("")) for k in shards if k not in results}):
+            calls = {shard: call(shard, self.actors[shard]) for shard in shards if shard not in results}
+            results |= self.collect(calls, deadline)
+            missing = {shard: self.away.get(shard, Away("")) for shard in shards if shard not in results}
+            if not missing:
                 return results
-            self.pause(lacking, deadline)
+            self.wait_to_retry(missing, deadline)
 
-    def warn(self) -> None:
-        if away := dict(self.away):
+    def warn_if_away(self) -> None:
+        away = dict(self.away)  # a copy, since another thread may change it
+        if away:
             warnings.warn(f"going on without {self._describe(away)}", ShardWarning, stacklevel=2)
 
     def _describe(self, shards: Mapping[int, Away]) -> str:
-        return "; ".join(f"shard {k} of {self.root} ({why.reason})" for k, why in sorted(dict(shards).items()))
+        in_order = sorted(dict(shards).items())
+        return "; ".join(f"shard {shard} of {self.root} ({away.reason})" for shard, away in in_order)

@@ -11,91 +11,135 @@ from ...schema.field import Array
 from ...schema.kinds import kind_of, step_bytes
 from ...store.meta import Meta
 from ...store.page import random_word
-from .calls import Away, Cluster, answer
+from .calls import Away, Cluster, result_of
 from .shard import Parcel
 
-_PARCEL_BYTES = 4 << 20
+_MAX_PARCEL_BYTES = 4 << 20
 
 
 class Channel:
-    """Gathers steps into parcels, and keeps each until the shard has acknowledged it."""
+    """Gathers steps into parcels, sends them to a shard, and keeps each parcel until the shard has acknowledged it.
 
-    def __init__(self, cluster: Cluster, shard: int, layout: Meta, streams: int, size: int) -> None:
-        self._cluster, self._shard, self._schema, self._streams = cluster, shard, layout.fields, streams
-        self._size = max(1, min(size, _PARCEL_BYTES // step_bytes(self._schema)))
-        self._name = random_word()
-        self.taken = self.stored = 0
+    The *open parcel* is the one that is being filled. The writer's mutex guards every call.
+
+    Attributes
+    ----------
+    accepted : int
+        How many steps have been put into the channel.
+    stored : int
+        How many of them the shard has acknowledged.
+    in_flight : deque
+        The parcels that were sent and are not yet acknowledged, oldest first, each with its remote call.
+    """
+
+    def __init__(self, cluster: Cluster, shard: int, layout: Meta, num_envs: int, max_steps: int) -> None:
+        self._cluster = cluster
+        self._shard = shard
+        self._schema = layout.fields
+        self._num_envs = num_envs
+        self._parcel_steps = max(1, min(max_steps, _MAX_PARCEL_BYTES // step_bytes(self._schema)))
+        self._writer_id = random_word()  # the shard's journal counts this channel's steps under this id
+        self.accepted = 0
+        self.stored = 0
         self.in_flight: collections.deque[tuple[Parcel, Any]] = collections.deque()
-        self._cut: set[int] = set()
-        self._cut_sent = True
-        self._begin()
-        cluster.ask_each([shard], lambda _, actor: actor.join.remote(self._name, layout))
+        self._ended_before: set[int] = set()  # the environments whose episodes end before the open parcel
+        self._has_unsent_ends = False
+        self._open_parcel()
+        cluster.ask_each([shard], lambda _, actor: actor.join.remote(self._writer_id, layout))
 
-    def _begin(self) -> None:
-        size, self._held = self._size, 0
-        self._envs, self._last = np.empty(size, np.int32), np.zeros(size, bool)
+    def _open_parcel(self) -> None:
+        """Begin an empty parcel. It needs new arrays, because the last one may have to be sent again."""
+        size = self._parcel_steps
+        self._filled = 0
+        self._envs = np.empty(size, np.int32)
+        self._ends_episode = np.zeros(size, bool)
         self._steps = {name: kind_of(field).empty(size) for name, field in self._schema.items()}
-        self._targets: list[Array] = []
+        self._byte_views: list[Array] = []  # made by the first `put_packed`
 
     @property
     def room(self) -> int:
-        return self._size - self._held
+        """How many more steps fit into the open parcel."""
+        return self._parcel_steps - self._filled
 
-    def put(self, steps: Mapping[str, Array], part: slice | Array, envs: Array | list[int]) -> None:
-        """Copy in `part` of `steps`, for which there must be room."""
-        into = slice(self._held, self._held + len(envs))
-        for name, rows in self._steps.items():
-            rows[into] = steps[name][part]
-        self._envs[into], self._held, self.taken = envs, into.stop, self.taken + len(envs)
+    def put(self, steps: Mapping[str, Array], rows: slice | Array, envs: Array | list[int]) -> None:
+        """Copy some `rows` of `steps` into the open parcel, which must have room. `envs` has an entry for each row."""
+        into = slice(self._filled, self._filled + len(envs))
+        for name, target in self._steps.items():
+            target[into] = steps[name][rows]
+        self._envs[into] = envs
+        self._filled = into.stop
+        self.accepted += len(envs)
 
     def put_packed(self, rows: list[bytes]) -> None:
-        """One step of a lone stream, with no text in it."""
-        if not self._targets:
-            self._envs[self._held :] = 0
-            self._targets = [a.reshape(len(a), -1).view(f"V{a[0].nbytes}")[:, 0] for a in self._steps.values()]
-        for target, data in zip(self._targets, rows, strict=True):
-            target[self._held] = data
-        self._held, self.taken = self._held + 1, self.taken + 1
+        """The fast path of `put` for one step of environment 0, given as the bytes of each field. There is no text."""
+        if not self._byte_views:
+            self._envs[self._filled :] = 0
+            self._byte_views = [_rows_as_bytes(array) for array in self._steps.values()]
+        for target, data in zip(self._byte_views, rows, strict=True):
+            target[self._filled] = data
+        self._filled += 1
+        self.accepted += 1
 
     def end_episode(self, env: int) -> None:
-        if (held := np.flatnonzero(self._envs[: self._held] == env)).size:
-            self._last[held[-1]] = True
+        """End an environment's episode after its newest step, whether or not that step has been sent."""
+        rows = np.flatnonzero(self._envs[: self._filled] == env)
+        if rows.size:
+            self._ends_episode[rows[-1]] = True
         else:
-            self._cut.add(env)
-            self._cut_sent = False
+            self._ended_before.add(env)
+            self._has_unsent_ends = True
 
     @property
-    def unsent(self) -> bool:
-        return bool(self._held) or not self._cut_sent
+    def has_unsent(self) -> bool:
+        """Whether there are steps or ends of episodes that `send` has not sent yet."""
+        return bool(self._filled) or self._has_unsent_ends
 
     def send(self) -> None:
-        held = self._held
-        steps = {name: rows[:held] for name, rows in self._steps.items()}
-        parcel = Parcel(self.taken - held, steps, self._envs[:held], self._last[:held], sorted(self._cut))
-        self.in_flight.append(self._post(parcel))
-        self._cut_sent = True
-        if held:  # an empty parcel is not missed if it is lost, so the next one repeats its cuts
-            self._cut = set()
-            self._begin()
+        """Send the open parcel, without waiting for an answer."""
+        count = self._filled
+        parcel = Parcel(
+            offset=self.accepted - count,
+            steps={name: rows[:count] for name, rows in self._steps.items()},
+            envs=self._envs[:count],
+            ends_episode=self._ends_episode[:count],
+            ended_before=sorted(self._ended_before),
+        )
+        self.in_flight.append(self._call_append(parcel))
+        self._has_unsent_ends = False
+        # The shard finds lost parcels by counting steps, so it would not notice the loss of an empty one. The ends
+        # that an empty parcel carries are therefore kept, and sent again with the next.
+        if count:
+            self._ended_before = set()
+            self._open_parcel()
 
-    def _post(self, parcel: Parcel) -> tuple[Parcel, Any]:
-        return parcel, self._cluster.actors[self._shard].append.remote(self._name, self._streams, parcel)
+    def _call_append(self, parcel: Parcel) -> tuple[Parcel, Any]:
+        actor = self._cluster.actors[self._shard]
+        return parcel, actor.append.remote(self._writer_id, self._num_envs, parcel)
 
     def await_oldest(self, deadline: float) -> None:
-        """Wait for the oldest parcel in flight. If it was lost, all are sent again: the shard skips what it has."""
+        """Wait until the oldest parcel in flight is acknowledged.
+
+        If it was lost, every parcel in flight is sent again. The shard skips the steps that it already has.
+        """
         while True:
             parcel, call = self.in_flight[0]
-            if isinstance(count := answer(call, deadline), Away):
-                self._cluster.pause({self._shard: count}, deadline)
+            count = result_of(call, deadline)
+            if isinstance(count, Away):
+                self._cluster.wait_to_retry({self._shard: count}, deadline)
             elif count >= parcel.offset + len(parcel.envs):
                 self.stored = max(self.stored, count)
                 self.in_flight.popleft()
                 return
-            self.in_flight = collections.deque(self._post(parcel) for parcel, _ in self.in_flight)
+            self.in_flight = collections.deque(self._call_append(parcel) for parcel, _ in self.in_flight)
 
     def leave(self, deadline: float | None) -> None:
-        """End the episodes. With a `deadline`, wait for that."""
-        call = self._cluster.actors[self._shard].leave.remote(self._name)
+        """Tell the shard to end this channel's episodes and to forget it. With a `deadline`, wait for the answer."""
+        call = self._cluster.actors[self._shard].leave.remote(self._writer_id)
         if deadline is not None:
-            with contextlib.suppress(ValueError):  # a shard that is closed has ended them
-                answer(call, deadline)
+            with contextlib.suppress(ValueError):  # a shard that is closed has ended the episodes already
+                result_of(call, deadline)
+
+
+def _rows_as_bytes(array: Array) -> Array:
+    """A view of `array` with one opaque element for each row, so that a row can be assigned from `bytes`."""
+    return array.reshape(len(array), -1).view(f"V{array[0].nbytes}")[:, 0]

@@ -1,4 +1,8 @@
-"""What lies under the root on one node. These functions run there."""
+"""The files of a sharded buffer on one node. The keeper runs `survey`, `create` and `leave_manifest` there as tasks.
+
+The root folder holds a store `shard-NNN` for each of the node's shards, a journal beside each, and a *manifest* that
+says which buffer the folder belongs to.
+"""
 
 import json
 import os
@@ -12,22 +16,33 @@ from ...store.meta import Meta
 from ...store.system import files
 
 NOTE = "shard"
+"""The key, in the `attrs` of a shard's store, of the note that has its family and its number."""
 _MANIFEST = "shards.json"
 
 
 class Family(NamedTuple):
-    """What the shards of one buffer have in common. `name` is random."""
+    """What all shards of one buffer have in common. The names of these fields are keys in the files on disk."""
 
     name: str
+    """A random name, which tells this buffer from any other that was created at the same root."""
     shards: int
     capacity: int | None
+    """The capacity of all shards together."""
 
     def capacity_of(self, shard: int) -> int | None:
-        return self.capacity and self.capacity // self.shards + (shard < self.capacity % self.shards)
+        """An equal part of the capacity. The first shards take one step each of the remainder."""
+        if not self.capacity:
+            return self.capacity
+        part, remainder = divmod(self.capacity, self.shards)
+        return part + 1 if shard < remainder else part
+
+    def note_of(self, shard: int) -> dict[str, Any]:
+        """The note that marks a store as this shard of this buffer."""
+        return {**self._asdict(), "index": shard}
 
 
 class Found(NamedTuple):
-    """A shard. Nodes that share a filesystem see the same `inode` and `stop`."""
+    """A shard that `survey` found. Nodes that share a filesystem report the same `inode` and `stop` for it."""
 
     family: Family
     shard: int
@@ -37,12 +52,16 @@ class Found(NamedTuple):
 
 
 def local_root(root: str) -> str:
-    def variable(match: re.Match[str]) -> str:
-        if not (value := os.environ.get(name := match[1] or match[2])):
+    """The absolute path of `root` on this node, with `~`, `$NAME` and `${NAME}` expanded."""
+
+    def value_of(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        value = os.environ.get(name)
+        if not value:
             raise ValueError(f"got the root {root!r}, but {name} is not set on the node {os.uname().nodename}")
         return value
 
-    return os.path.abspath(os.path.expanduser(re.sub(r"\$(\w+)|\$\{(\w+)\}", variable, root)))
+    return os.path.abspath(os.path.expanduser(re.sub(r"\$(\w+)|\$\{(\w+)\}", value_of, root)))
 
 
 def shard_path(root: str, shard: int) -> str:
@@ -50,46 +69,60 @@ def shard_path(root: str, shard: int) -> str:
 
 
 def survey(root: str) -> tuple[Family | None, list[Found]]:
-    """The family that the manifest names, and the shards."""
+    """Return the family that this node's manifest names, or None if there is no manifest, and the node's shards."""
     try:
         folder = local_root(root)
         names = sorted(os.listdir(folder))
-    except (FileNotFoundError, ValueError):  # a node that is not set up to hold shards
+    except (FileNotFoundError, ValueError):  # this node is not set up to hold shards
         return None, []
     if "zarr.json" in names:
         raise NotAStoreError(f"{folder} is a zarr group, expected a folder for shards")
-    found = []
-    for path in (f"{folder}/{name}" for name in names if re.fullmatch(r"shard-\d+", name)):
-        try:
-            with ReplayBuffer(path, mode="r") as buf:
-                meta, stop = Internals(buf).meta(), buf.stop
-        except StoreNotFoundError:
-            continue
-        if not (note := meta.attrs.get(NOTE)) and not stop:  # its creation was cut off
-            continue
-        if not isinstance(note, dict) or path != shard_path(root, note.get("index", -1)):
-            raise NotAStoreError(f"{path} has the note {NOTE}={note!r:.100}, expected that of this shard")
-        found.append(Found(_family(note, path), note["index"], os.stat(path).st_ino, stop, meta))
+    inspected = [_inspect_shard(root, f"{folder}/{name}") for name in names if re.fullmatch(r"shard-\d+", name)]
+    shards = [found for found in inspected if found is not None]
     manifest = Path(folder, _MANIFEST)
-    return _family(manifest.read_bytes(), str(manifest)) if manifest.exists() else None, found
+    family = _parse_family(manifest.read_bytes(), str(manifest)) if manifest.exists() else None
+    return family, shards
 
 
-def _family(record: Any, path: str) -> Family:
+def _inspect_shard(root: str, path: str) -> Found | None:
+    """Describe the shard at `path`, or return None if its creation was not finished."""
     try:
-        record = json.loads(record) if isinstance(record, bytes) else record
+        with ReplayBuffer(path, mode="r") as buf:
+            meta = Internals(buf).meta()
+            stop = buf.stop
+    except StoreNotFoundError:
+        return None
+    note = meta.attrs.get(NOTE)
+    if not note and not stop:
+        return None
+    if not isinstance(note, dict) or path != shard_path(root, note.get("index", -1)):
+        raise NotAStoreError(f"{path} has the note {NOTE}={note!r:.100}, expected one with the index in its name")
+    return Found(_parse_family(note, path), note["index"], os.stat(path).st_ino, stop, meta)
+
+
+def _parse_family(record: Any, path: str) -> Family:
+    """Read a family from a shard's note, or from the bytes of a manifest."""
+    try:
+        if isinstance(record, bytes):
+            record = json.loads(record)
         return Family(str(record["name"]), int(record["shards"]), record["capacity"] and int(record["capacity"]))
     except (ValueError, TypeError, KeyError) as error:
         raise NotAStoreError(f"{path} does not say which shards belong together: {error!r:.100}") from None
 
 
 def create(root: str, family: Family, shard: int, options: dict[str, Any]) -> None:
+    """Create the store of one shard, or finish creating it. `options` go to `ReplayBuffer`."""
     with ReplayBuffer(shard_path(root, shard), family.capacity_of(shard), **options) as buf:
-        buf.attrs[NOTE] = {**family._asdict(), "index": shard}
+        buf.attrs[NOTE] = family.note_of(shard)
 
 
 def leave_manifest(root: str, family: Family) -> None:
-    """Every node gets one, so that any of them can tell a buffer whose shards are missing from no buffer."""
-    files.make_folder(folder := local_root(root))
+    """Write the manifest, atomically.
+
+    Every node gets one, so that even a node without shards can tell that the buffer exists and its shards are missing.
+    """
+    folder = local_root(root)
+    files.make_folder(folder)
     scratch = Path(folder, f".{os.urandom(8).hex()}")
     try:
         scratch.write_text(json.dumps(family._asdict()))

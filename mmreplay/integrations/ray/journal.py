@@ -9,26 +9,37 @@ from ...errors import BusyError
 from ...store.presence import host
 from ...store.system.files import File
 
-_SLOT = struct.Struct("<4q")  # a writer or 0; its count; and, of an append under way, the store's stop and the length
-_WAIT_SECONDS = 10
+# The file is a row of slots. Slot 0 names the boot of the host that wrote it. Each other slot has a writer's id, or 0
+# if it is free; that writer's count of steps; and, during an append, the store's stop before it and its length.
+_SLOT = struct.Struct("<4q")
+_WAIT_SECONDS = 10  # for the lock, which a killed process holds until it has exited
+_POLL_SECONDS = 0.02
 
 
 class Journal:
-    """An append is announced here first. After a kill, the store's stop then tells how much of it went in.
+    """The counts by which a shard recognizes the steps that a writer sends twice.
 
-    That holds while nobody else appends, so the file is locked. It is never synced, so a reboot empties it.
+    Each append is noted here before it begins. After a kill, the store's stop then shows how much of it was stored.
+    That is true only if no other process appends to the store, so the file is locked.
+
+    The file is never synced, so its contents are discarded after a reboot.
+
+    Attributes
+    ----------
+    counts : dict of int
+        For the id of each writer that has joined, how many of its steps are stored.
     """
 
     def __init__(self, path: str) -> None:
         self._file = File(path, os.O_RDWR | os.O_CREAT)
-        self._slots: dict[int, int] = {}
-        self._free: list[int] = []
+        self._slots: dict[int, int] = {}  # by writer id
+        self._free_slots: list[int] = []
         self.counts: dict[int, int] = {}
-        deadline = time.monotonic() + _WAIT_SECONDS  # for an earlier process to finish dying
+        deadline = time.monotonic() + _WAIT_SECONDS
         while not self._try_lock():
             if time.monotonic() > deadline:
                 raise BusyError(f"{path} is locked: another Ray cluster is serving this shard")
-            time.sleep(0.02)
+            time.sleep(_POLL_SECONDS)
 
     def _try_lock(self) -> bool:
         try:
@@ -38,38 +49,52 @@ class Journal:
         return True
 
     def recover(self, stop: int) -> None:
-        data, header = bytearray(self._file.size()), host().encode().ljust(_SLOT.size)
+        """Load the counts, and add what was stored of an interrupted append. `stop` is the store's current one."""
+        data = bytearray(self._file.size())
+        header = host().encode().ljust(_SLOT.size)
         self._file.read_into(data, 0)
-        if not data.startswith(header) or len(data) % _SLOT.size:
+        if not data.startswith(header) or len(data) % _SLOT.size:  # the file is new, damaged or from another boot
             os.ftruncate(self._file.fd, 0)
             self._file.write(header, 0)
             return
-        for slot, (writer, count, before, length) in enumerate(_SLOT.iter_unpack(data[_SLOT.size :]), 1):
+        for slot, (writer, count, stop_before, length) in enumerate(_SLOT.iter_unpack(data[_SLOT.size :]), 1):
             if writer:
                 self._slots[writer] = slot
-                self.record(writer, count + min(max(stop - before, 0), length))
+                appended = min(max(stop - stop_before, 0), length)
+                self.set_count(writer, count + appended)
             else:
-                self._free.append(slot)
+                self._free_slots.append(slot)
 
     def join(self, writer: int) -> None:
-        if writer not in self._slots:
-            slot = self._free[-1] if self._free else len(self._slots) + 1
-            self._file.write(_SLOT.pack(writer, 0, 0, 0), slot * _SLOT.size)
-            del self._free[-1:]
-            self._slots[writer], self.counts[writer] = slot, 0
+        """Give a writer a slot and a count of 0, unless it has a slot already."""
+        if writer in self._slots:
+            return
+        slot = self._free_slots[-1] if self._free_slots else len(self._slots) + 1
+        self._file.write(_SLOT.pack(writer, 0, 0, 0), slot * _SLOT.size)
+        if self._free_slots:  # only now, so that a failed write leaves the slot free
+            self._free_slots.pop()
+        self._slots[writer] = slot
+        self.counts[writer] = 0
 
-    def announce(self, writer: int, stop: int, length: int) -> None:
+    def begin_append(self, writer: int, stop: int, length: int) -> None:
+        """Note that `length` steps of a writer are about to be appended, from the id `stop` on."""
+        self._write_slot(writer, stop, length)
+
+    def set_count(self, writer: int, count: int) -> None:
+        """Note how many of a writer's steps are stored, and that no append is under way."""
+        self.counts[writer] = count
+        self._write_slot(writer, stop=0, length=0)
+
+    def _write_slot(self, writer: int, stop: int, length: int) -> None:
         self._file.write(_SLOT.pack(writer, self.counts[writer], stop, length), self._slots[writer] * _SLOT.size)
 
-    def record(self, writer: int, count: int) -> None:
-        self.counts[writer] = count
-        self.announce(writer, 0, 0)
-
     def leave(self, writer: int) -> None:
-        if slot := self._slots.pop(writer, None):
+        """Forget a writer, and free its slot."""
+        slot = self._slots.pop(writer, None)
+        if slot is not None:
             del self.counts[writer]
             self._file.write(bytes(_SLOT.size), slot * _SLOT.size)
-            self._free.append(slot)
+            self._free_slots.append(slot)
 
     def close(self) -> None:
         self._file.close()

@@ -1,7 +1,7 @@
-"""One batch from the rows of several shards."""
+"""Drawing one batch from several shards."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,127 +11,200 @@ from ...schema.field import Array, nest
 from .calls import Cluster
 from .shard import Answer, Query, Rows
 
-SHIFT = 48
-"""An id is its shard's number shifted by so many bits, plus the id within that shard."""
+LOCAL_ID_BITS = 48
+"""The low bits of an id are the *local id*, which the step has in its shard's store. The others number the shard."""
 
-_DRIFT = 0.01
-_TRIES = 8
+_MAX_DRIFT = 0.01  # a batch is drawn again if a shard's share was off by this fraction
+_MAX_TRIES = 8
+_CACHED_QUERIES = 16
+_MIN_MASS = 1e-300  # keeps a row with a mass of 0 from dividing the weights by zero
 
 
-def assemble(parts: Mapping[int, Rows], places: Mapping[int, Array], copy: bool = True) -> Batch:
-    """A batch with each shard's rows at its `places`. What Ray delivers is read-only, so it is copied."""
-    joined: list[dict[str, Array]] = [{}, {}]
-    total = sum(map(len, places.values()))
-    for shard, (fields, extras) in parts.items():
-        for name in extras.keys() & {"ids", "step_ids"} if shard else ():
-            extras[name] = np.where(extras[name] < 0, -1, extras[name] + (shard << SHIFT))
-        for target, arrays in zip(joined, (fields, extras), strict=True):
-            for name, rows in arrays.items():
-                if len(parts) == 1:
-                    target[name] = rows.copy() if copy else rows
-                    continue
-                if name not in target:
-                    target[name] = np.empty((total, *rows.shape[1:]), rows.dtype)
-                target[name][places[shard]] = rows
-    batch = Batch(nest(joined[0]))
-    vars(batch).update(joined[1])
-    return batch
+class Request(NamedTuple):
+    """A batch that the shards have been asked for."""
+
+    shares: dict[int, float]
+    """The fraction of the whole mass that each shard was taken to have. It is empty if no rows were asked for."""
+    calls: dict[int, Any]
+    """The remote call to each shard."""
 
 
 class Sampler:
-    """Shares a batch out by the shards' masses.
+    """Divides a batch among the shards in proportion to their masses.
 
-    Every answer brings its shard's mass, for the next batch to go by. So a batch takes one round trip, unless a share
-    turns out to have moved by more than 1%: then it is drawn again.
+    Every answer reports its shard's mass, and the next batch is divided by those reports. So a batch usually takes one
+    round trip. It takes more the first time, and when the answers show that a share was off by 1% or more.
     """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._known: dict[object, dict[int, Answer]] = {}
+        self._reports: dict[object, dict[int, Answer]] = {}  # by `_report_key`: each shard's last answer, without rows
 
-    def ask(self, query: Query, size: int, rng: np.random.Generator) -> tuple[dict[int, float], dict[int, Any]]:
-        """Send the requests. Returns the shares that they went by, and the calls."""
-        present, actors = self._cluster.present(), self._cluster.actors
-        known = self._known.get(_key(query), {})
-        known = {shard: known[shard] for shard in present if shard in known and known[shard].mass > 0}
-        counts, seeds = _counts(known, query, size, rng), rng.bit_generator.random_raw(len(present)).tolist()
+    def request(self, query: Query, size: int, rng: np.random.Generator) -> Request:
+        """Ask the shards for `size` rows in all, without waiting. Those that get no rows still report their masses."""
+        present = self._cluster.present()
+        reports = self._reports.get(_report_key(query), {})
+        usable = {shard: reports[shard] for shard in present if shard in reports and reports[shard].mass > 0}
+        counts = _row_counts(usable, query, size, rng)
+        seeds = rng.bit_generator.random_raw(len(present)).tolist()
         calls = {
-            k: actors[k].sample.remote(tuple(query), counts.get(k, 0), seed)
-            for k, seed in zip(present, seeds, strict=True)
+            shard: self._cluster.actors[shard].sample.remote(tuple(query), counts.get(shard, 0), seed)
+            for shard, seed in zip(present, seeds, strict=True)
         }
-        return _shares(known) if counts else {}, calls
+        return Request(_shares(usable) if counts else {}, calls)
 
     def finish(
-        self,
-        request: tuple[dict[int, float], dict[int, Any]],
-        query: Query,
-        size: int,
-        rng: np.random.Generator,
-        beta: float,
-        copy: bool,
+        self, request: Request, query: Query, size: int, rng: np.random.Generator, beta: float, copy: bool
     ) -> Batch:
-        cluster, (shares, calls) = self._cluster, request
-        deadline, tries = cluster.deadline(), 0
-        while True:
-            awaited = {shard: call for shard, call in calls.items() if shard not in cluster.away}
-            answers: dict[int, Answer] = cluster.collect(awaited, deadline)
-            if answers:
-                others = list(self._known.items())[-15:]
-                self._known = {**dict(others), _key(query): {k: Answer(*one[:2]) for k, one in answers.items()}}
-                parts = {k: one.rows for k, one in answers.items() if one.rows}
-                fresh = _shares({k: one for k, one in answers.items() if one.mass > 0})
-                steady = fresh.keys() == shares.keys() and all(abs(shares[k] / fresh[k] - 1) < _DRIFT for k in fresh)
-                if sum(len(extras["ids"]) for _, extras in parts.values()) == size and (steady or tries):
-                    break
-                if not fresh or (tries := tries + 1) == _TRIES:
-                    raise NotEnoughStepsError(self._why(answers, size))
-                deadline = cluster.deadline()
-            else:
-                cluster.pause(cluster.away, deadline)
-            shares, calls = self.ask(query, size, rng)
-        cluster.warn()
+        """Wait for the rows of a request, and shuffle them into one batch. `beta` is the exponent of the weights."""
+        answers = self._await_rows(request, query, size, rng)
+        self._cluster.warn_if_away()
+        parts = {shard: answer.rows for shard, answer in answers.items() if answer.rows}
         if query.priority:
-            masses = {k: np.maximum(some, 1e-300) for k in parts if (some := answers[k].masses) is not None}
-            least = min(some.min() for some in masses.values())
-            for shard, (_, extras) in parts.items():
-                extras["weights"] = ((least / masses[shard]) ** beta).astype(np.float32)
+            _add_weights(parts, answers, beta)
         if len(parts) == 1:
             return assemble(parts, {}, copy)
-        edges = np.cumsum([len(extras["ids"]) for _, extras in parts.values()])
-        return assemble(parts, dict(zip(parts, np.split(rng.permutation(size), edges[:-1]), strict=True)), copy)
+        stops = np.cumsum([_count_rows(rows) for rows in parts.values()])
+        positions = np.split(rng.permutation(size), stops[:-1])
+        return assemble(parts, dict(zip(parts, positions, strict=True)), copy)
 
-    def _why(self, answers: dict[int, Answer], size: int) -> str:
-        live = sum(one.steps for one in answers.values())
-        usable = f"it has {live} steps" + " with no mass" * (live > 0 and not any(a.mass for a in answers.values()))
-        reason = next((one.refusal for one in answers.values() if one.refusal), usable)
-        return f"cannot sample {size} from {self._cluster.root}: {reason}"
+    def _await_rows(self, request: Request, query: Query, size: int, rng: np.random.Generator) -> dict[int, Answer]:
+        """Wait for answers that have `size` rows in all, and repeat the request until they do."""
+        cluster = self._cluster
+        deadline = cluster.deadline()
+        tries = 0
+        while True:
+            calls = {shard: call for shard, call in request.calls.items() if shard not in cluster.away}
+            answers: dict[int, Answer] = cluster.collect(calls, deadline)
+            if answers:
+                self._remember(query, answers)
+                shares = _shares({shard: answer for shard, answer in answers.items() if answer.mass > 0})
+                is_full = sum(_count_rows(answer.rows) for answer in answers.values() if answer.rows) == size
+                # A repeated request went by masses that had just been reported, and asking again would do no better.
+                if is_full and (tries > 0 or _shares_agree(request.shares, shares)):
+                    return answers
+                tries += 1
+                if not shares or tries == _MAX_TRIES:
+                    raise NotEnoughStepsError(f"cannot sample {size} from {cluster.root}: {_explain(answers)}")
+                deadline = cluster.deadline()
+            else:
+                cluster.wait_to_retry(cluster.away, deadline)
+            request = self.request(query, size, rng)
+
+    def _remember(self, query: Query, answers: dict[int, Answer]) -> None:
+        # The dict is replaced and not changed, because the thread of `batches` may be using it too.
+        reports = dict(list(self._reports.items())[-(_CACHED_QUERIES - 1) :])
+        reports[_report_key(query)] = {shard: Answer(one.mass, one.live_steps) for shard, one in answers.items()}
+        self._reports = reports
 
 
-def _key(query: Query) -> object:
-    return query.priority, hasattr(query.view, "fits") and (type(query.view), getattr(query.view, "length", None))
+def assemble(parts: Mapping[int, Rows], positions: Mapping[int, Array], copy: bool = True) -> Batch:
+    """Join the rows of some shards into one batch, and turn their local ids into the buffer's ids.
+
+    `positions` says where in the batch each shard's rows go. With a single shard it is ignored, and `copy` says whether
+    to copy the arrays, which Ray may deliver read-only.
+    """
+    for shard, (_, extras) in parts.items():
+        if shard == 0:  # its local ids are the buffer's already
+            continue
+        for name in extras.keys() & {"ids", "step_ids"}:
+            local_ids = extras[name]
+            extras[name] = np.where(local_ids < 0, -1, local_ids + (shard << LOCAL_ID_BITS))  # -1 is padding
+    batch = Batch(nest(_join({shard: fields for shard, (fields, _) in parts.items()}, positions, copy)))
+    vars(batch).update(_join({shard: extras for shard, (_, extras) in parts.items()}, positions, copy))
+    return batch
 
 
-def _shares(known: dict[int, Answer]) -> dict[int, float]:
-    total = sum(one.mass for one in known.values())
-    return {shard: one.mass / total for shard, one in known.items()}
+def _join(parts: Mapping[int, dict[str, Array]], positions: Mapping[int, Array], copy: bool) -> dict[str, Array]:
+    """Join the shards' arrays of each name, as `assemble` describes."""
+    if len(parts) == 1:
+        (arrays,) = parts.values()
+        return {name: rows.copy() if copy else rows for name, rows in arrays.items()}
+    total = sum(map(len, positions.values()))
+    joined: dict[str, Array] = {}
+    for shard, arrays in parts.items():
+        for name, rows in arrays.items():
+            if name not in joined:
+                joined[name] = np.empty((total, *rows.shape[1:]), rows.dtype)
+            joined[name][positions[shard]] = rows
+    return joined
 
 
-def _counts(known: dict[int, Answer], query: Query, size: int, rng: np.random.Generator) -> dict[int, int]:
-    """How many rows each shard is to give. None at all, if they are not known to have enough."""
-    if len(known) <= 1:
-        return dict.fromkeys(known, size)
-    masses = np.array([one.mass for one in known.values()], float)
-    room = np.array([one.steps for one in known.values()]) if query.priority else masses.round().astype(int)
+def _count_rows(rows: Rows) -> int:
+    _, extras = rows
+    return len(extras["ids"])
+
+
+def _add_weights(parts: dict[int, Rows], answers: dict[int, Answer], beta: float) -> None:
+    """Set the importance weights of each part, scaled so that the largest in the whole batch is 1."""
+    masses = {
+        shard: np.maximum(answer.row_masses, _MIN_MASS)
+        for shard, answer in answers.items()
+        if answer.row_masses is not None
+    }
+    least = min(row_masses.min() for row_masses in masses.values())
+    for shard, (_, extras) in parts.items():
+        extras["weights"] = ((least / masses[shard]) ** beta).astype(np.float32)
+
+
+def _explain(answers: dict[int, Answer]) -> str:
+    """Say why the shards could not fill a batch."""
+    for answer in answers.values():
+        if answer.error:
+            return answer.error
+    live_steps = sum(answer.live_steps for answer in answers.values())
+    if live_steps and not any(answer.mass for answer in answers.values()):
+        return f"it has {live_steps} steps with no mass"
+    return f"it has {live_steps} steps"
+
+
+def _report_key(query: Query) -> object:
+    """A key that is the same for queries to which the shards are likely to report the same masses."""
+    if not hasattr(query.view, "fits"):
+        return query.priority, None
+    return query.priority, (type(query.view), getattr(query.view, "length", None))
+
+
+def _shares(reports: dict[int, Answer]) -> dict[int, float]:
+    """Each shard's fraction of the whole mass."""
+    total = sum(report.mass for report in reports.values())
+    return {shard: report.mass / total for shard, report in reports.items()}
+
+
+def _shares_agree(assumed: dict[int, float], actual: dict[int, float]) -> bool:
+    if assumed.keys() != actual.keys():
+        return False
+    return all(abs(assumed[shard] / actual[shard] - 1) < _MAX_DRIFT for shard in actual)
+
+
+def _row_counts(reports: dict[int, Answer], query: Query, size: int, rng: np.random.Generator) -> dict[int, int]:
+    """Draw how many rows each shard is to give.
+
+    The result is empty if there are no reports, or if several shards have too few steps to draw without replacement.
+    """
+    if len(reports) <= 1:
+        return dict.fromkeys(reports, size)
+    masses = np.array([report.mass for report in reports.values()], float)
+    if query.priority:
+        available = np.array([report.live_steps for report in reports.values()])
+    else:  # without priorities, the mass is the number of steps at which the view fits
+        available = masses.round().astype(int)
     if query.replace:
         counts = rng.multinomial(size, masses / masses.sum())
-    elif room.sum() < size:
+    elif available.sum() < size:
         return {}
-    elif not query.priority:
-        picks = rng.choice(room.sum(), size, replace=False)
-        counts = np.bincount(room.cumsum().searchsorted(picks, "right"), minlength=len(room))
-    else:
-        counts = np.zeros(len(room), int)
-        while lacking := size - counts.sum():
-            chances = masses * (counts < room)
-            counts = np.minimum(counts + rng.multinomial(lacking, chances / chances.sum()), room)
-    return dict(zip(known, counts.tolist(), strict=True))
+    elif query.priority:
+        counts = _capped_multinomial(size, masses, available, rng)
+    else:  # number the steps of all shards in a row, pick distinct ones, and count those that fall into each shard
+        picks = rng.choice(available.sum(), size, replace=False)
+        counts = np.bincount(available.cumsum().searchsorted(picks, "right"), minlength=len(available))
+    return dict(zip(reports, counts.tolist(), strict=True))
+
+
+def _capped_multinomial(size: int, masses: Array, limits: Array, rng: np.random.Generator) -> Array:
+    """Divide `size` at random in proportion to `masses`. What exceeds a limit is divided again among the others."""
+    counts = np.zeros(len(limits), int)
+    while remaining := size - counts.sum():
+        chances = masses * (counts < limits)
+        counts = np.minimum(counts + rng.multinomial(remaining, chances / chances.sum()), limits)
+    return counts

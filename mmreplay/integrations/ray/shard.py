@@ -1,4 +1,4 @@
-"""The actor that serves one store."""
+"""The actor that serves one shard, and the messages that it takes and returns."""
 
 import os
 from collections.abc import Mapping
@@ -21,45 +21,66 @@ from . import disks
 from .calls import ShardUnavailableError
 from .journal import Journal
 
-_PROBES = 8192
-_DRIFT = 0.01
+_PROBES = 8192  # steps tried for an estimate of where a view fits: enough for about 1% if it fits at half of them
+_MAX_DRIFT = 0.01  # an estimate is made again once the steps or the mass have changed by this fraction
+_CACHED_ESTIMATES = 16
 
 Rows = tuple[dict[str, Array], dict[str, Array]]
-"""A batch in transit: its flat fields, and its attributes."""
+"""A batch in transit: its fields by flat name, and its attributes."""
 
 
 class Parcel(NamedTuple):
-    """A writer's steps for one shard. `offset` counts those that it sent there before."""
+    """Steps that one writer sends to one shard in one call."""
 
     offset: int
+    """How many steps the writer sent to this shard before these."""
     steps: dict[str, Array]
     envs: Array
-    last: Array
-    cut: list[int]
+    """The number of each step's environment."""
+    ends_episode: Array
+    """For each step, whether `end_episode` ended its episode after it."""
+    ended_before: list[int]
     """The environments whose episodes end before these steps."""
 
 
 class Query(NamedTuple):
-    """`priority` is the alpha and the eps of a `Prioritized`."""
+    """The options of a `sample` that are the same for every shard."""
 
     replace: bool
     fields: tuple[str, ...] | None
     view: View | None
     priority: tuple[float, float] | None
+    """The `alpha` and `eps` of a `Prioritized`, or None to draw uniformly."""
 
 
 class Answer(NamedTuple):
-    """`mass` is what the shard's share of a batch goes by. `masses` are those of the rows, if drawn by priority."""
+    """What a shard returns from `sample`."""
 
     mass: float
-    steps: int
+    """The shard's share of a batch is in proportion to this.
+
+    It is the number of live steps, or their total mass if they are drawn by priority. If there are several shards, only
+    the steps at which the view fits count.
+    """
+    live_steps: int
     rows: Rows | None = None
-    masses: Array | None = None
-    refusal: str = ""
+    """None if no rows were asked for, or if they could not be drawn."""
+    row_masses: Array | None = None
+    """The mass of each row, if they were drawn by priority."""
+    error: str = ""
+    """The message of the `NotEnoughStepsError`, if the shard met one."""
+
+
+class _Estimate(NamedTuple):
+    """The fraction of a shard's mass at which a view fits, and the shard's stop and mass when it was estimated."""
+
+    fraction: float = 0.0
+    stop: int = 0
+    mass: float = 0.0
 
 
 class _Fits(NamedTuple):
-    """A view that only says where another one fits."""
+    """A view that reads no field. It sets the batch's `valid` to whether another view fits at each id."""
 
     view: Any
 
@@ -67,91 +88,146 @@ class _Fits(NamedTuple):
         return {}, {"valid": np.asarray(self.view.fits(steps, ids), bool)}
 
 
-def _masses(per: Prioritized, ids: Array | range) -> Array:
-    return mass_of(per.priorities(ids), per.alpha, per.eps)
+def _masses(selector: Prioritized, ids: Array | range) -> Array:
+    return mass_of(selector.priorities(ids), selector.alpha, selector.eps)
 
 
 class Shard:
+    """The actor that has one shard's store open. Ray runs one of its methods at a time.
+
+    All ids here are the store's own, without the number of the shard. A `writer` is the id of one `Channel`.
+    """
+
     def __init__(self, root: str, family: disks.Family, shard: int) -> None:
-        self._path, self._alone = disks.shard_path(root, shard), family.shards == 1
+        self._path = disks.shard_path(root, shard)
+        self._is_only_shard = family.shards == 1
         self._journal = Journal(f"{os.path.dirname(self._path)}/.shard-{shard:03}.journal")
         self._buf = ReplayBuffer(self._path, mode="r+")
-        if self._buf.attrs.get(disks.NOTE) != {**family._asdict(), "index": shard}:
+        if self._buf.attrs.get(disks.NOTE) != family.note_of(shard):
             raise StoreNotFoundError(f"{self._path} is no longer shard {shard} of this buffer")
         self._journal.recover(self._buf.stop)
-        self._writers: dict[int, VectorWriter] = {}
-        self._fractions: dict[bytes, tuple[int, float, float]] = {}
-        self._spare: tuple[object, Batch | None] = None, None
+        self._local_writers: dict[int, VectorWriter] = {}  # one for each remote writer
+        self._estimates: dict[bytes, _Estimate] = {}  # by pickled view and priority, least recently used first
+        self._last_batch: Batch | None = None
+        self._last_batch_form: object = None
 
     def ids(self) -> range:
+        """The live ids. The keeper also calls this as its ping."""
         return self._buf.ids
 
     def status(self) -> dict[str, Any]:
         return {"path": self._path, "pid": os.getpid(), "ids": self._buf.ids}
 
+    # Writing
+
     def join(self, writer: int, layout: Meta) -> None:
-        if not self._buf.stop:  # declare what the keeper has fixed for all shards
+        """Register a writer. If the store has had no step, give it the `layout` that the keeper fixed for all."""
+        if not self._buf.stop:  # only opening a store can declare these
             ReplayBuffer(self._path, split=layout.split, schema=layout.fields, ends=layout.ends, mode="r+").close()
         self._journal.join(writer)
 
-    def append(self, writer: int, streams: int, parcel: Parcel) -> int:
-        """Store what is new in `parcel`, unless an earlier one is lacking. Returns the writer's count of steps."""
-        if (count := self._journal.counts.get(writer)) is None:
+    def append(self, writer: int, num_envs: int, parcel: Parcel) -> int:
+        """Store those steps of `parcel` that are not stored yet, and return how many of the writer's steps are stored.
+
+        If an earlier parcel is missing, nothing is stored, and the count tells the writer to send both again.
+        """
+        count = self._journal.counts.get(writer)
+        if count is None:
             raise ShardUnavailableError(f"the host of {self._path} has restarted, and may have lost unflushed steps")
-        if (target := self._writers.get(writer)) is None:
-            target = self._writers[writer] = self._buf.vector_writer(streams)
-        if parcel.offset == count and parcel.cut:
-            target.end_episode(np.isin(np.arange(streams), parcel.cut))
-        if 0 <= (done := count - parcel.offset) < len(parcel.envs):
-            steps, stop = nest({name: rows[done:] for name, rows in parcel.steps.items()}), self._buf.stop
-            self._journal.announce(writer, stop, len(parcel.envs) - done)
+        if writer not in self._local_writers:
+            self._local_writers[writer] = self._buf.vector_writer(num_envs)
+        local_writer = self._local_writers[writer]
+        skip = count - parcel.offset  # how many of the parcel's steps are stored already; negative after a gap
+        if skip == 0 and parcel.ended_before:
+            local_writer.end_episode(np.isin(np.arange(num_envs), parcel.ended_before))
+        if 0 <= skip < len(parcel.envs):
+            steps = nest({name: rows[skip:] for name, rows in parcel.steps.items()})
+            length = len(parcel.envs) - skip
+            stop_before = self._buf.stop
+            self._journal.begin_append(writer, stop_before, length)
             try:
-                target.extend(steps, parcel.envs[done:], ended=parcel.last[done:])
-            finally:
-                self._journal.record(writer, count + min(self._buf.stop - stop, len(parcel.envs) - done))
+                local_writer.extend(steps, parcel.envs[skip:], ended=parcel.ends_episode[skip:])
+            finally:  # an append that fails may have stored some of its steps
+                self._journal.set_count(writer, count + min(self._buf.stop - stop_before, length))
         return self._journal.counts[writer]
 
     def leave(self, writer: int) -> None:
-        if target := self._writers.pop(writer, None):
-            target.end_episode()
+        """End a writer's open episodes, and forget the writer."""
+        local_writer = self._local_writers.pop(writer, None)
+        if local_writer is not None:
+            local_writer.end_episode()
         self._journal.leave(writer)
 
-    def sample(self, parts: tuple[Any, ...], count: int, seed: int) -> Answer:
-        """The `parts` of a `Query` travel as a plain tuple, which Ray packs sooner."""
-        buf, query, rng = self._buf, Query(*parts), np.random.default_rng(seed)
-        per = Prioritized(buf, query.priority[0], 0, query.priority[1]) if query.priority else None
-        mass: float = per.total_mass() if per else len(buf)
-        try:
-            if mass and hasattr(query.view, "fits") and not self._alone:
-                whole, mass = mass, 0  # and so it stays, if the view fits nowhere
-                mass = whole * self._fraction(query, per, whole)
-            if not count:
-                return Answer(mass, len(buf))
-            # Ray has copied the last batch away by now, and filling it again is quicker than fresh memory.
-            key = None if query.view else (count, query.fields)
-            out = self._spare[1] if key and key == self._spare[0] else None
-            options: dict[str, Any] = {"replace": query.replace, "fields": query.fields, "view": query.view}
-            batch = buf.sample(count, selector=per, out=out, rng=rng, **options)
-        except NotEnoughStepsError as error:
-            return Answer(mass, len(buf), refusal=str(error))
-        self._spare = key, batch
-        masses = _masses(per, batch.ids) if per else None
-        return Answer(mass, len(buf), (flatten(batch), batch.extras()), masses)
+    # Sampling
 
-    def _fraction(self, query: Query, per: Prioritized | None, mass: float) -> float:
-        """How much of the mass lies where the view fits. It is estimated anew once the store has moved on a little."""
-        buf, key = self._buf, cloudpickle.dumps((query.view, query.priority))  # type: ignore[no-untyped-call]
-        stop, then, fraction = self._fractions.pop(key, (0, 0.0, 0.0))
-        if abs(buf.stop - stop) > _DRIFT * len(buf) or abs(mass - then) > _DRIFT * mass:
-            ids = buf.ids if len(buf) <= _PROBES else buf.sample(_PROBES, selector=per, fields=()).ids
-            valid = buf.get(ids, fields=(), view=_Fits(query.view)).valid
-            assert valid is not None
-            weights = _masses(per, ids) if per and isinstance(ids, range) else None
-            if not (fraction := float(np.average(valid, weights=weights))):
-                buf.sample(1, selector=per, fields=(), view=query.view)  # raises, unless the probes all missed
-            stop, then, fraction = buf.stop, mass, fraction or 0.5 / _PROBES
-        self._fractions = {**dict(list(self._fractions.items())[-15:]), key: (stop, then, fraction)}
-        return fraction
+    def sample(self, query_fields: tuple[Any, ...], count: int, seed: int) -> Answer:
+        """Draw `count` rows, and report the shard's mass. With a `count` of 0, it only reports the mass.
+
+        The `Query` comes as a plain tuple, which Ray serializes faster.
+        """
+        buf = self._buf
+        query = Query(*query_fields)
+        rng = np.random.default_rng(seed)
+        selector = None
+        if query.priority:
+            alpha, eps = query.priority
+            selector = Prioritized(buf, alpha, beta=0, eps=eps)  # the handle computes the weights, over all shards
+        mass: float = selector.total_mass() if selector else len(buf)
+        if mass and hasattr(query.view, "fits") and not self._is_only_shard:
+            try:
+                mass *= self._fitting_fraction(query, selector, mass)
+            except NotEnoughStepsError as error:
+                return Answer(0, len(buf), error=str(error))
+        if not count:
+            return Answer(mass, len(buf))
+        try:
+            batch = self._draw(query, selector, count, rng)
+        except NotEnoughStepsError as error:
+            return Answer(mass, len(buf), error=str(error))
+        row_masses = _masses(selector, batch.ids) if selector else None
+        return Answer(mass, len(buf), (flatten(batch), batch.extras()), row_masses)
+
+    def _draw(self, query: Query, selector: Prioritized | None, count: int, rng: np.random.Generator) -> Batch:
+        # Ray has copied the last batch by now, and filling its arrays again is faster than filling fresh memory.
+        form = None if query.view else (count, query.fields)
+        out = self._last_batch if form and form == self._last_batch_form else None
+        batch = self._buf.sample(
+            count, replace=query.replace, fields=query.fields, selector=selector, view=query.view, out=out, rng=rng
+        )
+        self._last_batch = batch
+        self._last_batch_form = form
+        return batch
+
+    def _fitting_fraction(self, query: Query, selector: Prioritized | None, mass: float) -> float:
+        """The fraction of `mass` at which the view fits, from a recent estimate or else from a new one.
+
+        Raises `NotEnoughStepsError` if the view fits nowhere.
+        """
+        buf = self._buf
+        key = cloudpickle.dumps((query.view, query.priority))  # type: ignore[no-untyped-call]
+        estimate = self._estimates.pop(key, _Estimate())
+        if abs(buf.stop - estimate.stop) > _MAX_DRIFT * len(buf) or abs(mass - estimate.mass) > _MAX_DRIFT * mass:
+            estimate = _Estimate(self._probe(query.view, selector), buf.stop, mass)
+        self._estimates[key] = estimate
+        if len(self._estimates) > _CACHED_ESTIMATES:
+            del self._estimates[next(iter(self._estimates))]
+        return estimate.fraction
+
+    def _probe(self, view: View | None, selector: Prioritized | None) -> float:
+        """Estimate the fraction of the mass at which `view` fits. In a small store every step is tried."""
+        buf = self._buf
+        ids = buf.ids if len(buf) <= _PROBES else buf.sample(_PROBES, selector=selector, fields=()).ids
+        fits = buf.get(ids, fields=(), view=_Fits(view)).valid
+        assert fits is not None
+        # Ids that were drawn are in proportion to their masses already, but the whole range is not.
+        weights = _masses(selector, ids) if selector and isinstance(ids, range) else None
+        fraction = float(np.average(fits, weights=weights))
+        if fraction:
+            return fraction
+        buf.sample(1, selector=selector, fields=(), view=view)  # raises if the view fits nowhere
+        return 0.5 / _PROBES  # it fits somewhere, but too rarely for the probes to find
+
+    # These pass a call on to the store
 
     def get(self, ids: Array, fields: tuple[str, ...] | None, view: View | None) -> Rows:
         batch = self._buf.get(ids, fields=fields, view=view)
@@ -161,6 +237,7 @@ class Shard:
         self._buf.update(ids, values)
 
     def set_priorities(self, ids: Array, priorities: Array, largest: float) -> None:
+        """Set priorities, and give new steps at least `largest`, the largest that the caller has set on any shard."""
         Prioritized(self._buf).update(ids, priorities)
         Internals(self._buf).raise_initial_priority(largest)
 

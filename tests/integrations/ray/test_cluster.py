@@ -169,7 +169,7 @@ def beginnings():
         ray.get(captured.remote())
         assert buf.wait(30, 30) == 30 and set(buf.sample(999, view=Window(8))["n"][:, 0] >= 100) == {False, True}
         with buf.writer() as writer:
-            writer._shunned[1] = np.inf
+            writer._avoid_until[1] = np.inf
             for n in range(20):  # these push the only long episode out of shard 0
                 writer.extend(n=[n])
                 writer.end_episode()
@@ -225,10 +225,10 @@ class Actor:
 def lose_a_node(buf, cluster):
     writer, torn = buf.writer(), buf.writer(batch_steps=4, max_in_flight=1)
     for one in (writer, torn):
-        one._shunned[0] = np.inf  # so that it begins on the other node
+        one._avoid_until[0] = np.inf  # so that it begins on the other node
         one.add(steps(0))
         one.flush()
-        one._shunned.clear()
+        one._avoid_until.clear()
     size, buf._cluster.timeout = len(buf), 3
     os.kill(pid := buf.status()[1]["pid"], signal.SIGSTOP)  # first it goes silent, as behind a broken switch
     with pytest.warns(ShardWarning, match="shard 1.*GetTimeoutError"):
@@ -242,7 +242,7 @@ def lose_a_node(buf, cluster):
     writer.close()
     assert (writer.stored, writer.in_doubt) == (2, 1)
     torn.extend(steps(range(1, 5), ended=[0, 0, 0, 1]))  # in flight to the silent shard
-    torn._spent[1] = 0
+    torn._overruns[1] = 0
     with pytest.raises(ShardUnavailableError):
         torn.extend(steps(range(20, 30), ended=[0] * 10))  # held up on its way to the sound one
     torn.add(steps(40))
