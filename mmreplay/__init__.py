@@ -27,6 +27,10 @@ from .sampling.window import Window
 from .schema.field import Field
 from .writer import VectorWriter, Writer
 
+# Pickles from release 0.1 look for functions and classes in these modules, which have moved.
+for _old, _new in (("analysis.copying", "bulk.copying"), ("prefetch", "_util.prefetch"), ("values", "schema.values")):
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
+
 __version__ = "0.1.0"
 
 __all__ = [

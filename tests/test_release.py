@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import release
 
+import mmreplay
 from mmreplay import Batch, Field, Prioritized, ReplayBuffer, copy, errors
 
 from .helpers import assert_same, assert_whole, create, numbers, steps, until
@@ -67,6 +68,11 @@ def test_its_pickles_load(old, path):
     mix = old("Mix([buf, buf], [3, 1])")
     assert mix.shares == (0.75, 0.25) and mix.sample(4).source.tolist() == [0, 0, 0, 1]
     assert old("buf.writer()").add(steps(30)) == 30 and old("buf.vector_writer(1)").add(steps([31])).tolist() == [31]
+
+
+def test_its_public_functions_and_classes_unpickle_by_name(old):
+    theirs = old("{name: getattr(mmreplay, name) for name in mmreplay.__all__ if name != 'errors'}")
+    assert "copy" in theirs and theirs == {name: getattr(mmreplay, name) for name in theirs}
 
 
 @pytest.mark.parametrize("first", ["ours", "theirs"])

@@ -1,6 +1,9 @@
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
+import release
 from gymnasium import spaces
 
 from mmreplay import Field, ReplayBuffer
@@ -8,6 +11,7 @@ from mmreplay.errors import SchemaError
 from mmreplay.integrations.gymnasium import Record, RecordVector
 
 from ..helpers import assert_same, python
+from ..released import Released
 
 
 class Counter(gymnasium.Env):
@@ -128,3 +132,17 @@ def test_a_missing_package_names_its_extra(module, package):
         except ImportError as error: print(error)
     """
     assert f"mmreplay[{module}]" in python(code)
+
+
+def test_recorders_that_the_release_pickled_go_on(tmp_path, path):
+    old = Released(release.unpack(tmp_path / "release") or pytest.skip(release.ABSENT))
+    try:
+        old("import cloudpickle, gymnasium; from mmreplay.integrations.gymnasium import Record, RecordVector; None")
+        old(f"buf = ReplayBuffer({str(path)!r}); one = Record(gymnasium.make('CartPole-v1'), buf); None")
+        old("two = RecordVector(gymnasium.make_vec('CartPole-v1', 2, 'sync'), buf); None")
+        one, two = pickle.loads(old("one.reset(seed=0); two.reset(seed=0); cloudpickle.dumps((one, two))"))
+    finally:
+        old.kill()
+    observations = [one.step(0)[0], *two.step([0, 1])[0]]
+    buf = ReplayBuffer(path, mode="r")
+    np.testing.assert_array_equal(buf.get(buf.ids)["next_obs"], observations)
