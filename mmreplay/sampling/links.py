@@ -9,6 +9,7 @@ from ..store.rows import Table
 
 FEW_HOPS = 4
 """Following this many links one by one costs about as much as finding out first which streams go on."""
+_NONE = np.empty(0, np.int64)
 
 
 class Links:
@@ -37,7 +38,9 @@ class Links:
         in one read. Only the chains for which it fails are followed link by link.
         """
         stride = -self._stride if backward else self._stride
-        chains = ids[:, None] + np.arange(0, stride * length, stride)
+        offsets = np.arange(0, stride * length, stride)
+        # numpy is slow along a short last axis, so short chains are laid out column by column while they are checked.
+        chains = (offsets[:, None] + ids).T if length <= FEW_HOPS else ids[:, None] + offsets
         if backward:
             np.maximum(chains, self._reader.start, out=chains)
         else:
@@ -50,7 +53,7 @@ class Links:
             found = chains[unsure] = self._hop(table, ids[unsure], length, across_episodes, backward)
             if 2 * unsure.size > len(ids):
                 self._learn_stride(found)
-        return chains
+        return np.ascontiguousarray(chains)
 
     def _learn_stride(self, chains: Array) -> None:
         linked = chains[chains[:, 1] >= 0]
@@ -77,14 +80,16 @@ def _cut(table: Table, chains: Array, across_episodes: bool, backward: bool) -> 
     cut for the first reason.
     """
     later, earlier = (chains[:, :-1], chains[:, 1:]) if backward else (chains[:, 1:], chains[:, :-1])
-    links = table.take_one(LINKS, np.ascontiguousarray(later))
+    if later.flags.f_contiguous:
+        links = table.take_one(LINKS, later.T).swapaxes(0, 1)
+    else:
+        links = table.take_one(LINKS, np.ascontiguousarray(later))
     unlinked = links[..., PREV] != earlier
     broken = unlinked if across_episodes else unlinked | (links[..., POSITION] == 0)
-    breaks: Array = broken.ravel().nonzero()[0]
-    if not breaks.size:
-        return breaks
+    if not np.count_nonzero(broken):
+        return _NONE
     chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
     if not np.count_nonzero(unlinked):
-        return breaks[:0]
+        return _NONE
     numbers: Array = np.flatnonzero(unlinked[np.arange(len(chains)), broken.argmax(axis=1)])
     return numbers

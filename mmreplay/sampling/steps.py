@@ -89,7 +89,9 @@ class Steps:
         if names is None:
             names = self._names[asked] = select(self.schema, asked or ())
         ids, table = self._check(ids)
-        return {} if table is None else table.read(names, ids)
+        if table is None:
+            return {}
+        return {names[0]: table.read_one(names[0], ids)} if len(names) == 1 else table.read(names, ids)
 
     def links(self, ids: Array | range) -> dict[str, Array]:
         """Find where steps lie in their episodes.
@@ -206,12 +208,13 @@ class Steps:
             Of shape `(len(groups), 16)`. The value for an id that is not live has no meaning.
         """
         reader = self._require_current()
-        if reader.table is None or reader.start == reader.stop:
+        groups, table, start, stop = as_ids(groups), reader.table, reader.start, reader.stop
+        if table is None or start == stop or not groups.size:
             return np.zeros((len(groups), GROUP), np.float32)
-        firsts = np.maximum(as_ids(groups), reader.start // GROUP)
-        np.minimum(firsts, (reader.stop - 1) // GROUP, out=firsts)
-        firsts *= GROUP
-        return reader.table.raw[PRIORITY].take_groups(firsts, GROUP)
+        oldest, newest = start // GROUP, (stop - 1) // GROUP
+        if groups.item(groups.argmin()) < oldest or groups.item(groups.argmax()) > newest:
+            groups = np.minimum(np.maximum(groups, oldest), newest)
+        return table.raw[PRIORITY].take_groups(groups * GROUP, GROUP)
 
     def changed_priorities(self, since: int) -> tuple[int, Array | None]:
         """Find the steps whose priorities any process has set.

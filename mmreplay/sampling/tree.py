@@ -97,18 +97,19 @@ class Tree:
             self._running = None
 
     def _leaves(self, steps: Steps, slots: Array) -> tuple[Array, Array]:
-        """The first id of the group that each slot now stands for, and the masses of its 16."""
+        """The group that each of one or more slots now stands for, and the masses of its 16 ids."""
         start, stop = steps.start, steps.stop
         oldest = start // _FAN
         groups = (slots - oldest) % len(self._levels[0]) + oldest
-        firsts, masses = groups * _FAN, self._quick_masses(steps.priority_groups(groups))
-        edges = ((firsts < start) | (firsts > stop - _FAN)).nonzero()[0]
-        if edges.size:  # groups in which not all ids are live
-            ids = firsts[edges, None] + _CHILDREN
+        masses = self._quick_masses(steps.priority_groups(groups))
+        first_whole, after_whole = -(-start // _FAN), stop // _FAN  # the groups in which all ids are live
+        if groups.item(groups.argmin()) < first_whole or groups.item(groups.argmax()) >= after_whole:
+            edges = ((groups < first_whole) | (groups >= after_whole)).nonzero()[0]
+            ids = groups[edges, None] * _FAN + _CHILDREN
             masses[edges] *= (ids >= start) & (ids < stop)
         if self.window:
             masses *= np.unpackbits((~self._parked[slots]).view(np.uint8), bitorder="little").reshape(-1, _FAN)
-        return firsts, masses
+        return groups, masses
 
     def _quick_masses(self, priorities: Array) -> Array:
         """Good to a few parts in a million: numpy has vector code for float32 `exp` and `log`, but not for `power`."""
@@ -127,7 +128,8 @@ class Tree:
 
     def propose(self, steps: Steps, count: int, rng: np.random.Generator) -> Array:
         """Up to `count` ids, each in proportion to its mass. Each level has its own random number."""
-        if not (total := self.total()):
+        total = self.total()
+        if not total or not count:
             return np.empty(0, np.int64)
         assert self._running is not None
         chances = rng.random((len(self._levels) + 1, count))
@@ -135,10 +137,10 @@ class Tree:
         np.minimum(nodes, len(self._running) - 1, out=nodes)
         for level, chance in zip(self._levels[-2::-1], chances[2:], strict=True):
             nodes = nodes * _FAN + _choose(level.reshape(-1, _FAN).take(nodes, 0), chance)
-        firsts, masses = self._leaves(steps, nodes)
+        groups, masses = self._leaves(steps, nodes)
         children = _choose(masses, chances[1])
         # None has a mass of 0, unless another process set it just now.
-        ids: Array = (firsts + children)[masses.take(np.arange(0, count * _FAN, _FAN) + children) > 0]
+        ids: Array = (groups * _FAN + children)[masses.take(np.arange(0, count * _FAN, _FAN) + children) > 0]
         return ids
 
     def park(self, steps: Steps, ids: Array) -> None:
