@@ -1,5 +1,7 @@
 """Following the links from a step to its writer's next or previous one. Ids are taken to be live."""
 
+import functools
+
 import numpy as np
 
 from ..schema.field import Array
@@ -38,9 +40,10 @@ class Links:
         in one read. Only the chains for which it fails are followed link by link.
         """
         stride = -self._stride if backward else self._stride
-        offsets = np.arange(0, stride * length, stride)
-        # numpy is slow along a short last axis, so short chains are laid out column by column while they are checked.
-        chains = (offsets[:, None] + ids).T if length <= FEW_HOPS else ids[:, None] + offsets
+        if length <= FEW_HOPS:  # numpy is slow along a short last axis, so these are laid out column by column
+            chains = (_offsets(stride, length) + ids).T
+        else:
+            chains = ids[:, None] + np.arange(0, stride * length, stride)
         if backward:
             np.maximum(chains, self._reader.start, out=chains)
         else:
@@ -71,6 +74,11 @@ class Links:
             chains[:, at] = np.minimum(ids, self._reader.stop - 1, out=ids)
         _cut(table, chains, across_episodes, backward)
         return chains
+
+
+@functools.lru_cache
+def _offsets(stride: int, length: int) -> Array:
+    return np.arange(0, stride * length, stride)[:, None]
 
 
 def _cut(table: Table, chains: Array, across_episodes: bool, backward: bool) -> Array:

@@ -195,6 +195,8 @@ def _walk(node: Mapping[str, Any], above: tuple[str, ...], leaves: dict[str, Any
 
 def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
     """The inverse of `flatten`."""
+    if "/" not in "".join(leaves):
+        return dict(leaves)
     tree: dict[str, Any] = {}
     for name, value in leaves.items():
         *groups, last = name.split("/")
