@@ -116,13 +116,13 @@ class Draw:
         NotEnoughStepsError
             If `scanning` is true, and it has become clear that the view fits nowhere.
         """
-        self.steps.require_live(ids)
         ids = as_ids(ids)
+        self.steps.require_live(ids)
         if not scanning:
             return self._mask(ids)
         if not (self._is_sifted() or self._is_sifting_cheaper(self._misses)):
             fit = self._mask(ids)
-            self._misses = 0 if fit.any() else self._misses + len(ids)
+            self._misses = 0 if np.count_nonzero(fit) else self._misses + len(ids)
             return fit
         self._misses, fitting = 0, self._sift()
         if not fitting.size:
@@ -292,7 +292,7 @@ def uniform(rng: np.random.Generator, count: int, size: int) -> Array:
     At batch sizes this is several times as fast as `rng.integers`. With 53 bits, its bias is too small to measure.
     """
     picks = rng.random(size)
-    picks *= count
+    picks *= float(count)
     return picks.astype(np.int64)
 
 

@@ -106,8 +106,9 @@ class Epochs:
                 state["start"], state["stop"], fruitless = ids.start, ids.start + len(ids), True
             # Look past what is needed, so that an epoch with no usable step left is seen to be over.
             order = self._upcoming(state)[: 2 * needed + ahead]
-            usable = np.flatnonzero((order >= steps.start) & (order < steps.stop))
-            usable = usable[draw.fits(order[usable], scanning=True)]
+            usable = ((order >= steps.start) & (order < steps.stop)).nonzero()[0]
+            if draw.view is not None:
+                usable = usable[draw.fits(order[usable], scanning=True)]
             ahead = 64 if len(usable) else min(2 * ahead, _BLOCK)
             found.append(order[usable[:needed]])
             if len(usable) > needed:

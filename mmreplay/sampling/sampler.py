@@ -1,7 +1,7 @@
 """From a request to a batch: a selector picks ids, and a view reads around them."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from .._util.seeds import Seeds
 from ..batch import Batch
 from ..errors import NotEnoughStepsError, SchemaError
 from ..schema.field import Array, flatten, nest, select
-from ..schema.kinds import kind_of
+from ..schema.kinds import Kind, kind_of
 from ..schema.values import as_ids
 from ..store.store import Store
 from .draw import Draw, Selector, View, first_of_each, uniform
@@ -21,6 +21,14 @@ Fields = tuple[str, ...] | None
 _MOST_FRUITLESS_CALLS = 200  # of a user's selector, in a row
 
 
+class _Selection(NamedTuple):
+    """The fields that one value of `fields=` stands for."""
+
+    names: tuple[str, ...]
+    kinds: dict[str, Kind]
+    are_nested: bool
+
+
 class Sampler:
     """The reading side of one buffer. It keeps the `Steps`, and so their cache, while ids stand for the same steps."""
 
@@ -29,7 +37,7 @@ class Sampler:
     def __init__(self, store: Store, seeds: Seeds) -> None:
         self._store, self.seeds = store, seeds
         self._generation: object = None
-        self._selections: dict[Fields, tuple[tuple[str, ...], bool]] = {}
+        self._selections: dict[Fields, _Selection] = {}
 
     def read(self, action: Callable[[Steps], T], rng: np.random.Generator | None = None) -> T:
         """Call `action` with the live steps. It runs again if a chunk expires or the store is replaced under it."""
@@ -104,8 +112,9 @@ class Sampler:
         selection = self._selections.get(fields)
         if selection is None:
             names = tuple(steps.schema) if fields is None else select(steps.schema, fields)
-            selection = self._selections[fields] = names, any("/" in name for name in names)
-        names, are_nested = selection
+            kinds = {name: kind_of(steps.schema[name]) for name in names}
+            selection = self._selections[fields] = _Selection(names, kinds, any("/" in name for name in names))
+        names, kinds, are_nested = selection
         table = self._store.reader.table
         attributes: dict[str, Array] = {}
         if view is not None:
@@ -123,7 +132,6 @@ class Sampler:
             return batch
         else:
             leading = (len(ids),) if type(ids) is range else ids.shape
-            kinds = {name: kind_of(steps.schema[name]) for name in names}
             targets = _targets(out, {name: (leading + kind.shape, kind.dtype) for name, kind in kinds.items()})
             if table is not None:
                 _fill(targets, table.read(names, ids, targets))

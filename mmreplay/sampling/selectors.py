@@ -63,7 +63,8 @@ class Episodes:
         self._require_first_ids(steps)
 
         def chosen(ids: Array | range) -> Array:
-            kept: Array = as_ids(ids)[is_among(steps.links(ids)["episode"], self._chosen) != self._exclude]
+            is_listed = is_among(steps.links(ids)["episode"], self._chosen)
+            kept: Array = as_ids(ids)[~is_listed if self._exclude else is_listed]
             return kept
 
         if not has_sieve(steps, self._key):
@@ -84,7 +85,8 @@ class Episodes:
         if lo < hi:
             ids = self._chosen[lo:hi]
             episodes = steps.links(ids)["episode"]
-            for wrong in np.flatnonzero(episodes != ids):
+            if (episodes != ids).any():
+                wrong = (episodes != ids).argmax()
                 raise SchemaError(
                     f"Episodes got the id {ids[wrong]}, which starts no episode of {steps.path}: it is a step of the "
                     f'episode {episodes[wrong]}. Expected values of the column "first_id" of episodes()'

@@ -28,12 +28,22 @@ def _calls(package: ModuleType, folder: Path) -> dict[str, tuple[Callable[[], ob
     reader = package.ReplayBuffer(folder.parent / "read", mode="r", seed=0)
     second, per, vector = package.ReplayBuffer(shared.path), package.Prioritized(buf), shared.vector_writer(8)
 
+    options = {
+        "`out=`": {"out": reader.sample(32)},
+        "`Newest`": {"selector": package.Newest(1000)},
+        "`Episodes`": {"selector": package.Episodes(range(0, MILLION, 2000))},
+        "`Epochs`": {"selector": package.Epochs(0)},
+        "`NStep(3)`": {"view": package.NStep(3)},
+        "a padded `Window(8)`": {"view": package.Window(8, pad=True, before=2)},
+    }
+
     def prioritized(size: int) -> None:
         batch: Any = buf.sample(size, selector=per)
         per.update(batch.ids, batch["reward"])
 
     return {
         **{f"`sample({size})`": (partial(reader.sample, size), 20_000 // (size + 50)) for size in (32, 256, 4096)},
+        **{f"`sample(32)` with {name}": (partial(reader.sample, 32, **given), 100) for name, given in options.items()},
         "3-step `sample(256)`": (partial(reader.sample, 256, view=package.NStep(3)), 40),
         "16 windows of 64": (partial(reader.sample, 16, view=package.Window(64)), 40),
         **{f"prioritized `sample({size})` and `update`": (partial(prioritized, size), 15) for size in (32, 256)},
