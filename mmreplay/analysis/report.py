@@ -19,11 +19,19 @@ from .._util.optional import require
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import BLOCK_BYTES, in_order
 from ..errors import DamageError, NotLiveError
+from ..sampling.episodes import is_complete
 from ..schema.field import Array, Field
 from ..schema.kinds import kind_of
 from . import frames
 from .stats import FieldStats
-from .summary import describe, format_bytes, format_encoding, format_row_type, headline, html_table, printable
+from .summary import (
+    describe,
+    disk_rows,
+    format_bytes,
+    headline,
+    html_table,
+    printable,
+)
 
 _BLUE, _GREY = "#2563eb", "#94a3b8"
 _FLAGGED_ENDS = ["terminated", "truncated"]
@@ -167,8 +175,8 @@ def _grid_section(heading: str, figures: list[str]) -> str:
 def _episode_sections(buf: ReplayBuffer, table: dict[str, Array], stats: dict[str, FieldStats]) -> list[str]:
     """The section of charts, and the section that shows the two most extreme episodes."""
     # Partial episodes would distort the returns and the lengths, so they are shown only if there are no others.
-    is_complete = np.isin(table["end"], _FLAGGED_ENDS) & ~table["expired"]
-    shown = np.flatnonzero(is_complete) if is_complete.any() else np.arange(len(is_complete))
+    complete = is_complete(table)
+    shown = np.flatnonzero(complete) if complete.any() else np.arange(len(complete))
     shown = shown[np.argsort(table["last_id"][shown])]
     with_return = shown[np.isfinite(table["return"][shown])]
 
@@ -229,18 +237,12 @@ def _warnings_section(warnings: list[str]) -> str:
     return f"<h2>Warnings</h2><ul>{items}</ul>"
 
 
-def _fields_section(buf: ReplayBuffer, info: dict[str, Any], stats: dict[str, FieldStats]) -> str:
+def _fields_section(info: dict[str, Any], stats: dict[str, FieldStats]) -> str:
     stats_heads = ["mean", "std", "min", "max"]
-    no_stats = [""] * len(stats_heads)
-    rows = []
-    for name, field in buf.schema.items():
-        if name not in info["fields"]:  # a writer has added the store's first step since
-            continue
-        on_disk = format_bytes(info["fields"][name]["bytes"])
-        numbers = [f"{value:.4g}" for value in stats[name].overall()] if name in stats else no_stats
-        rows.append([name, format_row_type(field), format_encoding(field), on_disk, *numbers])
-    for name, pool in info["pools"].items():
-        rows.append([f"(pool {name})", "", "", format_bytes(pool["bytes"]), *no_stats])
+    rows = disk_rows(info)
+    for row in rows:
+        found = stats.get(row[0])
+        row += [f"{value:.4g}" for value in found.overall()] if found else [""] * len(stats_heads)
     return "<h2>Fields</h2>" + html_table(["field", "a row", "encoding", "on disk", *stats_heads], rows)
 
 
@@ -261,7 +263,7 @@ def report(buf: ReplayBuffer, progress: bool | None = None) -> str:
         f"<h1>{title}</h1><p>{headline(buf)}; {format_bytes(info['bytes'])} on disk</p>",
         _warnings_section(warnings),
         *episode_sections,
-        _fields_section(buf, info, stats),
+        _fields_section(info, stats),
         _notes_section(info["attrs"]),
     ]
     return (

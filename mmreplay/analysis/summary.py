@@ -62,7 +62,7 @@ def describe(buf: Readable) -> dict[str, Any]:
     ids = buf.ids
     schema = buf.schema
     fields = {name: {**field.to_json(), "bytes": _bytes_on_disk(buf.path / name)} for name, field in schema.items()}
-    pool_names = [field.pool for field in schema.values() if field.pool]
+    pool_names = dict.fromkeys(field.pool for field in schema.values() if field.pool)
     pools = {name: {"bytes": _bytes_on_disk(buf.path / BOOKKEEPING / "pools" / name)} for name in pool_names}
     return {
         "path": str(buf.path),
@@ -78,6 +78,15 @@ def describe(buf: Readable) -> dict[str, Any]:
         "pools": pools,
         "attrs": dict(buf.attrs),
     }
+
+
+def disk_rows(facts: dict[str, Any]) -> list[list[str]]:
+    """From the result of `describe`: the name, row type, encoding and size of each field, and then of each pool."""
+    rows = []
+    for name, described in facts["fields"].items():
+        field = Field(**{key: value for key, value in described.items() if key != "bytes"})
+        rows.append([name, format_row_type(field), format_encoding(field), format_bytes(described["bytes"])])
+    return rows + [[f"(pool {name})", "", "", format_bytes(pool["bytes"])] for name, pool in facts["pools"].items()]
 
 
 def headline(buf: Readable) -> str:

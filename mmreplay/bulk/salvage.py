@@ -7,6 +7,7 @@ import numpy as np
 from ..buffer import ReplayBuffer
 from ..errors import DamageError
 from ..schema.field import Array, flatten
+from ..schema.values import ended_by
 from ..store.layout import NEXT, PRIORITY
 
 _BLOCK_STEPS = 1 << 16
@@ -111,10 +112,8 @@ def _scan(buf: ReplayBuffer, runs: list[range], oldest_id: int) -> tuple[_Parts,
 
 
 def _has_end_flag(buf: ReplayBuffer, ids: range) -> Array:
-    flagged = np.zeros(len(ids), bool)
-    for rows in flatten(buf.get(ids, fields=buf.ends or ())).values():
-        flagged |= rows.reshape(-1) != 0
-    return flagged
+    ends = buf.ends or ()
+    return ended_by(flatten(buf.get(ids, fields=ends)), ends, len(ids))
 
 
 def _join_by_episode(parts: _Parts) -> _Parts:

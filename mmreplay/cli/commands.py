@@ -12,13 +12,14 @@ import numpy as np
 
 from ..analysis import frames
 from ..analysis.report import report as make_report
-from ..analysis.summary import describe, format_bytes, format_encoding, format_row_type, headline, printable
+from ..analysis.summary import describe, disk_rows, format_bytes, headline, printable
 from ..buffer import ReplayBuffer
 from ..bulk import copying
 from ..bulk.output import new_file
 from ..datasets.load import import_dataset
 from ..datasets.save import export_dataset
 from ..errors import Damage, DamageError, NotEnoughStepsError, StoreExistsError
+from ..sampling.episodes import is_complete
 from ..schema.field import Array, Field
 from ..store.opening import is_store
 from .printing import format_table, print_json
@@ -51,18 +52,12 @@ def _print_new_store(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
 
 
 def _info_text(buf: ReplayBuffer, facts: dict[str, Any]) -> str:
-    rows = [
-        [name, format_row_type(field), format_encoding(field), format_bytes(facts["fields"][name]["bytes"])]
-        for name, field in buf.schema.items()
-        if name in facts["fields"]  # a writer may have added the first step since the facts were gathered
-    ]
-    rows += [[f"(pool {name})", "", "", format_bytes(pool["bytes"])] for name, pool in facts["pools"].items()]
     rate = f"; {facts['steps_per_second']:,.0f} steps a second" if "steps_per_second" in facts else ""
     header = (
         f"{printable(buf.path)}\n{headline(buf)}{rate}\n"
         f"split {buf.split:,}; {format_bytes(facts['bytes'])} on disk; writers alive: {facts['writers']}"
     )
-    paragraphs = [header, format_table(["field", "a row", "encoding", "on disk"], rows)]
+    paragraphs = [header, format_table(["field", "a row", "encoding", "on disk"], disk_rows(facts))]
     if facts["attrs"]:
         paragraphs.append(format_table(["note", "value"], facts["attrs"].items()))
     return "\n\n".join(paragraphs)
@@ -259,9 +254,8 @@ def _find_episode(buf: ReplayBuffer, which: str) -> int:
     table = buf.episodes()
     if not len(table["length"]):
         raise NotEnoughStepsError(f"{buf.path} has no episode to play")
-    is_complete = np.isin(table["end"], ["terminated", "truncated"]) & ~table["expired"]
     scores = {"best": table["return"], "worst": -table["return"], "last": table["last_id"]}[which]
-    ranked = np.lexsort([np.nan_to_num(scores, nan=-np.inf), is_complete])  # the last key is the primary one
+    ranked = np.lexsort([np.nan_to_num(scores, nan=-np.inf), is_complete(table)])  # the last key is the primary one
     return int(table["first_id"][ranked[-1]])
 
 

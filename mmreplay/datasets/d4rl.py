@@ -9,7 +9,7 @@ from ..errors import DatasetError
 from . import hdf5
 from .arrays import field_names, read_arrays
 from .export import Export
-from .source import MARKER, Marker, Options, Source, starts_with, top_level
+from .source import MARKER, Marker, Options, Source, starts_with, top_level, with_top_renamed
 
 _ARRAY_NAMES = {
     "obs": "observations",
@@ -52,7 +52,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 def write(export: Export, path: Path) -> None:
     """Write an array for each field, under D4RL's name for it if there is one."""
     export.require("D4RL", "obs", "action", "reward")
-    marker = export.marker(_array_name, flagged=True)
+    marker = export.marker(lambda field: with_top_renamed(field, _ARRAY_NAMES), flagged=True)
     with hdf5.open_file(path, "w") as file:
         file.attrs[MARKER] = marker.dumps()
         at = 0
@@ -60,8 +60,3 @@ def write(export: Export, path: Path) -> None:
             for name, field in marker.names.items():
                 hdf5.write_rows(file, name, export.count, at, rows[field])
             at += len(last)
-
-
-def _array_name(field: str) -> str:
-    top, slash, rest = field.partition("/")
-    return _ARRAY_NAMES.get(top, top) + slash + rest

@@ -17,13 +17,13 @@ from ..bulk.blocks import Block
 from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
 from ..schema.field import BOOKKEEPING, nest, whole_number
+from ..store.zarr_json import RESERVED_ATTRS
 from .formats import FORMATS
 from .source import FLAGS, Options, check_text, top_level
 
 READERS = {format.name: format.reader for format in FORMATS}
 """The module that reads each format, in the order of detection."""
 _METADATA_BYTES = MAX_BYTES // 2  # the other half stays free for the user's own notes
-_RESERVED_NOTES = ("start", "stop")
 
 
 def import_dataset(
@@ -249,7 +249,7 @@ def _add_notes(buf: ReplayBuffer, metadata: dict[str, Any]) -> None:
             size = len(json.dumps({name: value}, allow_nan=False))
         except (ValueError, TypeError):
             continue
-        if size < room and name not in _RESERVED_NOTES:
+        if size < room and name not in RESERVED_ATTRS:
             notes[name] = value
             room -= size
     if left_out := sorted(metadata.keys() - notes.keys()):

@@ -20,7 +20,7 @@ from ..schema.field import Array
 from . import hdf5
 from .arrays import as_flag, read_arrays
 from .parquet import to_numpy
-from .source import FLAGS, MARKER, Column, Marker, Options, Source, natural_order, top_level
+from .source import FLAGS, MARKER, Column, Marker, Options, Source, natural_order, top_level, with_top_renamed
 
 ARRAY_NAMES = {
     "obs": "observations",
@@ -117,7 +117,7 @@ def _episode_blocks(
     stops = np.array([count])
     if marker is None:
         # Minari's names are fixed and its spaces give the shapes. A marker keeps `read_arrays` from changing either.
-        names = {name: _field_name(name) for name in columns}
+        names = {name: with_top_renamed(name, _FIELD_NAMES) for name in columns}
         for rows, last in read_arrays(columns, options, Marker(names, [], {}), stops).blocks:
             flags = {name: as_flag(name, rows[name]) & last for name in FLAGS if name in rows}
             yield Block({**rows, **flags}, last)
@@ -128,11 +128,6 @@ def _episode_blocks(
         for rows, last in read_arrays(columns, options, marker._replace(names=names), stops).blocks:
             kept = [name for name in rows if name in exported or not name.startswith("next_obs")]
             yield Block({name: rows[name] for name in kept}, last)
-
-
-def _field_name(array_name: str) -> str:
-    top, slash, rest = array_name.partition("/")
-    return _FIELD_NAMES.get(top, top) + slash + rest
 
 
 def _step_column(name: str, column: Column, spaces: dict[str, Any], count: int) -> Column:

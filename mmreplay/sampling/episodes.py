@@ -7,6 +7,7 @@ import numpy as np
 from ..errors import Damage, DamageError, NotLiveError, SchemaError
 from ..schema.field import Array
 from ..schema.kinds import kind_of
+from ..schema.values import ended_by
 from ..store.layout import LINKS
 from .steps import Steps
 from .walks import stretches
@@ -79,6 +80,12 @@ def table(steps: Steps, reward: str | None) -> dict[str, Array]:
     }
 
 
+def is_complete(table: dict[str, Array]) -> Array:
+    """A mask of the episodes in the episode table that a flag has ended, and that have lost no steps."""
+    complete: Array = np.isin(table["end"], ["terminated", "truncated"]) & ~table["expired"]
+    return complete
+
+
 def _merged(several: list[_Parts]) -> _Parts:
     """A row for each episode, in order of their keys, from parts in order of time."""
     parts = _Parts(*map(np.concatenate, zip(*several, strict=True)))
@@ -140,7 +147,7 @@ def _ends(steps: Steps, lasts: Array) -> Array:
         name for name in ("terminated", "truncated") if name in steps.schema and steps.schema[name].shape in ((), (1,))
     ]
     flags = {name: rows.reshape(-1) != 0 for name, rows in steps.read(lasts, (*steps.ends, *names)).items()}
-    ended = np.logical_or.reduce([np.zeros(len(lasts), bool), *(flags[name] for name in steps.ends)])
+    ended = ended_by(flags, steps.ends, len(lasts))
     terminated = flags["terminated"] if "terminated" in flags else ~flags.get("truncated", ~ended)
     ends = np.where(ended, 2 + terminated, 0)
     if not ended.all():

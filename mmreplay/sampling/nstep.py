@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import SchemaError
-from ..schema.field import DEFAULT_ENDS, Array, select, whole_number
+from ..schema.field import DEFAULT_ENDS, Array, as_names, select, whole_number
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from .episodes import require_number_field
@@ -69,8 +69,7 @@ class NStep:
         whole_number(self.n, "n")
         if not 0 <= self.gamma <= 1:
             raise ValueError(f"got gamma={self.gamma}, expected 0 to 1")
-        if self.last is not None:
-            object.__setattr__(self, "last", (self.last,) if isinstance(self.last, str) else tuple(self.last))
+        object.__setattr__(self, "last", as_names(self.last))
 
     def _plan(self, steps: Steps, fields: tuple[str, ...]) -> _Plan:
         schema, known = steps.schema, list(steps.schema)

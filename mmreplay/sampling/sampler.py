@@ -120,7 +120,7 @@ class Sampler:
         if view is not None:
             rows, attributes = view.read(steps, ids.ravel(), names)
             if ids.ndim != 1:
-                rows, attributes = _unravel(rows, ids.shape), _unravel(attributes, ids.shape)
+                rows, attributes = unravel(rows, ids.shape), unravel(attributes, ids.shape)
             if out is None:
                 out = Batch(nest(rows))
             else:
@@ -184,7 +184,7 @@ def _select(selector: Selector, draw: Draw) -> Array:
     return found[:size]
 
 
-def _unravel(arrays: dict[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:
+def unravel(arrays: dict[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:
     """Turn the first axis of each array into `shape`."""
     return {name: array.reshape(shape + array.shape[1:]) for name, array in arrays.items()}
 

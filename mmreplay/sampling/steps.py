@@ -8,9 +8,9 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from ..errors import NotLiveError
-from ..schema.field import Array, select
+from ..schema.field import INT64, Array, select
 from ..schema.values import as_ids
-from ..store.layout import EPISODE, INT64, LINKS, POSITION, PREV, PRIORITY
+from ..store.layout import EPISODE, LINKS, POSITION, PREV, PRIORITY
 from ..store.reader import Reader
 from ..store.rows import Table
 from .links import Links

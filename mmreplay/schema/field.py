@@ -24,6 +24,7 @@ MAX_ROW_BYTES = 1 << 30
 
 BOOKKEEPING = "_mmreplay"
 CODECS = ("zstd", "lz4")
+INT64 = np.dtype(np.int64)
 TEXT = np.dtype(str)
 DEFAULT_ENDS = ("terminated", "truncated", "done")
 

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError
-from .field import TEXT, Array, Field, spread
-
-_INT64 = np.dtype(np.int64)
+from .field import INT64, TEXT, Array, Field, spread
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -35,7 +33,7 @@ def as_array(name: str, value: Any) -> Array:
 
 
 def as_ids(ids: Any) -> Array:
-    if type(ids) is np.ndarray and ids.dtype is _INT64:
+    if type(ids) is np.ndarray and ids.dtype is INT64:
         return ids
     array = np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else as_array("ids", ids)
     if array.size and array.dtype.kind not in "iu":

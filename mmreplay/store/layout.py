@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Damage, DamageError, SchemaError
-from ..schema.field import BOOKKEEPING, DEFAULT_ENDS, Field
+from ..schema.field import BOOKKEEPING, DEFAULT_ENDS, INT64, Field
 from .meta import Meta, check_ends
 from .system.folder import Folder
 
@@ -20,7 +20,6 @@ NEXT = f"{BOOKKEEPING}/next"
 PRIORITY = f"{BOOKKEEPING}/priority"
 EPISODE, POSITION, PREV = range(3)  # the columns of LINKS
 
-INT64 = np.dtype(np.int64)
 DEFAULT_SPLIT = 100_000
 CHUNK_BYTES = 256 << 20
 INDEX_ENTRY = 16  # bytes for each row of a shard, which are written when the shard is created

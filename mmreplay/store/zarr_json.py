@@ -6,8 +6,8 @@ It is spelled out here, and not asked of zarr-python, so that the format does no
 import json
 from typing import Any
 
-from ..schema.field import BOOKKEEPING
-from .layout import INT64, Column, Layout
+from ..schema.field import BOOKKEEPING, INT64
+from .layout import Column, Layout
 from .meta import SCRATCH, Meta
 from .system.folder import CONTROL, Folder
 

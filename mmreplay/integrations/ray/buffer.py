@@ -20,7 +20,7 @@ from ...buffer import wait_for
 from ...errors import ClosedError, NotLiveError, ReplayError
 from ...prioritized import Prioritized, priorities_of
 from ...sampling.draw import View
-from ...sampling.sampler import require_protocols
+from ...sampling.sampler import require_protocols, unravel
 from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, nest, whole_number
 from ...schema.values import as_ids, conform_update, without_padding
 from ...writer import merged
@@ -361,8 +361,8 @@ class ShardedReplayBuffer:
             list(positions), lambda shard, actor: actor.get.remote(local_ids[positions[shard]], names, view)
         )
         batch = assemble(parts, positions)
-        batch.update(nest(_with_leading_axes(flatten(batch), where.shape)))
-        vars(batch).update(_with_leading_axes(batch.extras(), where.shape))
+        batch.update(nest(unravel(flatten(batch), where.shape)))
+        vars(batch).update(unravel(batch.extras(), where.shape))
         return batch
 
     def locate(self, ids: npt.ArrayLike | range) -> tuple[Array, Array]:
@@ -536,11 +536,6 @@ class _ShardedPriorities:
 
 
 priorities_of.register(ShardedReplayBuffer, _ShardedPriorities)
-
-
-def _with_leading_axes(arrays: dict[str, Array], shape: tuple[int, ...]) -> dict[str, Array]:
-    """Reshape the first axis of each array to `shape`."""
-    return {name: rows.reshape(shape + rows.shape[1:]) for name, rows in arrays.items()}
 
 
 def _acquire_keeper(root: str) -> Cluster:
