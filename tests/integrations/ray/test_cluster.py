@@ -198,6 +198,7 @@ def act(buf, first, stop_file):
 
 def kill_shards_under_load(buf, folder):
     actors = [on(node, act, buf, at * 10**7, folder / "stop") for at, node in enumerate("abb")]
+    eventually(lambda: all(status.get("ids") for status in buf.status()))  # each must be able to fill a batch alone
     for shard in (0, 1, 1, 0):
         before = buf.status()[shard]
         eventually(lambda k=shard, old=before: buf.status()[k].get("ids", old["ids"]).stop > old["ids"].stop + 300)
