@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
-
-from .errors import SchemaError
 from .schema.field import Array, flatten, nest
+from .schema.kinds import join
 
 
 class Batch(dict[str, Any]):
@@ -56,8 +54,8 @@ class Batch(dict[str, Any]):
         SchemaError
             If a field or an attribute is missing from one, or has another shape or dtype.
         """
-        joined = Batch(nest(_join([flatten(batch) for batch in batches])))
-        vars(joined).update(_join([batch.extras() for batch in batches]))
+        joined = Batch(nest(join([flatten(batch) for batch in batches])))
+        vars(joined).update(join([batch.extras() for batch in batches]))
         return joined
 
     def extras(self) -> dict[str, Any]:
@@ -92,15 +90,3 @@ class Batch(dict[str, Any]):
         if clashes := sorted(extras.keys() & self.keys()):
             raise ValueError(f"{clashes} would be both fields and attributes; pass a prefix, such as to_dict('batch_')")
         return {**self, **extras}
-
-
-def _join(parts: list[dict[str, Array]]) -> dict[str, Array]:
-    forms = [{name: f"{rows.dtype}{list(rows.shape[1:])}" for name, rows in part.items()} for part in parts]
-    for form in forms[1:]:
-        if differing := sorted({name for name, _ in form.items() ^ forms[0].items()}):
-            name = differing[0]
-            raise SchemaError(
-                f"field {name!r} is {forms[0].get(name, 'missing')} in one batch and {form.get(name, 'missing')} in "
-                "another, expected the same; fields= picks those that they share"
-            )
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -29,7 +29,7 @@ from .sampling.sampler import Sampler
 from .sampling.steps import Steps
 from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, whole_number
 from .schema.values import as_ids, conform_update, without_padding
-from .store.checksums import describe
+from .store.damage import describe
 from .store.layout import PRIORITY, default_split
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store

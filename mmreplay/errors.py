@@ -21,7 +21,7 @@ class NotAStoreError(ReplayError, ValueError):
 
 
 class FormatVersionError(ReplayError, ValueError):
-    """The store was written in a newer format than this release reads."""
+    """The store is in a newer format than this release reads, or requires a feature that this release lacks."""
 
 
 class SchemaError(ReplayError, ValueError):

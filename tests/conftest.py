@@ -6,7 +6,12 @@ import offline
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .helpers import SCHEMAS
+from mmreplay import Field
+from mmreplay.schema.field import CODECS
+from mmreplay.store.encodings import codecs
+from mmreplay.store.store import Store
+
+from .helpers import SCHEMAS, pooled
 
 offline.enter()
 settings.register_profile(
@@ -30,3 +35,23 @@ def fast():
 @pytest.fixture(params=SCHEMAS)
 def encoding(request):
     return request.param
+
+
+@pytest.fixture
+def with_toys(monkeypatch):
+    """Registers the toy encodings, and adds schemas that use them to `SCHEMAS`."""
+    from .store.encodings import toys
+
+    before = list(CODECS)
+    monkeypatch.setattr(codecs, "_ENCODINGS", dict(codecs._ENCODINGS))
+    codecs.register("gzip", toys.Gzip)
+    codecs.register("big-endian", toys.BigEndian)
+    note = {"info/note": Field(dtype=str, codec="gzip")}
+    monkeypatch.setitem(SCHEMAS, "toys", {"obs": Field(codec="big-endian"), "next_obs": Field(codec="gzip"), **note})
+    monkeypatch.setitem(SCHEMAS, "pooled-big-endian", pooled(codec="big-endian"))
+    monkeypatch.setitem(SCHEMAS, "pooled-gzip", pooled(codec="gzip"))
+    open_before = set(Store._all)
+    yield
+    for store in set(Store._all) - open_before:  # while the toys are still known
+        store.close()
+    CODECS[:] = before

@@ -224,8 +224,8 @@ def test_a_damaged_or_newer_metadata_file(path, mode):
         with pytest.raises(errors.DamageError, match="meta.json is damaged"):
             ReplayBuffer(path, mode=mode)
         assert contents(path) == before
-    file.write_text(json.dumps({"format": 2}))
-    with pytest.raises(errors.FormatVersionError, match="format 2.*up to 1"):
+    file.write_text(json.dumps({"format": 3}))
+    with pytest.raises(errors.FormatVersionError, match="format 3.*up to 2"):
         ReplayBuffer(path, mode=mode)
     file.unlink()
     with pytest.raises(errors.DamageError, match="meta.json is missing"):

@@ -14,7 +14,7 @@ import xxhash
 
 from mmreplay import Field, Prioritized, ReplayBuffer, Window
 from mmreplay.schema.field import flatten
-from mmreplay.store.meta import FORMAT
+from mmreplay.store import features
 
 from .helpers import assert_same, finish, start
 
@@ -65,8 +65,9 @@ def store(request, tmp_path):
     return tmp_path
 
 
-def test_this_format_has_its_stores():
-    assert {f"{FORMAT}-{name}" for name in ENCODINGS} <= {file.stem for file in STORES}
+def test_each_encoding_and_each_feature_has_a_store():
+    expected = {f"1-{name}" for name in ENCODINGS} | {f"2-{name}" for name in features.known()}
+    assert expected <= {file.stem for file in STORES}
 
 
 @pytest.mark.parametrize("mode", ["r", "a"])
@@ -152,7 +153,7 @@ def test_the_format_page_is_enough_for_another_reader(store):
 
 if __name__ == "__main__":
     for encoding in ENCODINGS:
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(GOLDEN / f"{FORMAT}-{encoding}.zip", "x") as out:
+        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(GOLDEN / f"1-{encoding}.zip", "x") as out:
             finish(start(write, folder, encoding))
             for file in sorted(Path(folder).rglob("*")):
                 if file.name != "reserve":  # random filler

@@ -43,6 +43,13 @@ def imports(name, tree, modules):
                 yield next(found for found in candidates if found in modules)
 
 
+def outside_imports(tree):
+    """The top-level names of the other packages that a module imports."""
+    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in names}
+
+
 def layer(name):
     levels = {prefix: level for level, line in enumerate(LAYERS) for prefix in line.split()}
     return levels[max((prefix for prefix in levels if f"{name}.".startswith(f"{prefix}.")), key=len)]
@@ -85,6 +92,19 @@ def test_there_is_no_import_cycle(modules):
     graph = {name: set(imports(name, tree, modules)) for name, tree in modules.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("errors") < order.index("buffer")
+
+
+def test_only_the_system_package_knows_the_operating_system(modules):
+    users = {name for name, tree in modules.items() if outside_imports(tree) & {"fcntl", "ctypes", "mmap", "resource"}}
+    assert users and all(name.startswith("store.system.") for name in users), users
+
+
+def test_the_rest_of_the_package_knows_no_encoding_but_raw(modules):
+    """Raw is an exception, because the bookkeeping columns and the mutable fields always use it."""
+    shared = {f"store.encodings.{name}" for name in ("codecs", "column", "encoder", "pool", "raw", "ring")}
+    outside = {name: tree for name, tree in modules.items() if not name.startswith("store.encodings.")}
+    used = {other for name, tree in outside.items() for other in imports(name, tree, modules)}
+    assert {name for name in used if name.startswith("store.encodings.")} == shared
 
 
 def test_no_module_uses_the_private_names_of_another(modules):

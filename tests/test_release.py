@@ -11,6 +11,7 @@ from mmreplay import Batch, Field, Prioritized, ReplayBuffer, copy, errors
 
 from .helpers import assert_same, assert_whole, create, numbers, steps, until
 from .released import Released
+from .store.test_features import format_of, require
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +140,33 @@ def test_a_store_that_a_kill_in_its_first_add_left_unusable_opens_here(old, path
     old.kill()
     with ReplayBuffer(path) as buf:
         assert buf.add(x="b") == 0 and buf.get(0)["x"] == "b"
+
+
+@pytest.mark.parametrize("has_steps", [False, True])
+def test_no_upgrade_while_a_released_writer_is_running(old, path, with_toys, has_steps):
+    def upgrade():
+        if has_steps:
+            require(buf, "gzip")
+        else:
+            ReplayBuffer(path, schema={"obs": Field(codec="gzip")}).close()
+
+    old(f"buf = ReplayBuffer(path); {has_steps} and buf.add(steps(0))")
+    buf = ReplayBuffer(path)
+    with pytest.raises(errors.BusyError, match=r"'gzip'.*0\.1.*close that writer"):
+        upgrade()
+    assert format_of(path) == (1, "absent") and old("buf.flush(); buf.num_writers") == 2
+    assert old("reader = ReplayBuffer(path, mode='r'); buf.close(); len(reader)") == has_steps
+    upgrade()
+    assert format_of(path) == (2, ["gzip"])
+    for call in ("len(reader)", "ReplayBuffer(path)", "ReplayBuffer(path, mode='r')"):
+        with pytest.raises(errors.FormatVersionError, match="format 2"):
+            old(call)
+    assert buf.add(steps(1)) == has_steps and buf.verify() == 1 + has_steps
+
+
+def test_a_released_writer_that_was_killed_does_not_hold_up_an_upgrade(old, path, with_toys):
+    buf = ReplayBuffer(path)
+    old("buf = ReplayBuffer(path); buf.extend(steps(range(5)))")
+    old.kill()
+    require(buf, "gzip")
+    assert format_of(path) == (2, ["gzip"]) and numbers(buf) == list(range(5))

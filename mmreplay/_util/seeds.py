@@ -7,6 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 
+def random_int64() -> int:
+    """A number of 2 or more that no other process will pick. It is for tokens and names, and no seed affects it."""
+    return int.from_bytes(os.urandom(7)) + 2
+
+
 class Seeds:
     """A generator, and a way to derive one for each child that does not depend on timing."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..schema.field import Array
 from ..store.layout import LINKS, NEXT, POSITION, PREV
 from ..store.reader import Reader
-from ..store.rows import Table
+from ..store.rows import Columns
 
 FEW_HOPS = 4
 """Following this many links one by one costs about as much as finding out first which streams go on."""
@@ -15,7 +15,7 @@ _NONE = np.empty(0, np.int64)
 
 
 class Links:
-    """The links of the live steps, for as long as `reader` has this table.
+    """The links of the live steps, for as long as `reader` has the same `generation`.
 
     A *chain* is a row of ids that follow each other in one writer's stream. It has -1 from where the stream breaks off.
     """
@@ -24,16 +24,16 @@ class Links:
         self._reader = reader
         self._stride = 1  # the usual distance between the steps of a stream
 
-    def hints(self, table: Table, ids: Array) -> Array:
+    def hints(self, columns: Columns, ids: Array) -> Array:
         """The column NEXT, with what a crash has lost put back. It has no checksum, so it may say anything."""
-        hints = table.take_one(NEXT, ids)
+        hints = columns.take_one(NEXT, ids)
         if self._reader.lost_links:
             lost, following = self._reader.lost_links
             at = np.minimum(lost.searchsorted(ids), len(lost) - 1)
             hints = np.where(lost[at] == ids, following[at], hints)
         return hints
 
-    def follow(self, table: Table, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
+    def follow(self, columns: Columns, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
         """A chain of `length` from each id.
 
         A lone writer, or a vector of environments, spaces its steps evenly. So this guesses that, and checks the guess
@@ -48,12 +48,12 @@ class Links:
             np.maximum(chains, self._reader.start, out=chains)
         else:
             np.minimum(chains, self._reader.stop - 1, out=chains)
-        unsure = _cut(table, chains, across_episodes, backward)
+        unsure = _cut(columns, chains, across_episodes, backward)
         if unsure.size and length > FEW_HOPS:  # most of these have simply come to the end of their stream
             lasts = chains[unsure, np.count_nonzero(chains[unsure] >= 0, axis=1) - 1]
-            unsure = unsure[self._hop(table, lasts, 2, across_episodes, backward)[:, 1] >= 0]
+            unsure = unsure[self._hop(columns, lasts, 2, across_episodes, backward)[:, 1] >= 0]
         if unsure.size:
-            found = chains[unsure] = self._hop(table, ids[unsure], length, across_episodes, backward)
+            found = chains[unsure] = self._hop(columns, ids[unsure], length, across_episodes, backward)
             if 2 * unsure.size > len(ids):
                 self._learn_stride(found)
         return np.ascontiguousarray(chains)
@@ -63,16 +63,16 @@ class Links:
         if linked.size:
             self._stride = abs(int(linked[0, 1] - linked[0, 0]))
 
-    def _hop(self, table: Table, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
+    def _hop(self, columns: Columns, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
         """`follow`, one link at a time."""
         chains = np.empty((len(ids), length), np.int64)
         chains[:, 0] = ids
         for at in range(1, length):
-            ids = table.take_one(LINKS, ids)[:, PREV] if backward else self.hints(table, ids)
+            ids = columns.take_one(LINKS, ids)[:, PREV] if backward else self.hints(columns, ids)
             # Any live id will do for one that is not, since `_cut` finds out that it is wrong.
             np.maximum(ids, self._reader.start, out=ids)
             chains[:, at] = np.minimum(ids, self._reader.stop - 1, out=ids)
-        _cut(table, chains, across_episodes, backward)
+        _cut(columns, chains, across_episodes, backward)
         return chains
 
 
@@ -81,7 +81,7 @@ def _offsets(stride: int, length: int) -> Array:
     return np.arange(0, stride * length, stride)[:, None]
 
 
-def _cut(table: Table, chains: Array, across_episodes: bool, backward: bool) -> Array:
+def _cut(columns: Columns, chains: Array, across_episodes: bool, backward: bool) -> Array:
     """Put -1 in each chain from the first pair of ids that the column PREV, which has a checksum, does not confirm.
 
     Without `across_episodes`, chains are also cut where an episode ends. Returns the numbers of the chains that were
@@ -89,9 +89,9 @@ def _cut(table: Table, chains: Array, across_episodes: bool, backward: bool) -> 
     """
     later, earlier = (chains[:, :-1], chains[:, 1:]) if backward else (chains[:, 1:], chains[:, :-1])
     if later.flags.f_contiguous:
-        links = table.take_one(LINKS, later.T).swapaxes(0, 1)
+        links = columns.take_one(LINKS, later.T).swapaxes(0, 1)
     else:
-        links = table.take_one(LINKS, np.ascontiguousarray(later))
+        links = columns.take_one(LINKS, np.ascontiguousarray(later))
     unlinked = links[..., PREV] != earlier
     broken = unlinked if across_episodes else unlinked | (links[..., POSITION] == 0)
     if not np.count_nonzero(broken):

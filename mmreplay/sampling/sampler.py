@@ -43,8 +43,8 @@ class Sampler:
         """Call `action` with the live steps. It runs again if a chunk expires or the store is replaced under it."""
         store = self._store
         reader = store.reader
-        if not store.tended:
-            store.keep()
+        if not store.background_started:
+            store.start_background()
 
         def act() -> T:
             if reader.generation is not self._generation:
@@ -115,7 +115,7 @@ class Sampler:
             kinds = {name: kind_of(steps.schema[name]) for name in names}
             selection = self._selections[fields] = _Selection(names, kinds, any("/" in name for name in names))
         names, kinds, are_nested = selection
-        table = self._store.reader.table
+        columns = self._store.reader.columns
         attributes: dict[str, Array] = {}
         if view is not None:
             rows, attributes = view.read(steps, ids.ravel(), names)
@@ -126,15 +126,15 @@ class Sampler:
             else:
                 _fill(_targets(out, {name: (some.shape, some.dtype) for name, some in rows.items()}), rows)
         elif out is None:
-            rows = {} if table is None else table.read(names, ids)
+            rows = {} if columns is None else columns.read(names, ids)
             batch = Batch(nest(rows) if are_nested else rows)
             batch.ids = np.arange(ids.start, ids.stop) if type(ids) is range else ids
             return batch
         else:
             leading = (len(ids),) if type(ids) is range else ids.shape
             targets = _targets(out, {name: (leading + kind.shape, kind.dtype) for name, kind in kinds.items()})
-            if table is not None:
-                _fill(targets, table.read(names, ids, targets))
+            if columns is not None:
+                _fill(targets, columns.read(names, ids, targets))
         vars(out).clear()
         vars(out).update(attributes, ids=as_ids(ids))
         return out

@@ -12,7 +12,7 @@ from ..schema.field import INT64, Array, select
 from ..schema.values import as_ids
 from ..store.layout import EPISODE, LINKS, POSITION, PREV, PRIORITY
 from ..store.reader import Reader
-from ..store.rows import Table
+from ..store.rows import Columns
 from .links import Links
 
 T = TypeVar("T")
@@ -88,10 +88,10 @@ class Steps:
         names = self._names.get(asked)
         if names is None:
             names = self._names[asked] = select(self.schema, asked or ())
-        ids, table = self._check(ids)
-        if table is None:
+        ids, columns = self._check(ids)
+        if columns is None:
             return {}
-        return {names[0]: table.read_one(names[0], ids)} if len(names) == 1 else table.read(names, ids)
+        return {names[0]: columns.read_one(names[0], ids)} if len(names) == 1 else columns.read(names, ids)
 
     def links(self, ids: Array | range) -> dict[str, Array]:
         """Find where steps lie in their episodes.
@@ -107,8 +107,8 @@ class Steps:
             "episode" is the id of the episode's first step, "position" counts from 0 within the episode, and "prev" is
             the id of the same writer's previous step, or -1.
         """
-        ids, table = self._check(ids)
-        links = np.empty((*np.shape(ids), 3), int) if table is None else table.read_one(LINKS, ids)
+        ids, columns = self._check(ids)
+        links = np.empty((*np.shape(ids), 3), int) if columns is None else columns.read_one(LINKS, ids)
         return {"episode": links[..., EPISODE], "position": links[..., POSITION], "prev": links[..., PREV]}
 
     def follow(self, ids: Array, length: int, *, across_episodes: bool = False, backward: bool = False) -> Array:
@@ -130,10 +130,12 @@ class Steps:
         ndarray
             Of shape `(len(ids), length)`. A row has -1 from where its episode or stream ends, or is not live.
         """
-        ids, table = self._check(ids)
-        if table is None:
+        ids, columns = self._check(ids)
+        if columns is None:
             return np.empty((0, length), np.int64)
-        return self._links.follow(table, as_ids(ids) if type(ids) is range else ids, length, across_episodes, backward)
+        return self._links.follow(
+            columns, as_ids(ids) if type(ids) is range else ids, length, across_episodes, backward
+        )
 
     def next_ids(self, ids: Array) -> Array:
         """Look up the hints that `follow` starts from. It is quick, but only `follow` confirms them.
@@ -173,8 +175,8 @@ class Steps:
         return is_newest | is_going_on
 
     def _hints(self, ids: Array) -> Array:
-        ids, table = self._check(as_ids(ids))
-        return ids if table is None else self._links.hints(table, ids)
+        ids, columns = self._check(as_ids(ids))
+        return ids if columns is None else self._links.hints(columns, ids)
 
     # Priorities
 
@@ -191,8 +193,8 @@ class Steps:
         ndarray
             A float32 for each id. They have no checksum, so after a power cut one may be negative or not finite.
         """
-        ids, table = self._check(ids)
-        return np.empty(np.shape(ids), np.float32) if table is None else table.read_one(PRIORITY, ids)
+        ids, columns = self._check(ids)
+        return np.empty(np.shape(ids), np.float32) if columns is None else columns.read_one(PRIORITY, ids)
 
     def priority_groups(self, groups: Array) -> Array:
         """Read the stored priorities 16 at a time, which is several times as fast as `priorities`.
@@ -208,13 +210,13 @@ class Steps:
             Of shape `(len(groups), 16)`. The value for an id that is not live has no meaning.
         """
         reader = self._require_current()
-        groups, table, start, stop = as_ids(groups), reader.table, reader.start, reader.stop
-        if table is None or start == stop or not groups.size:
+        groups, columns, start, stop = as_ids(groups), reader.columns, reader.start, reader.stop
+        if columns is None or start == stop or not groups.size:
             return np.zeros((len(groups), GROUP), np.float32)
         oldest, newest = start // GROUP, (stop - 1) // GROUP
         if groups.item(groups.argmin()) < oldest or groups.item(groups.argmax()) > newest:
             groups = np.minimum(np.maximum(groups, oldest), newest)
-        return table.raw[PRIORITY].take_groups(groups * GROUP, GROUP)
+        return columns.take_groups(PRIORITY, groups * GROUP, GROUP)
 
     def changed_priorities(self, since: int) -> tuple[int, Array | None]:
         """Find the steps whose priorities any process has set.
@@ -231,7 +233,7 @@ class Steps:
         ids : ndarray or None
             The ids set since then, of which some may repeat or not be live. None if there were too many to remember.
         """
-        return self._require_current().live.updated_since(since)
+        return self._require_current().page.updates.reprioritized_since(since)
 
     # State that outlasts the call
 
@@ -288,10 +290,10 @@ class Steps:
         """
         self._check(ids)
 
-    def _check(self, ids: Any) -> tuple[Any, Table | None]:
+    def _check(self, ids: Any) -> tuple[Any, Columns | None]:
         """Every id from outside passes here, because only the chunks of live ids are mapped.
 
-        Returns the ids as an int64 array or a range with a step of 1, and the table, which is None in a new store.
+        Returns the ids as an int64 array or a range with a step of 1, and the columns, which are None in a new store.
         """
         reader = self._reader
         if not reader.busy or reader.generation is not self._generation:
@@ -300,13 +302,13 @@ class Steps:
             if isinstance(ids, range) and ids.step == 1:
                 if ids and not (reader.start <= ids.start and ids.stop <= reader.stop):
                     self._refuse(ids.start, ids.stop - 1)
-                return ids, reader.table
+                return ids, reader.columns
             ids = as_ids(ids)
         if ids.size:  # `argmin` and `argmax` cost a fraction of what `min` and `max` do
             least, most = ids.item(ids.argmin()), ids.item(ids.argmax())
             if least < reader.start or most >= reader.stop:
                 self._refuse(least, most)
-        return ids, reader.table
+        return ids, reader.columns
 
     def _require_current(self) -> Reader:
         reader = self._reader

@@ -23,7 +23,8 @@ MAX_NAME_BYTES = 255
 MAX_ROW_BYTES = 1 << 30
 
 BOOKKEEPING = "_mmreplay"
-CODECS = ("zstd", "lz4")
+CODECS: list[str] = []
+"""The valid values of `Field(codec=)`. `store/encodings/codecs.py` fills this in when the package is imported."""
 INT64 = np.dtype(np.int64)
 TEXT = np.dtype(str)
 DEFAULT_ENDS = ("terminated", "truncated", "done")
@@ -77,7 +78,7 @@ class Field:
         axes = None if shape is None else _shape(shape)
         kind = None if dtype is None else _dtype(dtype)
         if codec is not None and codec not in CODECS:
-            raise SchemaError(f"unknown codec {codec!r}: expected one of {CODECS}, or None")
+            raise SchemaError(f"unknown codec {codec!r}: expected one of {tuple(CODECS)}, or None")
         if pool is not None:
             check_name(pool, "pool")
         if stack_axis is not None:
@@ -88,7 +89,9 @@ class Field:
                 raise SchemaError(f"stack_axis={stack_axis} is not an axis of the shape {axes}")
         vars(self).update(shape=axes, dtype=kind, codec=codec, pool=pool, stack_axis=stack_axis, mutable=bool(mutable))
         if mutable and (codec or pool or self.text):
-            raise SchemaError(f"a mutable field is changed in place, so it is raw numbers, but got {self}")
+            raise SchemaError(
+                f"a mutable field is changed in place, so it must be numbers with no codec or pool, but got {self}"
+            )
         if pool and self.text:
             raise SchemaError(f"a pool holds numbers, but got {self}")
         if axes is not None and kind is not None and math.prod(axes) * kind.itemsize > MAX_ROW_BYTES:
@@ -115,7 +118,7 @@ class Field:
         return given
 
     def __eq__(self, other: object) -> bool:
-        """Not by the attributes, because numpy takes float64 and None for equal."""
+        """It does not compare the attributes, because numpy says that float64 equals None."""
         return self.to_json() == other.to_json() if isinstance(other, Field) else NotImplemented
 
     def __hash__(self) -> int:
@@ -148,7 +151,7 @@ def _dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def check_name(name: object, what: str = "field") -> str:
-    """Refuse what zarr's specification forbids, what its readers misread, and any way out of the store."""
+    """Refuse a name that zarr forbids, that its readers misread, or that would be a path out of the store."""
     if not isinstance(name, str):
         problem = f"is of type {type(name).__name__}, expected a str"
     elif not name.strip("."):
@@ -177,7 +180,7 @@ def flatten(tree: Mapping[str, Any], *, paths: bool = False) -> dict[str, Any]:
 
 
 def _walk(node: Mapping[str, Any], above: tuple[str, ...], leaves: dict[str, Any], paths: bool) -> dict[str, Any]:
-    """No closure: a recursive one is a cycle, which would keep the arrays alive until the collector runs."""
+    """This is not a closure: a recursive one is a cycle, which would keep the arrays until the collector runs."""
     for key, value in node.items():
         parts = (*above, *map(_checked, key.split("/") if paths and isinstance(key, str) else [key]))
         name = "/".join(parts)
@@ -220,7 +223,7 @@ def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
 
 
 def spread(declared: Mapping[str, Field], names: Collection[str]) -> dict[str, Field]:
-    """`declared`, in which a field that was declared for a group of `names` is repeated for each of its members."""
+    """Apply declarations to the fields `names`. One that names a group applies to each field in that group."""
     found = {}
     for name, field in declared.items():
         members = [] if name in names else [member for member in names if member.startswith(f"{name}/")]
@@ -236,7 +239,7 @@ def end_names(ends: str | Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 def as_names(fields: Names) -> tuple[str, ...] | None:
-    """A caller's `fields=` as a tuple, which can be hashed and gone through twice."""
+    """A caller's `fields=` as a tuple, which can be hashed and iterated more than once."""
     if fields is None:
         return None
     return (fields,) if isinstance(fields, str) else tuple(fields)
@@ -256,7 +259,7 @@ def select(schema: Iterable[str], wanted: str | Iterable[str]) -> tuple[str, ...
 
 
 def whole_number(value: Any, name: str, least: int = 1) -> int:
-    """An argument that counts something, as an int."""
+    """Check an argument that counts something, and return it as an int."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"got {name}={value!r}, expected an integer")
     if not least <= value < 1 << 62:

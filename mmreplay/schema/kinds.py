@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import SchemaError
 from .field import Array, Field
 
 _GUESSED_TEXT_BYTES = 256
@@ -71,3 +72,16 @@ def kind_of(field: Field) -> Kind:
 def step_bytes(schema: Mapping[str, Field], names: Iterable[str] | None = None) -> int:
     """The size in memory of one step's rows, in all fields or in those named."""
     return sum(kind_of(schema[name]).row_bytes for name in (schema if names is None else names))
+
+
+def join(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    """Join flat batches along their first axis. Raises `SchemaError` unless they have the same names and forms."""
+    forms = [{name: f"{rows.dtype}{list(rows.shape[1:])}" for name, rows in part.items()} for part in parts]
+    for form in forms[1:]:
+        if differing := sorted({name for name, _ in form.items() ^ forms[0].items()}):
+            name = differing[0]
+            raise SchemaError(
+                f"field {name!r} is {forms[0].get(name, 'missing')} in one batch and {form.get(name, 'missing')} in "
+                "another, expected the same; fields= picks those that they share"
+            )
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

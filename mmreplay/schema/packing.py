@@ -1,4 +1,4 @@
-"""From one step to the bytes of its rows, as quickly as Python can. It must agree with `values.conform`."""
+"""From one step to the bytes of its rows, as fast as Python allows. It must agree with `values.conform`."""
 
 import functools
 import struct
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import SchemaError
 from .field import Field, flatten
-from .values import check_names, conform, encode_text
+from .text import encode_text
+from .values import check_names, conform, text_bytes
 
 Packer = Callable[[Mapping[str, Any]], tuple[list[bytes], bool]]
 """Takes a step. Returns a row for each field, and whether the step ends its episode."""
@@ -17,7 +17,7 @@ Packer = Callable[[Mapping[str, Any]], tuple[list[bytes], bool]]
 _ARRAY = (
     "v.tobytes() if type(v := step[name{0}]) is ndarray and v.dtype is dtype{0} and v.shape == shape{0} else row{0}(v)"
 )
-_NUMBER = "cuts{0}[kind](v) if (kind := type(v := step[name{0}])) in cuts{0} else row{0}(v)"
+_SCALAR = "by_type{0}[kind](v) if (kind := type(v := step[name{0}])) in by_type{0} else row{0}(v)"
 _PACK = """
 def pack(given):
     try:
@@ -27,33 +27,35 @@ def pack(given):
         rows = [{rows}]
     except caught:
         rows = None
-    rows = rows or pack_leaves(schema, flatten(given))  # the long way accepts the rest, or says what is wrong
+    rows = rows or pack_leaves(schema, flatten(given))  # the slow path takes the rest, or says what is wrong
     return rows, {ended}
 """
-_CAUGHT = (LookupError, TypeError, AttributeError, OverflowError, RecursionError, SchemaError, struct.error)
+_CAUGHT = (LookupError, TypeError, AttributeError, OverflowError, RecursionError, ValueError, struct.error)
 
 
 def packer(schema: Mapping[str, Field], ends: Sequence[str]) -> Packer:
-    """Written out for the schema, as `dataclasses` writes methods: a loop over the fields takes half as long again.
+    """Generate a function for this schema, as `dataclasses` does. A loop over the fields would take 50% longer.
 
-    Only numbers go into the source. Names reach it as variables.
+    Only numbers go into the generated source. The names of fields reach it as variables.
     """
-    known: dict[str, Any] = {"schema": schema, "ndarray": np.ndarray, "caught": _CAUGHT}
-    known.update(pack_leaves=pack_leaves, flatten=flatten, leaves=_leaves)
+    namespace: dict[str, Any] = {"schema": schema, "ndarray": np.ndarray, "caught": _CAUGHT}
+    namespace.update(pack_leaves=pack_leaves, flatten=flatten, leaves=_leaves)
     rows, ended = [], []
     for at, (name, field) in enumerate(schema.items()):
         parts: dict[str, Any] = {"name": name, "dtype": None if field.text else field.dtype, "shape": field.shape}
-        parts.update(cuts=_short_cuts(field), row=functools.partial(_row, name, field))
-        known.update({f"{part}{at}": value for part, value in parts.items()})
-        rows.append((_NUMBER if parts["cuts"] else _ARRAY).format(at))
+        parts.update(by_type=_scalar_packers(field), row=functools.partial(_row, name, field))
+        namespace.update({f"{part}{at}": value for part, value in parts.items()})
+        rows.append((_SCALAR if parts["by_type"] else _ARRAY).format(at))
         if name in ends:
-            known[f"false{at}"] = {np.array(zero).astype(field.dtype).tobytes() for zero in (0.0, -0.0)}
+            namespace[f"false{at}"] = {np.array(zero).astype(field.dtype).tobytes() for zero in (0.0, -0.0)}
             ended.append(f"rows[{at}] not in false{at}")
     # A dict's subclass may make up a value for a key that it lacks, as `defaultdict` does.
     nested = any("/" in name for name in schema)
     leaves = "leaves(given, '', {})" if nested else "given if type(given) is dict else dict(given.items())"
-    exec(_PACK.format(leaves=leaves, count=len(rows), rows=", ".join(rows), ended=" or ".join(ended) or False), known)
-    pack: Packer = known.pop("pack")
+    exec(
+        _PACK.format(leaves=leaves, count=len(rows), rows=", ".join(rows), ended=" or ".join(ended) or False), namespace
+    )
+    pack: Packer = namespace.pop("pack")
     return pack
 
 
@@ -64,11 +66,11 @@ def pack_leaves(schema: Mapping[str, Field], leaves: Mapping[str, Any]) -> list[
 
 def _row(name: str, field: Field, value: Any) -> bytes:
     row = conform(name, field, value)
-    return encode_text(name, row) if field.text else row.tobytes()
+    return text_bytes(name, row) if field.text else row.tobytes()
 
 
 def _leaves(step: Mapping[str, Any], prefix: str, leaves: dict[str, Any]) -> dict[str, Any]:
-    """`flatten` for names that are about to be matched with checked ones."""
+    """A faster `flatten`. It need not check the names, since they are then compared with those of the schema."""
     for key, value in step.items():
         if "/" in key:
             raise KeyError(key)
@@ -79,11 +81,13 @@ def _leaves(step: Mapping[str, Any], prefix: str, leaves: dict[str, Any]) -> dic
     return leaves
 
 
-def _short_cuts(field: Field) -> dict[type, Callable[[Any], bytes]]:
+def _scalar_packers(field: Field) -> dict[type, Callable[[Any], bytes]]:
     """For each scalar type, a function that packs it as `conform` would, or raises."""
     assert field.dtype is not None
-    if field.shape not in ((), (1,)) or field.dtype.kind not in "biuf":
+    if field.shape not in ((), (1,)) or field.dtype.kind == "c":
         return {}
+    if field.text:
+        return {str: encode_text}
     dtype = field.dtype
     if dtype.kind == "b":
         flags = {False: b"\0", True: b"\1"}

@@ -1,6 +1,5 @@
-"""From what a caller passes to exact arrays and bytes. Whatever would change a value is refused here."""
+"""From what a caller passes to exact arrays and bytes. A value that its field cannot hold is refused here."""
 
-import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from ..errors import SchemaError
 from .field import INT64, TEXT, Array, Field, spread
+from .text import encode_text
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -26,7 +26,7 @@ def as_array(name: str, value: Any) -> Array:
     if array.dtype.kind in "UT":
         return np.asarray(value, object)
     if array.dtype.kind == "f" and isinstance(value, list | tuple) and array.size and np.abs(array).max() >= 2.0**53:
-        for item in np.asarray(value, object).flat:  # numpy makes floats of integers that it finds beside one
+        for item in np.asarray(value, object).flat:  # numpy turns integers into floats if the list has a float
             if isinstance(item, int | np.integer) and int(float(item)) != int(item):
                 raise SchemaError(f"field {name!r} got {item} in a list that numpy rounds to floats; pass an array")
     return array
@@ -42,7 +42,7 @@ def as_ids(ids: Any) -> Array:
 
 
 def without_padding(ids: Array, rows: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-    """Flat ids and a row for each, less those where the id is the -1 with which windows and vectors are padded."""
+    """Drop the id -1, with which windows and vectors are padded, from flat ids and from their rows."""
     if ids.size and ids.item(ids.argmin()) == -1:
         real = ids != -1
         return ids[real], {name: values[real] for name, values in rows.items()}
@@ -130,13 +130,12 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     return cast
 
 
-def encode_text(name: str, row: Array) -> bytes:
-    """A row of text as zarr's vlen-utf8 codec lays it out: a count, then each string behind its length."""
+def text_bytes(name: str, row: Array) -> bytes:
+    """The plain bytes of one row of text."""
     try:
-        items = [item.encode() for item in row.flat]
+        return encode_text(row.ravel())
     except UnicodeEncodeError as error:
         raise SchemaError(f"field {name!r} got text that is not valid Unicode: {error}") from None
-    return b"".join([struct.pack("<I", len(items)), *(struct.pack("<I", len(item)) + item for item in items)])
 
 
 def conform_steps(leaves: Mapping[str, Any], schema: Mapping[str, Field], count: int) -> dict[str, Any]:
@@ -146,7 +145,7 @@ def conform_steps(leaves: Mapping[str, Any], schema: Mapping[str, Field], count:
     for name, field in schema.items():
         array = conform(name, field, leaves[name], (count,))
         if field.text:
-            block[name] = [encode_text(name, row) for row in array.reshape(count, -1)]
+            block[name] = [text_bytes(name, row) for row in array.reshape(count, -1)]
         else:
             block[name] = np.ascontiguousarray(array)
     return block
@@ -159,7 +158,7 @@ def conform_update(leaves: Mapping[str, Any], schema: Mapping[str, Field], shape
         if name not in schema or not (field := schema[name]).mutable:
             mutable = [key for key, field in schema.items() if field.mutable]
             raise SchemaError(f"field {name!r} cannot be updated: expected one declared mutable=True, of {mutable}")
-        if field.shape is not None and field.dtype is not None:  # or else there is no step yet
+        if field.shape is not None and field.dtype is not None:  # otherwise the store has no step yet
             rows[name] = conform(name, field, value, shape).reshape(-1, *field.shape)
     return rows
 
@@ -173,7 +172,9 @@ def count_steps(leaves: Mapping[str, Any]) -> int:
                 as_array(name, value) if isinstance(value, str) or not hasattr(value, "__len__") else value
             )
         except TypeError:
-            raise SchemaError(f"field {name!r} got the single value {value!r:.60}, expected a row a step") from None
+            raise SchemaError(
+                f"field {name!r} got the single value {value!r:.60}, expected one row for each step"
+            ) from None
     if len(set(lengths.values())) != 1:
         raise SchemaError(f"got leading axes of {lengths}, expected one length for all fields")
     return next(iter(lengths.values()))

@@ -1,1 +1,1 @@
-"""Bytes on disk: maps, encodings, locks, the commit and recovery."""
+"""A store on disk. There is a module for each stage of its life: opening, append, commit, reading and recovery."""

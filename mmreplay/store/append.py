@@ -1,4 +1,4 @@
-"""The append: lock, write the rows and their checksum, move the cursor, unlock."""
+"""The append: take the lock, write the rows and their checksum, move the cursor, and release the lock."""
 
 import contextlib
 import struct
@@ -10,147 +10,152 @@ from xxhash import xxh3_64_intdigest
 
 from ..errors import DamageError
 from ..schema.field import Array
+from . import meta as metafile
 from . import tail
 from .commit import raise_if_failed
-from .encodings.encoder import Cuts, Encoder
-from .layout import LINKS, NEXT, PREV, PRIORITY, Column, Layout, runs
+from .encodings.column import Column, runs
+from .encodings.encoder import Encoder, StepFrames
+from .layout import LINKS, NEXT, PREV, PRIORITY, Layout
 from .locks import AppendLock
 from .meta import Meta
-from .open_chunk import Head
-from .page import COMMITTED, INTENT, NOTICE, STOP, Live, random_word
+from .open_chunk import OpenChunk
+from .page import SharedPage
 from .stream import Stream
 from .system.folder import Folder
 
 _pack_links = struct.Struct("<3q").pack
-_pack_word = struct.Struct("<q").pack
 
 
 class Appender:
-    """Appends to a store whose schema is fixed. It calls `pace(stop)` now and then, which may wait for a commit."""
+    """Appends to a store whose schema is fixed.
 
-    def __init__(self, root: Folder, meta: Meta, live: Live, lock: AppendLock, pace: Callable[[int], None]) -> None:
+    Whenever it needs more room, it calls `pace` with the cursor. That may wait for a commit.
+    """
+
+    def __init__(
+        self, root: Folder, meta: Meta, page: SharedPage, lock: AppendLock, pace: Callable[[int], None]
+    ) -> None:
         self.layout, self.meta = Layout(root, meta), meta
-        self._live, self._words, self._lock, self._pace = live, live.words, lock, pace
+        self._page, self._lock, self._pace = page, lock, pace
+        self._cursor, self._intent = page.cursor_cell, page.intent_cell
+        self._epoch, self._priority = page.writer_epoch_cell, page.max_priority_cell
+        encoder = Encoder(self.layout)
+        self._encoder = encoder if encoder.is_needed else None
+        self._mutable_fields = sum(field.mutable for field in meta.fields.values())
+        # In NEXT, -T marks the newest step of a stream of the writer whose token is T. Unless a flag has ended that
+        # step's episode, the episode is open for as long as the writer is running.
+        self._newest_mark = -lock.token
+        self._known_epoch: int | None = None
         self._mapped = True
-        self._lost: Column | None = None
-        self._encoder = encoder if (encoder := Encoder(self.layout)).needed else None
-        self._priority = live.max_priority
-        self._unchecked = sum(field.mutable for field in meta.fields.values())
-        # A stream's newest step has minus its writer's token in NEXT. Its episode is open while that writer lives.
-        self._open = -lock.token
-        self._notice: int | None = None
-        self._head: Any = None
-        self._room = 0  # the ids below it lie in the head, and have disk space
+        self._chunk: Any = None  # an `OpenChunk`, or None
+        self._reserved = 0  # the ids below this one lie in the open chunk, and have their disk space
+        self._lost_column: Column | None = None
 
     def add(self, stream: Stream, rows: list[bytes], ended: bool) -> int:
-        """Append one step, from a row for each field. It is `extend` with nothing that one step can do without."""
-        lock, words = self._lock, self._words
+        """The fast path for a single step, given a row for each field. It writes the same bytes as `extend`.
+
+        Calls are a large part of its time, so `AppendLock.run` and `Stream.link` are written out here.
+        """
+        lock, cursor, intent = self._lock, self._cursor, self._intent
         with lock.mutex:
-            if lock.refusal:
-                raise lock.refuse()
+            if lock.held_or_closed:
+                raise lock.unavailable_error()
             step, last, position = -1, stream.last, stream.position
             try:
-                cuts = self._encoder and self._encoder.step(stream, rows)
+                frames = self._encoder and self._encoder.encode_step(rows, stream.recent_frames)
                 lock.acquire()
-                step = words[STOP]
-                if step >= self._room or words[INTENT] != step or words[NOTICE] != self._notice:
+                step = cursor[0]
+                if step >= self._reserved or intent[0] != step or self._epoch[0] != self._known_epoch:
                     self._prepare(step)
-                words[INTENT] = step + 1
+                intent[0] = step + 1
                 if not position:
                     stream.episode = step
                 stream.position, stream.last = 0 if ended else position + 1, step
-                if cuts or self._unchecked:
-                    frames = self._pool(step, rows, cuts) if cuts else []
+                chunk = self._chunk
+                if frames or self._mutable_fields:
+                    new_frames = chunk.frames.write_step(step, rows, frames) if frames else []
                     rows.insert(0, _pack_links(stream.episode, position, last))
-                    checked = b"".join(rows[: len(rows) - self._unchecked] + frames)
+                    checked = b"".join(rows[: len(rows) - self._mutable_fields] + new_frames)
                 else:
                     rows.insert(0, _pack_links(stream.episode, position, last))
                     checked = b"".join(rows)
-                head = self._head
-                row = step - head.base
-                head.put(row, rows)
-                head.check[row] = xxh3_64_intdigest(checked, step) or 1
-                head.next[row] = self._open
-                head.priority[row] = self._priority[0]
-                if last >= head.base:
-                    head.next[last - head.base] = step
+                row = step - chunk.base
+                chunk.put(row, rows)
+                chunk.check[row] = xxh3_64_intdigest(checked, step) or 1
+                chunk.next[row] = self._newest_mark
+                chunk.priority[row] = self._priority[0]
+                if last >= chunk.base:
+                    chunk.next[last - chunk.base] = step
                 else:
                     self._set_link(last, step)
-                words[STOP] = step + 1
+                cursor[0] = step + 1
                 return step
             except BaseException:
                 self._abandon(step, [stream], [last])
                 raise
             finally:
-                try:  # as in `AppendLock.run`
+                try:
                     lock.release()
                 except BaseException:
                     lock.release()
                     raise
 
-    def _pool(self, step: int, rows: list[bytes], cuts: Cuts) -> list[bytes]:
-        """Store a step's new frames, and return them. In `rows`, the pools' ends go first, and references replace."""
-        assert self._encoder is not None
-        stored, ends = [], []
-        for (pool, places), frames in zip(self._encoder.pools, cuts, strict=True):
-            refs, (_, end), fresh = self._head.store_frames(pool, step, [frames])
-            for at, span in zip(places, pool.spans, strict=True):
-                rows[at] = refs[span.start * 8 : span.stop * 8]
-            stored += fresh
-            ends.append(_pack_word(end))
-        rows[:0] = ends
-        return stored
-
     def extend(self, streams: Sequence[Stream], block: dict[str, Any], ended: Array) -> range:
-        """Append steps, given the one stream that they are all of, or a stream for each.
+        """Append steps. `streams` has the stream of each step, or a single stream for all of them.
 
-        They appear at once, unless they are more than a chunk and overflow the capacity. Then they appear a chunk's
-        worth at a time, so that what they push out can be deleted.
+        The steps become visible all at once, unless they are more than a chunk and also overflow the capacity. Then
+        they become visible one chunk's worth at a time, so that the steps which they push out can be deleted.
         """
-        count, words, meta, split = len(ended), self._words, self.meta, self.layout.split
-        cuts = self._encoder.block(streams, block, count) if self._encoder else []
+        count, page, meta, split = len(ended), self._page, self.meta, self.layout.split
+        frames = []
+        if self._encoder:
+            frames = self._encoder.encode_block(block, count, [stream.recent_frames for stream in streams])
 
         def append() -> range:
             lasts = [stream.last for stream in streams]
-            first = lo = words[STOP]
+            first = lo = page.cursor
             try:
                 while lo < first + count:
                     self._prepare(lo)
-                    spare = count if meta.capacity is None else meta.capacity - (lo - meta.start_at(lo))
-                    hi = words[INTENT] = min(first + count, lo + max(spare, split))
-                    for _, a, b in runs(lo, hi, split):
-                        part = slice(a - first, b - first)
+                    free = count if meta.capacity is None else meta.capacity - (lo - meta.start_at(lo))
+                    hi = page.intent = min(first + count, lo + max(free, split))
+                    for _, start, stop in runs(lo, hi, split):
+                        part = slice(start - first, stop - first)
                         rows = {name: values[part] for name, values in block.items()}
-                        self._write(a, streams[part] if len(streams) > 1 else streams, rows, ended[part], cuts[part])
-                    lo = words[STOP] = hi
+                        owners = streams[part] if len(streams) > 1 else streams
+                        self._write(start, owners, rows, ended[part], frames[part])
+                    lo = page.cursor = hi
             except BaseException as error:
                 self._abandon(first, streams, lasts)
-                if words[STOP] > first:
-                    error.add_note(f"The first {words[STOP] - first} of the {count} steps were stored.")
+                if page.cursor > first:
+                    error.add_note(f"The first {page.cursor - first} of the {count} steps were stored.")
                 raise
             return range(first, first + count)
 
         with self._lock.mutex:
-            if self._lock.refusal:
-                raise self._lock.refuse()
+            if self._lock.held_or_closed:
+                raise self._lock.unavailable_error()
             try:
                 return self._lock.run(append)
-            except BaseException:  # perhaps from taking the lock
+            except BaseException:  # it may come from taking the lock, before `append` has begun
                 self._abandon(-1, streams, ())
                 raise
 
     def _write(
-        self, first: int, streams: Sequence[Stream], rows: dict[str, Any], ended: Array, cuts: list[Cuts]
+        self, first: int, streams: Sequence[Stream], rows: dict[str, Any], ended: Array, frames: list[StepFrames]
     ) -> None:
-        count, lasts = len(ended), [stream.last for stream in streams]
+        """Write steps that lie in one chunk, and link them to their streams' previous steps."""
+        count = len(ended)
         if len(streams) < count:
+            lasts = [streams[0].last]
             rows[LINKS], rows[NEXT] = streams[0].link_run(first, ended), np.arange(first + 1, first + count + 1)
-            rows[NEXT][-1] = self._open
+            rows[NEXT][-1] = self._newest_mark
         else:
             rows[LINKS] = np.array(list(map(Stream.link, streams, range(first, first + count), ended.tolist())))
-            rows[NEXT], lasts = np.array([self._open] * count), rows[LINKS][:, PREV].tolist()
+            rows[NEXT] = np.array([self._newest_mark] * count)
+            lasts = rows[LINKS][:, PREV].tolist()
         rows[PRIORITY] = np.frombuffer(bytes(self._priority[:1]) * count, np.float32)
-        self._enter(first).write(first, count, rows, cuts)
+        self._chunk_of(first).write(first, count, rows, frames)
         for step, last in enumerate(lasts, first):
             self._set_link(last, step)
 
@@ -158,72 +163,82 @@ class Appender:
         stream.position = 0
         self._lock.run(lambda: self._set_link(stream.last, 0))
 
-    def idle(self) -> None:
-        """Let go of a chunk that other writers have filled. Call it under the lock's mutex."""
-        if self._head and self._words[STOP] >= self._head.base + self.layout.split:
-            self.leave_chunk()
+    def close_chunk_if_full(self) -> None:
+        """Let go of a chunk that other writers have filled. Call this under the lock's mutex."""
+        if self._chunk and self._page.cursor >= self._chunk.base + self.layout.split:
+            self.close_chunk()
+
+    def close_chunk(self) -> None:
+        self._reserved, self._chunk = 0, None
 
     def require_files_in_place(self, most: int | None = None) -> None:
-        """Raise, from now on, if rows have gone to a file that is no longer part of the store. Any thread may ask."""
-        head, notice, words = self._head, self._notice, self._words
-        if head and not self._lost and (column := head.replaced_column(most)):
-            # The words are read afterwards: a trim changes NOTICE before it removes a chunk, and a commit COMMITTED.
-            is_current = words[NOTICE] == notice and words[COMMITTED] < head.base + self.layout.split
-            self._lost = column if is_current else None
-        if self._lost:
+        """Raise, now and on every later call, if rows have gone to a file that is no longer part of the store.
+
+        Any thread may call this. With `most`, it looks at only so many files.
+        """
+        chunk, epoch, page = self._chunk, self._known_epoch, self._page
+        if chunk and not self._lost_column and (column := chunk.replaced_column(most)):
+            # A trim or a commit may rightly have deleted the file. Each changes the page first, so that is read last.
+            is_still_in_use = page.writer_epoch == epoch and page.committed < chunk.base + self.layout.split
+            self._lost_column = column if is_still_in_use else None
+        if self._lost_column:
             raise DamageError(
-                f"the files of field {self._lost.name!r} in {self.layout.root.path} were deleted or replaced while "
-                "this writer had them open, so its newest steps are lost. Close all writers before moving a field"
+                f"the files of field {self._lost_column.name!r} in {self.layout.root.path} were deleted or replaced "
+                "while this writer had them open, so its newest steps are lost. Close all writers before moving a field"
             )
 
     def use_maps(self, mapped: bool) -> None:
-        """Say whether rows may be written through maps. Call it under the lock's mutex."""
+        """Say whether rows may be written through maps. Call this under the lock's mutex."""
         if mapped != self._mapped:
-            self.leave_chunk()
+            self.close_chunk()
             self._mapped = mapped
 
-    def leave_chunk(self) -> None:
-        self._room, self._head = 0, None
-
     def _prepare(self, step: int) -> None:
-        """Clear what a failed append left, keep pace with the commit, and make room for `step`."""
-        words = self._words
-        raise_if_failed(self.layout.root, self._live)
+        """Remove what a failed append left, reload if told to, keep pace with the commits, and make room for `step`."""
+        root, page = self.layout.root, self._page
+        raise_if_failed(root, page)
         self._trim()
-        if (notice := words[NOTICE]) != self._notice:
-            self.leave_chunk()
-            self._notice = notice
-        if step >= self._room:
+        if (epoch := page.writer_epoch) != self._known_epoch:
+            self.close_chunk()
+            self.meta = metafile.load(root)  # which raises if the store has gained a feature that is unknown here
+            self._known_epoch = epoch
+        if step >= self._reserved:
             self._pace(step)
-            words[INTENT] = step + 1
-            self._room = self._enter(step).reserve(step)
+            page.intent = step + 1
+            self._reserved = self._chunk_of(step).reserve(step)
 
-    def _enter(self, step: int) -> Head:
-        if not self._head or self._head.base != step - step % self.layout.split:
-            self.leave_chunk()
-            self._head = Head(self.layout, step, mapped=self._mapped)
-        head: Head = self._head
-        return head
+    def _chunk_of(self, step: int) -> OpenChunk:
+        if not self._chunk or self._chunk.base != step - step % self.layout.split:
+            self.close_chunk()
+            self._chunk = OpenChunk(self.layout, step, mapped=self._mapped)
+        chunk: OpenChunk = self._chunk
+        return chunk
 
     def _trim(self) -> None:
-        if self._words[INTENT] != (stop := self._words[STOP]):
-            self._words[NOTICE] = random_word()
-            self.leave_chunk()
+        page = self._page
+        if page.intent != (stop := page.cursor):
+            page.reload_writers()
+            self.close_chunk()
             tail.trim(self.layout, stop)
-            self._words[INTENT] = stop
+            page.intent = stop
 
     def _set_link(self, step: int, value: int) -> None:
-        if self._head and 0 <= (row := step - self._head.base) < self.layout.split:
-            self._head.next[row] = value
-        elif step >= self.meta.start_at(self._words[STOP]):
+        """Set NEXT of an earlier step, unless that has expired."""
+        if self._chunk and 0 <= (row := step - self._chunk.base) < self.layout.split:
+            self._chunk.next[row] = value
+        elif step >= self.meta.start_at(self._cursor[0]):
             tail.set_link(self.layout, step, value)
 
     def _abandon(self, first: int, streams: Sequence[Stream], lasts: Sequence[int]) -> None:
-        """After an exception: end the episodes, and give back the space. If that fails too, the next append does."""
+        """After an exception, end the streams' episodes and free the disk space. If that fails, the next append does.
+
+        `first` is the id at which the append began, or -1 if it never got the lock.
+        """
         for stream in streams:
             stream.reset()
-        if first >= 0:  # the lock is held
+        if first >= 0:
             with contextlib.suppress(OSError):
                 self._trim()
-                for last in lasts if self._words[STOP] == first else ():
-                    self._set_link(last, 0)
+                if self._page.cursor == first:
+                    for last in lasts:
+                        self._set_link(last, 0)

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,11 +11,10 @@ from ..errors import SyncError
 from ..schema.field import Array
 from . import meta as metafile
 from . import reserve, zarr_json
-from .checksums import extents
-from .encodings.raw import open_chunk, read_range
-from .layout import LINKS, NEXT, PREV, PRIORITY, Column, Layout, runs
+from .encodings.column import Column, runs
+from .layout import LINKS, NEXT, PREV, PRIORITY, Layout
 from .meta import Meta
-from .page import COMMITTED, COMMITTED_AT, EPOCH, FAILED, LIVE, NOTICE, OPENS, STOP, SWEPT, TRACKED, Live, random_word
+from .page import PAGE_FILE, SharedPage
 from .presence import writers
 from .system.folder import CONTROL, Folder
 from .system.maps import sync_range
@@ -24,105 +22,116 @@ from .system.maps import sync_range
 
 def commit(
     root: Folder,
-    live: Live,
+    page: SharedPage,
     *,
     mutable: bool = False,
     change: Callable[[Meta], Meta] | None = None,
     require_safe: Callable[[], None] = lambda: None,
 ) -> Meta:
-    """Call it under the commit lock. `mutable` also syncs changes to older steps, and `change` edits the metadata.
+    """Sync the steps up to the cursor, record them in the metadata file, and delete the chunks that have expired.
 
-    `require_safe` is called again after the syncs, during which another host may have taken the store over.
+    Call it under the commit lock. With `mutable`, it also syncs updates of older steps. `change` edits the metadata.
+    `require_safe` is called before the syncs, and again after them, since another host may take the store over
+    meanwhile.
     """
     require_safe()
-    raise_if_failed(root, live)
-    reserve.using_reserve(root, live.make_writable)
-    words, old = live.words, metafile.load(root)
-    stop = words[STOP]
-    new = replace(old, start=old.start_at(stop), stop=stop, max_priority=live.max_priority[0])
-    new = replace(new, snapshot=old.snapshot and stop == old.stop)  # steps of its own are not to be overwritten
-    new = change(new) if change else new
+    raise_if_failed(root, page)
+    reserve.using_reserve(root, page.make_writable)
+    old, stop = metafile.load(root), page.cursor
+    is_still_snapshot = old.snapshot and stop == old.stop  # one with steps of its own must not be overwritten
+    new = replace(old, start=old.start_at(stop), stop=stop, max_priority=page.max_priority, snapshot=is_still_snapshot)
+    if change:
+        new = change(new)
     changed = metafile.differ(new, old)
+    upgraded = len(new.requires) != page.feature_count  # by this commit, or by one whose process died before it told
     try:
         if old.fixed:
-            _sync_steps(Layout(root, old), live, new.start, old.stop, stop, mutable)
+            _sync_steps(Layout(root, old), page, new.start, old.stop, stop, mutable)
         require_safe()
         reserve.using_reserve(root, lambda: _record(root, new, changed))
     except SyncError as error:  # a second sync would succeed, and prove nothing
-        words[FAILED], words[NOTICE] = error.errno or errno.EIO, random_word()
+        page.record_sync_error(error.errno or errno.EIO)
         raise
     finally:
-        if new.start > old.start_at(stop) or (changed and not old.fixed):  # the cursor does not tell readers this
-            words[EPOCH] = random_word()
-    reserve.using_reserve(root, live.make_writable)  # again, since the syncs may have taken long
-    words[COMMITTED], words[COMMITTED_AT] = stop, time.monotonic_ns()
+        if upgraded:
+            page.reload_writers()
+        if upgraded or new.start > old.start_at(stop) or (changed and not old.fixed):  # the cursor shows none of these
+            page.reload_readers()
+    reserve.using_reserve(root, page.make_writable)  # again, since the syncs may have taken a long time
+    page.record_commit(stop)
+    page.feature_count = len(new.requires)
     if changed:
-        with root.open(LIVE) as file:
+        with root.open(PAGE_FILE) as file:
             file.advance_mtime()
     if new.fixed:
-        _delete_expired(Layout(root, new), new.start, live)
+        _delete_expired(Layout(root, new), new.start, page)
     reserve.refill(root, new)
     return new
 
 
-def raise_if_failed(root: Folder, live: Live) -> None:
-    if code := live.words[FAILED]:
+def raise_if_failed(root: Folder, page: SharedPage) -> None:
+    if code := page.sync_error:
         message = f"the disk failed to sync ({os.strerror(code)}); close all writers and open the store again"
         raise SyncError(code, message, root.path)
 
 
-def _sync_steps(layout: Layout, live: Live, start: int, committed: int, stop: int, mutable: bool) -> None:
-    split, changes = layout.split, live.changes()
-    dirty, grown = set(), set()
+def _sync_steps(layout: Layout, page: SharedPage, start: int, committed: int, stop: int, mutable: bool) -> None:
+    split, marks = layout.split, page.updates.marks()
+    dirty_files, dirty_folders = set(), set()
     for chunk, first, after in runs(max(committed, start // split * split), stop, split):
-        for column, number, _ in extents(layout, after):
-            grown.add(column.name)
-            if column.mutable and column.name in layout.fields and live.is_changed(changes, chunk) and not mutable:
-                # Updated rows are promised only by a flush, and writing them at each commit would wear the disk.
-                with open_chunk(column, number, os.O_RDWR) as file:
+        spare_updates = not mutable and page.updates.needs_sync(marks, chunk)
+        for column, number, _ in layout.files(after):
+            dirty_folders.add(column.name)
+            if spare_updates and column.mutable and column.name in layout.fields:
+                # Only a flush promises to sync updated rows, and writing them at each commit would wear the disk.
+                with column.open(number, os.O_RDWR) as file:
                     file.advance_mtime()
                     sync_range(file, first % split * column.row_bytes, (after - chunk * split) * column.row_bytes)
             else:
-                dirty.add((column, number))
-        before = read_range(layout.stepped[LINKS], first, after)[:, PREV]
-        linked = np.unique(before[(before >= start) & (before < first)] // split)
-        dirty.update((layout.stepped[NEXT], number) for number in linked.tolist())
-    # A writer of release 0.1 does not mark the chunks that it updates, and its presence file is empty.
-    tracked = live.words[TRACKED] == live.words[OPENS]
-    tracked_next = mutable and (tracked or all(peer.same_folder for peer in writers(layout.root)))
+                dirty_files.add((column, number))
+        previous = layout.stepped[LINKS].read_range(first, after)[:, PREV]
+        linked_from = np.unique(previous[(previous >= start) & (previous < first)] // split)
+        dirty_files.update((layout.stepped[NEXT], number) for number in linked_from.tolist())
+    trusted = page.all_updates_are_marked
+    trusted_from_now_on = mutable and (trusted or all(peer.same_folder for peer in writers(layout.root)))
     if mutable:
-        dirty |= _updated(layout, live, changes if tracked else None, start, stop)
-    for column, number in dirty:
-        with open_chunk(column, number) as file:
+        dirty_files |= _updated_files(layout, page, marks if trusted else None, start, stop)
+    for column, number in dirty_files:
+        with column.open(number) as file:
             file.advance_mtime()
             file.sync()
-    for name in grown:
+    for name in dirty_folders:
         layout.root.sync(name)
     if mutable:
-        live.mark_synced(changes)
-    if tracked_next:
-        live.words[TRACKED] = live.words[OPENS]
+        page.updates.mark_synced(marks)
+    if trusted_from_now_on:
+        page.trust_marks()
 
 
-def _updated(layout: Layout, live: Live, changes: Array | None, start: int, stop: int) -> set[tuple[Column, int]]:
-    """The live chunks that may have unsynced updates. With no `changes` to go by, all that can be updated."""
+def _updated_files(
+    layout: Layout, page: SharedPage, marks: Array | None, start: int, stop: int
+) -> set[tuple[Column, int]]:
+    """The files of live steps that may have unsynced updates. Without `marks`, that is all that can be updated."""
     columns = [layout.stepped[name] for name in (*layout.fields, PRIORITY) if layout.stepped[name].mutable]
-    chunks = [k for k, _, _ in runs(start, stop, layout.split) if changes is None or live.is_changed(changes, k)]
-    return {(column, k) for column in columns for k in chunks if layout.root.stat(column.file(k))}
+    chunks = [chunk for chunk, _, _ in runs(start, stop, layout.split)]
+    if marks is not None:
+        chunks = [chunk for chunk in chunks if page.updates.needs_sync(marks, chunk)]
+    return {(column, chunk) for column in columns for chunk in chunks if layout.root.stat(column.file(chunk))}
 
 
 def _record(root: Folder, meta: Meta, changed: bool) -> None:
     if changed:
         metafile.save(root, meta)
     else:
-        root.sync(CONTROL)  # whoever saved it may have died before this
+        root.sync(CONTROL)  # the process that saved the file may have died before it synced the folder
     zarr_json.publish(root, meta)
 
 
-def _delete_expired(layout: Layout, start: int, live: Live) -> None:
-    if (first := start // layout.split) > live.words[SWEPT]:
+def _delete_expired(layout: Layout, start: int, page: SharedPage) -> None:
+    first_chunk = start // layout.split
+    if first_chunk > page.first_chunk:
         for column in layout.columns:
             for number, name in column.listing():
-                if number < first * column.width:
+                if number < first_chunk * column.rows_per_step:
                     layout.root.remove(name)
-        live.words[SWEPT] = first
+        page.first_chunk = first_chunk

@@ -1,19 +1,19 @@
 """Putting one store in the place of another.
 
-The new one is staged whole inside the old, and renamed to `incoming`. From that moment it is the store: readers read
-it there, and whoever next holds the commit lock finishes moving it in. The lock files stay where they are, and nothing
-needs an exchange of two folders, which few systems have.
+The new store is built in a folder inside the old one, and that folder is then renamed to `incoming`. From that moment
+it is the store: readers read it there, and the next recovery finishes moving it in. In this way the lock files stay
+where they are, and nothing needs an atomic exchange of two folders, which few systems have.
 """
 
 import contextlib
 from collections.abc import Iterator
 
+from .._util.seeds import random_int64
 from ..errors import DamageError
 from ..schema.field import BOOKKEEPING
 from . import meta as metafile
 from . import zarr_json
 from .layout import Layout
-from .page import random_word
 from .system.folder import CONTROL, Folder, control
 
 INCOMING = control("incoming")
@@ -22,14 +22,14 @@ _STAGING = "staging"
 
 def current(root: Folder) -> Folder:
     """The folder that holds the store at `root` just now."""
-    # A listing is fresh where a name's attributes may come from a cache.
+    # On a network filesystem, `stat` may answer from a cache, but a listing is fresh.
     waiting = root.is_folder(INCOMING) if root.filesystem.local else "incoming" in root.names(CONTROL)
     return root.inside(INCOMING) if waiting else root
 
 
 def _staging_name() -> str:
-    """Each is new, because NFS cannot remove an old one while a reader has one of its files open."""
-    return control(f"{_STAGING}.{random_word()}")
+    """A new name each time, because NFS cannot remove an old folder while a reader has one of its files open."""
+    return control(f"{_STAGING}.{random_int64()}")
 
 
 def discard_staging(root: Folder) -> None:
@@ -40,7 +40,7 @@ def discard_staging(root: Folder) -> None:
 
 @contextlib.contextmanager
 def replacing(root: Folder) -> Iterator[Folder]:
-    """Under the commit lock: the folder to stage in. It becomes the store if the block ends well."""
+    """A folder to build the new store in, under the commit lock. It becomes the store unless the block raises."""
     discard_staging(root)
     name = _staging_name()
     try:
@@ -53,7 +53,7 @@ def replacing(root: Folder) -> Iterator[Folder]:
 
 
 def install(root: Folder) -> None:
-    """Move `incoming` in. It stays whole until the last step, so this can be cut off anywhere and run again."""
+    """Move `incoming` in. It stays whole until the last step, so this can be interrupted anywhere and run again."""
     incoming = root.inside(INCOMING)
     meta = metafile.load(incoming)
     new_nodes = set(zarr_json.documents(root, meta))

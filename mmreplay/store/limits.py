@@ -12,21 +12,21 @@ from .reserve import using_reserve
 from .system.folder import Folder, control
 
 _PROBE = control("probe")
-_HIGH_CHUNK = 10**6
+_HIGH_CHUNK = 10**6  # paths must still fit when the numbers of chunks are this long
 
 
 def require_storable(layout: Layout) -> None:
-    """Under the commit lock."""
+    """Raise unless the names and the largest file can exist. Call this under the commit lock."""
     require_names(layout)
-    root, largest = layout.root, max(layout.columns, key=lambda column: column.least_size)
+    root, largest = layout.root, max(layout.columns, key=lambda column: column.empty_size)
     try:
         with using_reserve(root, lambda: root.create(SCRATCH)) as file:
-            file.resize(largest.least_size)
+            file.resize(largest.empty_size)
     except OSError as error:
         if error.errno not in (errno.EFBIG, errno.EINVAL):
             raise
         message = (
-            f"field {largest.name!r} needs files of {largest.least_size:,} bytes for split={layout.split}, which is "
+            f"field {largest.name!r} needs files of {largest.empty_size:,} bytes for split={layout.split}, which is "
             "more than `ulimit -f` or the filesystem allows; raise the limit, or make the store with a smaller split="
         )
         raise OSError(errno.EFBIG, message, root.path) from None
@@ -35,8 +35,10 @@ def require_storable(layout: Layout) -> None:
 
 
 def require_names(layout: Layout) -> None:
+    """Raise if a name is too long, or if the filesystem takes two names for the same."""
     root = layout.root
     longest_path, longest_name = root.limit("PC_PATH_MAX"), root.limit("PC_NAME_MAX")
+    # For each group and each name with case and accents folded: the spellings of that name, and their full names.
     similar: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for column in layout.columns:
         size = len(os.fsencode(root.locate(f"{column.file(_HIGH_CHUNK)}.new")))
@@ -64,6 +66,7 @@ def require_names(layout: Layout) -> None:
 
 
 def _kept_apart(root: Folder, names: list[str]) -> bool:
+    """Try out whether files of these names can exist side by side."""
     root.discard(_PROBE)
     try:
         root.make_folder(_PROBE)

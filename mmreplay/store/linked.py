@@ -1,4 +1,4 @@
-"""Fields whose folders are symbolic links. A copy of the store has the same link, and only one may write there."""
+"""Fields whose folders are symbolic links. A copy of the store has the same link, but only one may write there."""
 
 import os
 
@@ -7,13 +7,14 @@ from .layout import Layout
 
 
 def claim_folders(layout: Layout) -> None:
-    """Each such folder has a file with the path of the store that writes to it. Raises if that is another one."""
+    """Write this store's path into a file `owner` in each such folder. Raises if another store owns the folder."""
     root = layout.root
     for column in layout.columns:
         folder = os.path.realpath(root.locate(column.name))
         if folder == root.locate(column.name) or not root.is_folder(column.name):
             continue
-        owner = os.fsdecode(root.read(name := f"{column.name}/owner", 1 << 16) or b"")
+        name = f"{column.name}/owner"
+        owner = os.fsdecode(root.read(name, 1 << 16) or b"")
         if owner == root.path:
             continue
         theirs = os.path.join(owner, column.name)

@@ -1,4 +1,4 @@
-"""The metadata file: the one record of the schema and of the commit."""
+"""The metadata file: the only record of the schema and of the last commit."""
 
 import contextlib
 import json
@@ -10,18 +10,23 @@ from xxhash import xxh3_64_hexdigest
 
 from ..errors import DamageError, FormatVersionError, SchemaError
 from ..schema.field import BOOKKEEPING, Field, check_name, declare, whole_number
+from . import features
 from .system.folder import CONTROL, Folder, control
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format that this release reads. It writes that only for a store that requires a feature."""
 MAX_SPLIT = 1 << 31
 MAX_BYTES = 16 << 20
 _MANY_CHUNKS = 4096
+_MAX_FLOAT32 = 3.4028234663852886e38
 META = control("meta.json")
 SCRATCH = control("scratch")
 
 
 @dataclass(frozen=True)
 class Meta:
+    """What the metadata file holds. docs/format.md describes each key."""
+
     capacity: int | None = None
     split: int | None = None
     ends: tuple[str, ...] | None = None
@@ -32,9 +37,14 @@ class Meta:
     stop: int = 0
     max_priority: float = 1.0
     lineage: tuple[str, ...] = ()
-    """Random names of this store and of those it was restored from, which its snapshots share."""
+    """Random names of this store and of those that it was restored from. Its snapshots have the same."""
     snapshot: bool = False
     attrs: dict[str, Any] = field(default_factory=dict)
+    requires: tuple[str, ...] = ()
+    """The store's format features. Those that `fields` use are added here, so that no change can leave one out."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "requires", tuple(sorted({*self.requires, *features.used_by(self.fields)})))
 
     def start_at(self, stop: int) -> int:
         """The oldest live id, when the newest is `stop - 1`."""
@@ -46,12 +56,15 @@ def _checksum(document: dict[str, Any]) -> str:
 
 
 def differ(one: Meta, other: Meta) -> bool:
-    """As files. To `==`, the notes `1`, `1.0` and `True` are the same."""
+    """Whether their files would differ. `==` is not enough, since it takes the notes 1, 1.0 and True for equal."""
     return one != other or (one.attrs is not other.attrs and json.dumps(one.attrs) != json.dumps(other.attrs))
 
 
 def save(root: Folder, meta: Meta) -> None:
     document = {"format": FORMAT, **vars(meta), "fields": {name: f.to_json() for name, f in meta.fields.items()}}
+    if not meta.requires:
+        document["format"] = 1
+        del document["requires"]
     with root.creating(META, SCRATCH) as file:
         file.write(json.dumps({**document, "checksum": _checksum(document)}, indent=1).encode(), 0)
         file.sync()
@@ -59,7 +72,9 @@ def save(root: Folder, meta: Meta) -> None:
 
 
 def load(root: Folder) -> Meta:
-    for _ in range(0 if root.filesystem.local else 5):  # a cache can mix two files, if another host is replacing it
+    """Raises `DamageError` if the file is missing or not valid, and `FormatVersionError` if it is too new."""
+    retries = 0 if root.filesystem.local else 5  # while another host replaces the file, a cache can mix old and new
+    for _ in range(retries):
         with contextlib.suppress(OSError):
             return _load(root)
         time.sleep(0.02)
@@ -72,19 +87,39 @@ def _load(root: Folder) -> Meta:
         raise DamageError(f"the metadata file {path} is missing")
     try:
         document = json.loads(text)
-        if (version := whole_number(document["format"], "format")) <= FORMAT:
-            if document.pop("checksum") != _checksum(document):
-                raise ValueError("its checksum does not match")
-            del document["format"]
-            _require_chunks(root, meta := _parse(document))
-            return meta
+        version = whole_number(document["format"], "format")
+        if version > FORMAT:
+            raise FormatVersionError(
+                f"{path} is in format {version}, and this release reads up to {FORMAT}: upgrade mmreplay"
+            )
+        if document.pop("checksum") != _checksum(document):
+            raise ValueError("its checksum does not match")
+        del document["format"]
+        _require_known_features(path, version, document)
+        meta = _parse(document)
+        _require_chunks(root, meta)
+    except FormatVersionError:
+        raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise DamageError(f"the metadata file {path} is damaged: {error!r:.200}") from None
-    raise FormatVersionError(f"{path} is in format {version}, and this release reads up to {FORMAT}: upgrade mmreplay")
+    return meta
+
+
+def _require_known_features(path: str, version: int, document: dict[str, Any]) -> None:
+    """This comes before any other key is looked at, since a feature may add keys and give new meanings to others."""
+    if ("requires" in document) != (version > 1):
+        raise ValueError(f"it is in format {version}, and only format 2 has the key 'requires'")
+    required = document.get("requires", [])
+    if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
+        raise ValueError("'requires' is not a list of names")
+    if unknown := sorted(set(required) - features.known()):
+        raise FormatVersionError(
+            f"{path} requires the features {unknown!r:.200}, which this release does not have: upgrade mmreplay"
+        )
 
 
 def _parse(document: dict[str, Any]) -> Meta:
-    """A store may come from anywhere, so its names and numbers are checked as a caller's are."""
+    """A store may come from anywhere, so its names and numbers are checked as strictly as a caller's."""
     document["fields"] = declare({name: Field(**spec) for name, spec in document["fields"].items()})
     document["ends"] = None if document["ends"] is None else tuple(document["ends"])
     document["lineage"] = tuple(map(check_name, document["lineage"]))
@@ -94,18 +129,22 @@ def _parse(document: dict[str, Any]) -> Meta:
         whole_number(meta.capacity, "capacity")
     if (meta.fixed or meta.split is not None) and whole_number(meta.split, "split") > MAX_SPLIT:
         raise ValueError(f"split is {meta.split}")
-    complete = meta.fields and all(f.shape is not None and f.dtype is not None for f in meta.fields.values())
-    if not (complete and meta.ends is not None if meta.fixed else meta.stop == 0):
-        raise ValueError("the schema is not complete")
     if meta.fixed:
-        check_ends(meta.ends or (), meta.fields)
-    if not (isinstance(meta.attrs, dict) and 0 <= meta.max_priority <= 3.4028234663852886e38):
+        all_known = all(one.shape is not None and one.dtype is not None for one in meta.fields.values())
+        if not meta.fields or not all_known or meta.ends is None:
+            raise ValueError("the schema is not complete")
+        check_ends(meta.ends, meta.fields)
+    elif meta.stop:
+        raise ValueError("there are steps, but the schema is not fixed")
+    if set(meta.requires) != set(document.get("requires", ())):
+        raise ValueError(f"its fields require {list(meta.requires)}, which it does not list")
+    if not (isinstance(meta.attrs, dict) and 0 <= meta.max_priority <= _MAX_FLOAT32):
         raise ValueError("attrs or max_priority is not valid")
     return meta
 
 
 def _require_chunks(root: Folder, meta: Meta) -> None:
-    """Readers take memory and time for each live chunk, so a claim of very many is believed only if they are there."""
+    """Readers need memory and time for each chunk, so a claim of very many is accepted only if they exist."""
     if meta.split is None or (count := (meta.stop - meta.start_at(meta.stop)) // meta.split) <= _MANY_CHUNKS:
         return
     links = f"{BOOKKEEPING}/links"
@@ -118,6 +157,6 @@ def check_ends(ends: tuple[str, ...], fields: dict[str, Field]) -> None:
         flag = fields.get(name)
         if flag is None or flag.shape not in ((), (1,)) or flag.text or flag.pool or flag.codec:
             raise SchemaError(
-                f"field {name!r} ends episodes, so it must be one raw flag a step, but got {flag or 'no such field'}; "
-                "ends= names the fields that end episodes, and may be empty"
+                f"field {name!r} ends episodes, so it must be one raw flag for each step, but got "
+                f"{flag or 'no such field'}; ends= names the fields that end episodes, and may be empty"
             )

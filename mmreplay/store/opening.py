@@ -9,15 +9,16 @@ from ..schema.field import BOOKKEEPING, Field, declare, spread
 from . import meta as metafile
 from .incoming import INCOMING
 from .meta import META, Meta
-from .page import Live
+from .page import SharedPage
 from .system import files
 from .system.folder import CONTROL, Folder
 
 
 def is_store(path: str) -> bool:
-    """False if one can be created there. Raises if something else is in the way."""
+    """Whether a store is at `path`. False means that one can be created there: anything else in the way raises."""
     try:
-        entries = set(os.listdir(path)) - {"lost+found"}  # listed first: a creator writes the metadata file first
+        # List before looking for the metadata file, which a process that is creating the store writes before the rest.
+        entries = set(os.listdir(path)) - {"lost+found"}
     except FileNotFoundError:
         return False
     except NotADirectoryError:
@@ -28,7 +29,9 @@ def is_store(path: str) -> bool:
         return False
     if BOOKKEEPING in entries:
         raise DamageError(f"the metadata file {path}/{META} is missing")
-    raise NotAStoreError(f"{path} holds {sorted(entries)[:3]}, expected a mmreplay store, or nothing to make one")
+    raise NotAStoreError(
+        f"{path} holds {sorted(entries)[:3]}, expected a mmreplay store, or an empty folder to make one in"
+    )
 
 
 def make_root(path: str) -> Folder:
@@ -38,21 +41,22 @@ def make_root(path: str) -> Folder:
 
 
 def create(root: Folder, wanted: Meta) -> None:
-    """Under the commit lock. The store exists from the moment that its metadata file does."""
-    Live(root, writable=True)
-    root.make_folder(CONTROL)  # which syncs the way to it, in case its maker died first
+    """Call this under the commit lock. The store exists from the moment that its metadata file does."""
+    SharedPage(root, writable=True)
+    root.make_folder(CONTROL)  # this syncs the folders above it, in case the process that made them died first
     root.make_folder(BOOKKEEPING)
     root.sync(CONTROL)
     metafile.save(root, replace(wanted, lineage=(secrets.token_hex(8),)))
 
 
 def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
-    """Raise if the store contradicts `wanted`. Before the first step, what it leaves open is taken from `wanted`."""
+    """Raise if the store contradicts `wanted`. Returns `stored`, with whatever it leaves open taken from `wanted`."""
     for option in ("capacity", "split", "ends"):
         asked, has = getattr(wanted, option), getattr(stored, option)
         if asked is None or (has is None and option != "capacity"):
             continue
-        if set(asked) != set(has) if option == "ends" else asked != has:
+        agrees = set(asked) == set(has) if option == "ends" else asked == has
+        if not agrees:
             raise SchemaError(
                 f"got {option}={asked}, but the store at {root} has {option}={has}; omit it to adopt that"
             )

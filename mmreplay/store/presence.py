@@ -1,48 +1,40 @@
 """Who is writing to a store. Each writer keeps a presence file of its own locked, and touches it twice a second.
 
-Within one host, the lock tells whether a writer is alive. Many cluster filesystems keep their locks to each host, so
-from another host only the touches tell. Two mounts of a network filesystem count as two hosts, since they share
+Within one host, the lock shows whether a writer is alive. On many cluster filesystems a lock is not seen by other
+hosts, so those can go only by the touches. Two mounts of a network filesystem count as two hosts, since they share
 neither locks nor cached pages.
+
+A writer *marks* its file with the mount and the folder through which it sees the store. Release 0.1 leaves it empty.
 """
 
 import contextlib
-import fcntl
-import functools
 import os
-import socket
 import threading
 import time
 import weakref
-from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
+from .._util.seeds import random_int64
 from ..errors import BusyError
 from ..schema.field import BOOKKEEPING
 from .meta import META
-from .page import random_word
 from .system.files import GONE, NO_ROOM
 from .system.flocks import LockFile
 from .system.folder import CONTROL, Folder, control
+from .system.machine import host
 
 BEAT_SECONDS = 0.5
 SILENCE_SECONDS = 5.0
 """A writer on another host counts as dead when it has not touched its file for so long."""
 
 _LOCAL = "local"
-_LEAVING_SECONDS = 1.0  # a writer that is closing or dying lets go of its two locks one after the other
-
-
-@functools.cache
-def host() -> str:
-    """Names the running kernel: containers with different host names still share its page cache."""
-    boot_id = Path("/proc/sys/kernel/random/boot_id")
-    return xxh3_64_hexdigest(boot_id.read_bytes() if boot_id.exists() else socket.gethostname().encode())
+_LEAVING_SECONDS = 1.0  # a writer that is closing or dying releases its two locks one after the other
 
 
 def _place(root: Folder) -> list[str]:
-    """The mount through which this process sees the store, and the store's folder. A presence file holds both."""
+    """The mount through which this process sees the store, and the store's folder."""
     device, inode = root.identity
     return [_LOCAL if root.filesystem.local else str(device), str(inode)]
 
@@ -53,7 +45,7 @@ def home(root: Folder) -> int:
 
 
 class Peer(NamedTuple):
-    """What a presence file says of its writer."""
+    """What a presence file says about its writer."""
 
     name: str
     token: int
@@ -61,10 +53,14 @@ class Peer(NamedTuple):
     touched: float
     same_host: bool
     same_folder: bool | None
-    """False if the file was copied here with the rest of a store. None if it does not say, as in release 0.1."""
+    """False if the file was copied here with the rest of a store. None if the file is not marked."""
     hard_linked: bool
     lock_may_be_hidden: bool
     """Whether the writer could be alive with a lock that does not show here."""
+
+    @property
+    def is_marked(self) -> bool:
+        return self.same_folder is not None
 
     @property
     def of_the_original(self) -> bool:
@@ -73,7 +69,7 @@ class Peer(NamedTuple):
 
     @property
     def seems_alive(self) -> bool:
-        """For another host this goes by the clock, which is good enough for a reader."""
+        """For a writer on another host, this trusts that the clocks agree. That is good enough for a reader."""
         if self.locked:
             return not self.of_the_original
         recent = abs(time.time() - self.touched) < SILENCE_SECONDS
@@ -81,7 +77,7 @@ class Peer(NamedTuple):
 
 
 def peers(root: Folder, stage: str = "writer") -> list[Peer]:
-    """The writers, dead or alive. With the stage "opening", those that have not yet been let in."""
+    """The writers, dead or alive. With the stage "opening", those that have not yet been admitted."""
     found = []
     for entry in root.names(CONTROL):
         match entry.split("."):
@@ -90,7 +86,7 @@ def peers(root: Folder, stage: str = "writer") -> list[Peer]:
                     with contextlib.suppress(FileNotFoundError), LockFile(root.open, control(entry)) as file:
                         found.append(_examine(root, file, control(entry), where, int(token)))
                 except OSError as error:
-                    # Another host has just removed it, or another user was killed just after creating it.
+                    # Another host has just removed the file, or another user's process was killed while creating it.
                     if error.errno not in GONE and not (isinstance(error, PermissionError) and stage == "opening"):
                         raise
     return found
@@ -103,31 +99,32 @@ def _examine(root: Folder, file: LockFile, name: str, where: str, token: int) ->
         same_host, same_folder = where == host(), None
     else:
         same_host, same_folder = where == host() and place[0] == mount, place[1] == folder
-    # A store on a local filesystem can be served to other hosts. But a file that does not say so came with a copy.
+    # A store on a local filesystem can be served to other hosts. But if the mark of another host's writer shows no
+    # sign of that, its file just came along with a copy of the store.
     shared = not root.filesystem.local or bool(same_folder) or place[:1] not in ([], [_LOCAL])
     hard_linked, hidden = status.st_nlink > 1, shared and not same_host
     return Peer(name, token, locked, status.st_mtime, same_host, same_folder, hard_linked, hidden)
 
 
 def writers(root: Folder) -> list[Peer]:
-    """The living writers."""
+    """The writers that are alive."""
     return [peer for peer in peers(root) if peer.seems_alive]
 
 
 class Presence:
-    """This handle's presence file. Create it under the commit lock, then call `survey` and `announce`.
+    """This handle's presence file. Create it under the commit lock, then call `survey` and `become_writer`.
 
-    It is named "opening" until the store is recovered, because readers trust the live file once they see a writer.
-    It is made before the survey, so that of two hosts that open a store at once, at least one sees the other.
+    It is named "opening" until the store is recovered, because readers trust the shared page once they see a writer.
+    It is created before the survey, so that if two hosts open a store at once, at least one of them sees the other.
     """
 
     def __init__(self, root: Folder) -> None:
-        self.token = random_word()
+        self.token = random_int64()
         self._root, self._name = root, control(f"opening.{host()}.{self.token}")
         self._left = threading.Event()
         self._member: LockFile | None = None
         self._file = LockFile(root.create, self._name)
-        fcntl.flock(self._file.fd, fcntl.LOCK_EX)
+        self._file.lock()
         try:
             self._file.write(" ".join(_place(root)).encode(), 0)
         except OSError as error:
@@ -135,7 +132,7 @@ class Presence:
                 raise
         if not root.filesystem.local:
             self._file.sync()
-        with contextlib.suppress(RuntimeError):  # with no thread, each write's check does the touching
+        with contextlib.suppress(RuntimeError):  # if no thread can start, the check before each write touches it
             arguments = weakref.ref(self), self._left
             threading.Thread(target=_keep_beating, args=arguments, name="mmreplay-heartbeat", daemon=True).start()
 
@@ -152,7 +149,7 @@ class Presence:
             if time.monotonic() > deadline:
                 raise locks_deleted(root)
             time.sleep(0.01)
-        if any(peer.hard_linked and peer.same_folder is None for peer in alive):
+        if any(peer.hard_linked and not peer.is_marked for peer in alive):
             raise BusyError(
                 f"{root.path} shares its files with a copy made of hard links, and mmreplay 0.1 is writing to one of "
                 "the two: close that writer first"
@@ -161,9 +158,9 @@ class Presence:
         return alive, [peer for peer in found if peer not in alive and (peer.same_host or peer.name in silent)]
 
     def _require_no_other_host(self) -> set[str]:
-        """Returns the names of the files that dead writers of other hosts have left."""
+        """Raise if another host is writing. Returns the names of the files that its dead writers have left."""
         silent: set[str] = set()
-        while True:  # a file that goes meanwhile may have been renamed, from "opening" to "writer"
+        while True:  # a file that vanishes meanwhile may just have been renamed from "opening" to "writer"
             found = [*peers(self._root, "opening"), *peers(self._root)]
             if not (others := [peer for peer in found if not peer.same_host and peer.name not in silent]):
                 return silent
@@ -171,21 +168,33 @@ class Presence:
             silent.update(peer.name for peer in others)
 
     def _has_members(self) -> bool:
+        """Whether any writer holds its shared lock on the folder; see `become_writer`."""
         with LockFile(self._root.open, BOOKKEEPING) as folder:
-            locked = folder.is_locked(fcntl.LOCK_EX)
+            locked = folder.is_locked(shared=False)
             folder.release()
         return locked
 
-    def announce(self) -> None:
-        """Become a writer. It also shares a lock on a folder, which shows it to be alive if its file is deleted."""
+    def become_writer(self) -> None:
+        """A writer also takes a shared lock on a folder, which shows it to be alive even if its file is deleted."""
         self._member = LockFile(self._root.open, BOOKKEEPING)
-        fcntl.flock(self._member.fd, fcntl.LOCK_SH)
+        self._member.lock(shared=True)
         name = control(f"writer.{host()}.{self.token}")
         self._root.rename(self._name, name)
         self._name = name
 
+    def require_peers_marked(self, features: list[str]) -> None:
+        """Call this before the store gains format features. Raises `BusyError` if a writer would not notice them.
+
+        A writer of release 0.1 would go on acknowledging steps, and fail to commit any of them.
+        """
+        if any(not peer.is_marked and peer.token != self.token for peer in writers(self._root)):
+            raise BusyError(
+                f"the features {features} need format 2, but a process with mmreplay 0.1 is writing to "
+                f"{self._root.path}, and that release cannot commit to such a store: close that writer first"
+            )
+
     def beat(self) -> bool:
-        """Touch the file. False if it was deleted, by a user or by a host that took this writer for dead."""
+        """Touch the file. Returns False if it was deleted, by a user or by a host that took this writer for dead."""
         try:
             self._root.touch(self._name)
         except OSError as error:
@@ -211,7 +220,7 @@ def locks_deleted(root: Folder) -> BusyError:
 
 
 def _keep_beating(reference: "weakref.ref[Presence]", left: threading.Event) -> None:
-    """On a thread of its own, since a commit can take longer than other hosts wait."""
+    """This has a thread of its own, since a commit can take longer than other hosts are prepared to wait."""
     while not left.wait(BEAT_SECONDS):
         if (presence := reference()) is None:
             return
@@ -227,7 +236,7 @@ def _require_dead(root: Folder, others: list[Peer]) -> None:
         raise busy
     if not (others := [peer for peer in others if peer.lock_may_be_hidden]):
         return
-    # Only a local filesystem is known to stamp its files by this host's clock. It spares the wait after a reboot.
+    # Only a local filesystem is sure to stamp its files by this host's clock. That spares the wait after a reboot.
     silent_for = max(0, time.time() - max(peer.touched for peer in others)) if root.filesystem.local else 0
     deadline = time.monotonic() + SILENCE_SECONDS - silent_for
     names = [META, *(peer.name for peer in others)]  # a writer of release 0.1 shows itself only by its commits
@@ -237,5 +246,5 @@ def _require_dead(root: Folder, others: list[Peer]) -> None:
         if (stamps := list(map(root.stamp, names))) != seen[-1]:
             seen.append(stamps)
             deadline = time.monotonic() + SILENCE_SECONDS
-        if len(seen) > 3:  # the first changes may come of caches that were out of date
+        if len(seen) > 3:  # the first changes may only be caches catching up
             raise busy

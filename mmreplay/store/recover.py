@@ -1,7 +1,6 @@
-"""What the first writer does to a store that no other has open."""
+"""Recovery: what the first writer does when it opens a store that no other writer has open."""
 
 import contextlib
-import math
 
 from ..errors import DamageError
 from . import linked, tail, torn, unshare
@@ -10,69 +9,73 @@ from .commit import commit
 from .incoming import current, discard_staging, install
 from .layout import Layout
 from .meta import Meta
-from .page import BUSY, EPOCH, FAILED, HOME, INTENT, OPENS, RECOVERING, SOLE, STOP, SWEPT, UPDATES, Live, random_word
+from .page import SharedPage
 from .presence import Peer, home
 from .reserve import using_reserve
 from .system.folder import Folder
 
+_TRIM_LATER = -1  # an intent that equals no cursor
 
-def recover(root: Folder, dead: list[Peer]) -> tuple[Live, Meta]:
-    """Under the commit lock: keep the sound steps after the commit, and reset the live words from what is on disk.
 
-    Readers are made to start afresh only if something changed, so that writers who come and go cost them nothing.
+def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
+    """Keep the sound steps of the tail, reset the shared page from what is on disk, and commit.
+
+    Call it under the commit lock. Readers are told to reload only if something has changed, so that writers who come
+    and go cost them nothing.
     """
     using_reserve(root, lambda: unshare.control_files(root))
-    live = using_reserve(root, lambda: Live(root, writable=True))
-    words = live.words
-    at_home = words[HOME] == home(root)
-    changed = not at_home or bool(words[RECOVERING] or words[FAILED])
-    words[RECOVERING] = 1
+    page = using_reserve(root, lambda: SharedPage(root, writable=True))
+    at_home = page.home == home(root)
+    was_interrupted = page.begin_recovery()
+    changed = was_interrupted or not at_home or bool(page.sync_error)
     if installed := current(root) is not root:
-        words[EPOCH] = random_word()
-        install(root)
-        words[STOP], live.max_priority[0] = metafile.load(root).stop, 0
-        words[EPOCH] = random_word()
+        _install_incoming(root, page)
     discard_staging(root)
     meta = metafile.load(root)
-    if not 0 < live.max_priority[0] == -live.max_priority[1] < math.inf:
-        live.max_priority[0] = 0
-    live.raise_priority(meta.max_priority)
+    if page.priority_is_garbled():
+        page.forget_priority()
+    page.raise_priority(meta.max_priority)
     layout = Layout(root, meta) if meta.fixed else None
-    stop = tail.sound_stop(layout, meta.stop, live.last_cursor()) if layout else meta.stop
+    stop = tail.sound_stop(layout, meta.stop, page.last_cursor()) if layout else meta.stop
     if layout and not installed:
         torn.require_whole(layout, meta, stop, dead, at_home)
-        if stop != live.last_cursor():
+        if stop != page.last_cursor():
             tail.require_within_reach(layout, meta.stop)
         linked.claim_folders(layout)
     for peer in dead:
         root.remove(peer.name)
-    if stop != words[STOP]:
-        changed, words[EPOCH] = True, random_word()  # before any row goes that a reader may know of
+    if stop != page.cursor:
+        changed = True
+        page.reload_readers()  # now, before any row is removed that a reader may know of
     intent = stop
     if layout:
         changed |= unshare.chunks(layout, meta.start_at(stop), stop)
-        if words[FAILED]:
+        if page.sync_error:
             tail.rewrite(layout, meta.stop, stop)
-        changed |= tail.mend(layout, meta.start_at(stop), meta.stop, stop, live.max_priority[0])
-        intent = _trim_unless_it_can_wait(layout, live, stop)
-    words[STOP], words[INTENT] = stop, intent
-    words[FAILED] = words[SOLE] = words[BUSY] = words[SWEPT] = 0
-    live.settle_update()
-    words[OPENS] %= 1 << 40
-    if changed or installed:
-        words[UPDATES], words[EPOCH] = 0, random_word()
-    words[HOME], words[RECOVERING] = home(root), 0
-    return live, commit(root, live)
+        changed |= tail.mend(layout, meta.start_at(stop), meta.stop, stop, page.max_priority)
+        intent = _trim_unless_it_can_wait(layout, page, stop)
+    page.cursor, page.intent = stop, intent
+    page.end_recovery(home(root), reload_readers=changed or installed)
+    return page, commit(root, page)
 
 
-def _trim_unless_it_can_wait(layout: Layout, live: Live, stop: int) -> int:
-    """Returns the value for INTENT: `stop`, or -1 to leave the trimming to the first append.
+def _install_incoming(root: Folder, page: SharedPage) -> None:
+    page.reload_readers()
+    install(root)
+    page.cursor = metafile.load(root).stop
+    page.forget_priority()
+    page.reload_readers()
 
-    A store that looks clean may still have remains, but they harm only appends, so leaving them keeps opening
-    quick. Remains in a shard would also mislead zarr readers, so those are trimmed at once.
+
+def _trim_unless_it_can_wait(layout: Layout, page: SharedPage, stop: int) -> int:
+    """Returns the intent for the shared page: `stop`, or one that leaves the trimming to the first append.
+
+    A store that looks clean may still have the remains of a failed append. In raw columns those harm only appends, so
+    leaving them keeps opening quick. In other encodings they would also mislead zarr readers.
     """
-    if not stop == live.words[STOP] == live.words[INTENT] or any(column.sharded for column in layout.columns):
+    looks_clean = stop == page.cursor == page.intent
+    if not looks_clean or any(column.needs_trim for column in layout.columns):
         with contextlib.suppress(DamageError):
             tail.trim(layout, stop)
             return stop
-    return -1
+    return _TRIM_LATER

@@ -14,12 +14,12 @@ from .system.folder import Folder, control
 T = TypeVar("T")
 
 RESERVE = control("reserve")
-_XFS_EXTRA = 1 << 20  # XFS creates no file with less than about 256 kB free, and the live file may need as much
+_XFS_EXTRA = 1 << 20  # XFS creates no file with less than about 256 kB free, and the shared page may need as much
 _PIECE = 64 << 10
 
 
 def refill(root: Folder, meta: Meta) -> None:
-    """Take as much of the space as there is."""
+    """Set the space aside again, or as much of it as is free."""
     size = (32 << 10) + 2048 * len(meta.fields) + 2 * len(json.dumps(meta.attrs))
     with contextlib.suppress(OSError), root.open_or_create(RESERVE) as file:
         if file.size() < size:

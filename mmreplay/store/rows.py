@@ -1,70 +1,79 @@
-"""Rows of any field at any live ids, whatever the encoding, and whether or not they are cached."""
+"""Reading the rows of any field at any live ids, whatever their encoding, and whether or not they are cached."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..schema.field import Array
-from .encodings import indexed as shard
-from .encodings import raw
-from .encodings.indexed import ShardRows
-from .encodings.pool import stack
-from .encodings.raw import RawRows, Ring
-from .layout import Layout, Pool
+from .encodings.column import RowReader
+from .encodings.raw import RawReader
+from .encodings.ring import Ring
+from .layout import Layout
 from .meta import Meta
 from .system.folder import Folder
-from .system.maps import announce, blocks_read
+from .system.machine import blocks_read
+from .system.maps import prefetch_pages
 
-_PATIENCE = 8  # reads without disk traffic, after which the store counts as cached; and reads between two checks
+_WARM_AFTER = 8  # after so many reads without disk traffic, the store counts as cached
+_CHECK_EVERY = 8  # a cached store is checked for disk traffic once in so many reads
+_SMALL_ROW = 64
 _MOST_SLOTS = 4096
 
 
-class Table:
-    """The maps of one layout. Not safe for two threads at once, nor after an exception in `move`."""
+class Columns:
+    """A reader for each column of a store. With `writable`, only for the mutable ones, which it can also change.
+
+    While the store seems not to be cached, it asks the kernel for all of a batch's pages before it touches any.
+
+    It is not safe for two threads at once, nor after an exception in `move`.
+    """
 
     def __init__(self, root: Folder, meta: Meta, *, writable: bool = False, mapped: bool = True) -> None:
-        self.layout = layout = Layout(root, meta)
+        self.layout = Layout(root, meta)
         self._writable, self._mapped = writable, mapped
-        self._pooled = {name: pool for pool in layout.pools for name in pool.members}
-        self._cold, self._unchecked = _PATIENCE, 0
-        self._arrange(64 if meta.capacity is None else min(meta.capacity // layout.split + 2, _MOST_SLOTS))
+        self._cold_reads_left, self._reads_unchecked = _WARM_AFTER, 0
+        self._arrange(64 if meta.capacity is None else min(meta.capacity // self.layout.split + 2, _MOST_SLOTS))
 
     def _arrange(self, slots: int) -> None:
-        split = self.layout.split
-        self.ring = Ring(split, slots)
-        self._rings = {pool.frames.name: Ring(split, slots * pool.frames.width) for pool in self.layout.pools}
-        self.raw: dict[str, RawRows] = {}
-        self._shards: dict[str, ShardRows] = {}
-        for column in self.layout.columns:
-            ring = self._rings.get(column.name, self.ring)
-            if column.sharded:
-                self._shards[column.name] = ShardRows(column, ring, mapped=self._mapped)
-            elif column.mutable or not self._writable:
-                self.raw[column.name] = RawRows(column, ring, writable=self._writable, mapped=self._mapped)
-        self._plain = {name: rows for name, rows in self.raw.items() if name not in self._pooled}
+        """Make new readers, with room for this many chunks."""
+        layout = self.layout
+        sizes = {column.rows_per_step for column in layout.columns}
+        self._rings = {size: Ring(layout.split, slots * size) for size in sizes}
+        self._ring = self._rings[1]
+        self._readers: dict[str, RowReader] = {
+            column.name: column.reader(self._rings[column.rows_per_step], writable=self._writable, mapped=self._mapped)
+            for column in layout.columns
+            if column.mutable or not self._writable
+        }
+        self._raw = {name: reader for name, reader in self._readers.items() if isinstance(reader, RawReader)}
+        self._pooled = {name for pool in layout.pools for name in pool.members}
+        self._small = {
+            name: reader
+            for name, reader in self._raw.items()
+            if reader.column.row_bytes <= _SMALL_ROW and name not in self._pooled
+        }
 
     def move(self, start: int, stop: int) -> None:
         """Follow the live ids."""
         split = self.layout.split
         first, after = start // split, -(-stop // split)
-        if first == self.ring.live.start and after == self.ring.live.stop:
+        if first == self._ring.chunks.start and after == self._ring.chunks.stop:
             return
-        if after - first > self.ring.slots:
+        if after - first > self._ring.slots:
             self._arrange(2 * (after - first))
-        expired = first > self.ring.live.start
-        self.ring.live = range(first, after)
-        for pool in self.layout.pools:
-            self._rings[pool.frames.name].live = range(first * pool.frames.width, after * pool.frames.width)
-        if expired:
-            for rows in self.raw.values():
-                rows.expire()
-            for shards in self._shards.values():
-                shards.expire()
+        some_expired = first > self._ring.chunks.start
+        for size, ring in self._rings.items():
+            ring.chunks = range(first * size, after * size)
+        if some_expired:
+            for reader in self._readers.values():
+                reader.expire()
+
+    # The caller of the methods below has made sure that the ids are live.
 
     def read(
         self, names: Sequence[str], ids: Array | range, out: Mapping[str, Array] | None = None
     ) -> dict[str, Array]:
-        """The rows at live ids: an array of any shape, or a range with a step of 1. `out` may or may not be used."""
+        """The rows at an array of ids of any shape, or at a range with a step of 1. `out` may or may not be used."""
         if isinstance(ids, range):
             return self.take_range(names, ids.start, ids.start + len(ids), out)
         if ids.ndim:
@@ -78,82 +87,59 @@ class Table:
         return self.take_one(name, ids)
 
     def take(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """The rows at `ids`, which the caller has made sure are live."""
-        index = self.ring.index(ids)
-        if not self._cold and self._unchecked < _PATIENCE:
-            self._unchecked += 1
+        """`read`, for an array with at least one axis."""
+        index = self._ring.index(ids)
+        if not self._cold_reads_left and self._reads_unchecked < _CHECK_EVERY:
+            self._reads_unchecked += 1
             return self._take(names, ids, index, out)
         before = blocks_read()
-        if self._cold and (spans := [self.raw[name].spans(ids, index) for name in names if name in self.raw]):
-            announce(*np.concatenate(spans, axis=1))
+        if self._cold_reads_left and names:
+            prefetch_pages(*np.concatenate([self._readers[name].spans(ids, index) for name in names], axis=1))
         found = self._take(names, ids, index, out)
-        self._cold = _PATIENCE if blocks_read() > before else max(0, self._cold - 1)
-        self._unchecked = 0
+        self._cold_reads_left = _WARM_AFTER if blocks_read() > before else max(0, self._cold_reads_left - 1)
+        self._reads_unchecked = 0
         return found
 
     def _take(
         self, names: Sequence[str], ids: Array, index: Array, out: Mapping[str, Array] | None
     ) -> dict[str, Array]:
-        found, pools = {}, []
+        found, readers, pooled = {}, self._readers, self._pooled
         for name in names:
-            if rows := self._plain.get(name):
-                found[name] = rows.take(ids, index, out[name] if out else None)
-            elif pool := self._pooled.get(name):
-                found[name] = self.raw[name].take(ids, index)
-                pools.append(pool)
-            else:
-                found[name] = self._shards[name].take(ids, cold=self._cold > 0)
-                if out:
-                    out[name][...] = found[name]
-                    found[name] = out[name]
-        for pool in dict.fromkeys(pools) if pools else ():
-            self._resolve(pool, ids, found, out)
+            found[name] = readers[name].take(ids, index, out[name] if out and name not in pooled else None)
+        if pooled:
+            self._resolve_pools(ids, found, out, cold=self._cold_reads_left > 0)
         return found
 
     def take_one(self, name: str, ids: Array) -> Array:
-        """`take` for one column. While the store is cached, it skips the check for a cold cache."""
-        if not self._cold and (rows := self._plain.get(name)):
-            return rows.take(ids, self.ring.index(ids))
+        """`take`, for one column. For small rows of a cached store, it skips the check for a cold cache."""
+        if not self._cold_reads_left and (reader := self._small.get(name)):
+            return reader.take(ids, self._ring.index(ids))
         return self.take((name,), ids)[name]
 
     def take_range(
         self, names: Sequence[str], lo: int, hi: int, out: Mapping[str, Array] | None = None
     ) -> dict[str, Array]:
-        """Consecutive rows. Those that can be read straight into `out` are."""
+        """`read`, for the ids `[lo, hi)`."""
         found = {}
         for name in names:
-            column = self.layout.stepped[name]
-            if column.sharded:
-                found[name] = shard.read_range(column, lo, hi)
-            else:
-                into = out[name] if out and name in self._plain and out[name].flags.c_contiguous else None
-                found[name] = raw.read_range(column, lo, hi, into)
-        for pool in self.layout.pools:
-            if not pool.members.keys().isdisjoint(names):
-                self._resolve(pool, np.arange(lo, hi), found, out, cold=True)
+            into = out[name] if out and name not in self._pooled and out[name].flags.c_contiguous else None
+            found[name] = self.layout.stepped[name].read_range(lo, hi, into)
+        if not self._pooled.isdisjoint(names):
+            self._resolve_pools(np.arange(lo, hi), found, out, cold=True)
         return found
 
-    def _resolve(
-        self, pool: Pool, ids: Array, found: dict[str, Array], out: Mapping[str, Array] | None, *, cold: bool = False
+    def _resolve_pools(
+        self, ids: Array, found: dict[str, Array], out: Mapping[str, Array] | None, *, cold: bool
     ) -> None:
-        """Replace the references in `found` by their frames. A frame that several rows share is decoded once."""
-        column, split, cold = pool.frames, self.layout.split, cold or self._cold > 0
-        refs = {name: found[name] for name in pool.members if name in found}
-        for name, some in refs.items():
-            chunks = (ids // split).reshape(ids.shape + (1,) * (some.ndim - ids.ndim))
-            if (astray := some // (split * column.width) != chunks).any():
-                i = int(ids[np.nonzero(astray)[: ids.ndim]][0])
-                raise self.layout.stepped[name].damaged(i // split, "points outside its chunk", range(i, i + 1))
-        wanted = np.concatenate([some.ravel() for some in refs.values()])
-        if column.sharded:
-            wanted = np.unique(wanted)
-            frames = self._shards[column.name].take(wanted, cold=cold)
-            places = {name: wanted.searchsorted(some) for name, some in refs.items()}
-        else:
-            rows = self.raw[column.name]
-            if cold:
-                announce(*rows.spans(wanted, rows.ring.index(wanted)))
-            frames, places = rows.locate(refs, wanted)
-        for name, at in places.items():
-            field, into = pool.members[name], out[name] if out else None
-            found[name] = stack(field, frames, at, into) if field.stack_axis else frames.take(at, 0, into, "clip")
+        for pool in self.layout.pools:
+            pool.resolve(self._readers[pool.frames.name], ids, found, out, cold=cold)
+
+    # Mutable columns are always raw.
+
+    def take_groups(self, name: str, firsts: Array, size: int) -> Array:
+        """See `RawReader.take_groups`."""
+        return self._raw[name].take_groups(firsts, size)
+
+    def put(self, ids: Array, values: Mapping[str, Array]) -> None:
+        for name, rows in values.items():
+            self._raw[name].put(ids, rows)

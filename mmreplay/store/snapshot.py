@@ -27,7 +27,7 @@ def take(root: Folder, session: Session | None, path: str, *, overwrite: bool, v
             suspect = _stage_committed(session, target, earlier)
         else:
             suspect = _stage_as_read(Reader(root, salvage=not verify), target, earlier, None)
-        if verify:  # with the store's commit lock given back, so that its writers need not wait
+        if verify:  # the store's commit lock is released by now, so its writers need not wait
             staging.require_sound(target, suspect, root.path, path)
 
     if not os.path.lexists(path):
@@ -85,7 +85,7 @@ def _require_replaceable(root: Folder, path: str, overwrite: bool) -> None:
         old = metafile.load(current(target))
         if not old.snapshot or set(old.lineage).isdisjoint(metafile.load(current(root)).lineage):
             raise StoreExistsError(
-                f"{path} is no snapshot of {root.path}, or has steps of its own; overwrite=True replaces it"
+                f"{path} is not a snapshot of {root.path}, or has steps of its own; overwrite=True replaces it"
             )
 
 
@@ -95,15 +95,15 @@ def _stage_committed(session: Session, target: Folder, earlier: Folder | None) -
         return staging.stage(session.root, replace(meta, snapshot=True), meta.stop, target, earlier)
 
     session.root.require_in_place()
-    return session.commit_lock.run(stage)  # which holds off deletion
+    return session.commit_lock.run(stage)  # which keeps expired chunks from being deleted meanwhile
 
 
 def _stage_as_read(
     reader: Reader, target: Folder, earlier: Folder | None, lineage: tuple[str, ...] | None
 ) -> list[range]:
-    """Stage what a reader sees. Nothing holds off deletion there, so start again if the ring outruns us.
+    """Stage what a reader sees. A reader cannot keep chunks from being deleted, so it starts again if one is.
 
-    With a `lineage` to add, the result is a store in its own right, and otherwise a snapshot.
+    With a `lineage` to add, the result is a store in its own right. Without one, it is a snapshot.
     """
 
     def stage() -> list[range]:

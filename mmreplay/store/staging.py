@@ -1,52 +1,51 @@
-"""Building a copy of a store's steps, which shares the chunks that will never change again."""
+"""Building a copy of a store's steps. It shares, by hard links, the files that will never change again."""
 
 import contextlib
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from ..errors import DamageError
-from . import checksums as check
 from . import limits, tail, zarr_json
 from . import meta as metafile
-from .encodings.indexed import end_of_rows, trim_shard
-from .encodings.raw import open_chunk, read_range
-from .layout import CHECK, Column, Layout, runs
+from .checksums import scan, scan_all
+from .damage import describe, merge
+from .encodings.column import runs
+from .layout import CHECK, Layout
 from .meta import Meta
-from .page import HOME, STOP, Live
+from .page import SharedPage
 from .presence import home
-from .system.files import File
 from .system.folder import Folder
 
 
 def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: Folder | None) -> list[range]:
     """Make `target` a synced store of the steps that `meta` names. `earlier` is the store that it will replace.
 
-    Full chunks are linked from `source`, or, on another filesystem, from `earlier` if it has the same. Returns the ids
-    through which damage could spread: those that were copied, and those that `earlier` does not share already.
+    Full chunks are linked from `source`. If that is on another filesystem, they are linked from `earlier` where it has
+    the same ones. Returns the ids that should be checked, lest damage spread: those that were copied, and those whose
+    files `earlier` did not share already.
     """
     if meta.fixed:
         limits.require_names(Layout(target, meta))
     zarr_json.publish(target, meta)
     suspect = []
     if meta.fixed:
-        layout, spare = Layout(source, meta), _comparable(earlier, meta)
+        layout, comparable = Layout(source, meta), _comparable(earlier, meta)
         restoring = not meta.snapshot
         for _, first, after in runs(meta.start // layout.split * layout.split, meta.stop, layout.split):
             sealed = after - first == layout.split and after <= committed
-            # Damage is a usual reason for a restore, so then `earlier` must prove its chunks.
-            same = functools.cache(functools.partial(_same_chunk, layout, spare, first, prove=restoring))
+            # Damage is a usual reason for a restore, so then a chunk of `earlier` is verified before it is reused.
+            same = functools.cache(functools.partial(_same_chunk, layout, comparable, first, verify=restoring))
             if not _stage_chunk(layout, after, sealed, target, earlier, same, restoring):
                 suspect.append(range(first, after))
         staged = Layout(target, meta)
         tail.mend(staged, meta.start, committed, meta.stop, meta.max_priority)
         for column in staged.columns:
             target.sync(column.name)
-    words = Live(target, writable=True).words
-    words[STOP], words[HOME] = meta.stop, home(target)
+    page = SharedPage(target, writable=True)
+    page.cursor, page.home = meta.stop, home(target)
     metafile.save(target, meta)
     return suspect
 
@@ -56,9 +55,9 @@ def require_sound(target: Folder, spans: list[range] | None, source: str, destin
     if not (meta := metafile.load(target)).fixed:
         return
     layout, spans = Layout(target, meta), [range(meta.start, meta.stop)] if spans is None else spans
-    if damage := check.merge(check.scan_all(layout, spans, meta.start)):
+    if damage := merge(scan_all(layout, spans, meta.start)):
         raise DamageError(
-            f"{source} is damaged, so {destination} was left as it was: {check.describe(damage)}. "
+            f"{source} is damaged, so {destination} was left as it was: {describe(damage)}. "
             "`copy` with salvage=True saves the sound episodes, and verify=False takes the store as it is",
             damage,
         )
@@ -75,11 +74,14 @@ def _stage_chunk(
     same: Callable[[], bool],
     restoring: bool,
 ) -> bool:
-    """Stage the chunk that ends at `stop`. Returns whether its write-once files need no check."""
+    """Stage the chunk that ends at `stop`. Returns whether it can do without a check.
+
+    A `sealed` chunk is full and committed. `same` says whether `earlier` has the same steps in this chunk.
+    """
     harmless = True
-    for column, number, rows in check.extents(layout, stop):
+    for column, number, count in layout.files(stop):
         name = column.file(number)
-        with open_chunk(column, number) as file:
+        with column.open(number) as file:
             if sealed and not column.mutable:
                 status, old = os.fstat(file.fd), earlier.stat(name) if earlier else None
                 if (not restoring or target.locks_nobody_out(status)) and target.link(name, layout.root):
@@ -87,37 +89,31 @@ def _stage_chunk(
                     continue
                 if earlier and old and old.st_size == status.st_size and same() and target.link(name, earlier):
                     continue
-            _copy(file, column, number, rows, target)
+            column.copy(number, file, count, target)
             harmless &= column.mutable
     return harmless
 
 
 def _comparable(root: Folder | None, meta: Meta) -> tuple[Layout, int] | None:
     """The layout and the stop of the store at `root`, if its chunks have the same form."""
+    if root is None:
+        return None
     with contextlib.suppress(DamageError):
-        old = metafile.load(root) if root else Meta()
-        if root and old.fixed and old.split == meta.split and list(old.fields.items()) == list(meta.fields.items()):
+        old = metafile.load(root)
+        if old.fixed and old.split == meta.split and list(old.fields.items()) == list(meta.fields.items()):
             return Layout(root, old), old.stop
     return None
 
 
-def _same_chunk(layout: Layout, spare: tuple[Layout, int] | None, first: int, *, prove: bool) -> bool:
-    """Equal checksums mean equal steps, whatever has become of either store."""
-    if spare is None or spare[1] < first + layout.split:
+def _same_chunk(layout: Layout, comparable: tuple[Layout, int] | None, first: int, *, verify: bool) -> bool:
+    """Whether the other store has the same full chunk. Equal checksums mean equal steps, whatever the history."""
+    if comparable is None:
+        return False
+    (other, other_stop), stop = comparable, first + layout.split
+    if other_stop < stop:
         return False
     try:
-        ours, theirs = (read_range(one.stepped[CHECK], first, first + layout.split) for one in (layout, spare[0]))
-        return np.array_equal(ours, theirs) and not (prove and any(check.scan(spare[0], first, first + layout.split)))
+        ours, theirs = (one.stepped[CHECK].read_range(first, stop) for one in (layout, other))
+        return np.array_equal(ours, theirs) and not (verify and any(scan(other, first, stop)))
     except DamageError:
         return False
-
-
-def _copy(file: File, column: Column, number: int, rows: int, target: Folder) -> None:
-    with target.create(column.file(number)) as copy:
-        if column.sharded:
-            file.copy_to(copy, end_of_rows(column, number, file, rows))
-            trim_shard(replace(column, root=target), number, copy, rows)
-        else:
-            file.copy_to(copy, rows * column.row_bytes)
-            copy.resize(column.least_size)
-        copy.sync()

@@ -1,4 +1,4 @@
-"""One handle on a store: its reader, its session as a writer, and the thread that looks after both."""
+"""One handle on a store: its reader, its session as a writer, and the background thread that serves both."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from typing import ClassVar
 from ..errors import BusyError, ClosedError, ReadOnlyError, StoreExistsError, StoreNotFoundError
 from . import meta as metafile
 from . import opening, snapshot
-from .encodings.raw import Sink
+from .encodings.column import ChunkWriter
 from .incoming import current, replacing
 from .locks import AppendLock, CommitLock
 from .meta import Meta
@@ -25,7 +25,10 @@ MODES = ("a", "r", "r+", "x")
 
 
 class Store:
-    """With `salvage`, a read-only handle also opens a copy that was taken while steps were being added."""
+    """Opens or creates the store at `path`. `wanted` has the capacity, split, schema and ends that were asked for.
+
+    With `salvage`, a read-only handle also opens a torn copy.
+    """
 
     _all: ClassVar["weakref.WeakSet[Store]"] = weakref.WeakSet()
 
@@ -40,23 +43,24 @@ class Store:
                 self.reader.refresh()
                 opening.agree(path, self.reader.meta, wanted)
             else:
-                if exists:  # leave a damaged or newer store untouched
+                if exists:  # check before taking any lock, so that a damaged or newer store is left untouched
                     self._differs(mode, wanted)
-                (lock := CommitLock(self.root)).run(lambda: self._open(lock, mode, wanted))
+                lock = CommitLock(self.root)
+                lock.run(lambda: self._open(lock, mode, wanted))
         except BaseException:
             if self.session:
                 self.session.leave()
             self.reader.close()
             self.root.close()
             raise
-        self.keep()
+        self.start_background()
 
     def _reset(self, root: Folder) -> None:
-        """Also in a forked child, where the parent's threads and locks are gone. It joins when it first writes."""
+        """This also runs in a forked child, which lacks the parent's threads and locks, and joins when it writes."""
         self.reader = Reader(root, salvage=self._salvage, by_path=not self.writable)
         self.session: Session | None = None
-        self.tended = self._threadless = False
-        self._mutex, self._alarm = threading.RLock(), threading.Event()
+        self.background_started = self._threadless = False
+        self._mutex, self._wakeup = threading.RLock(), threading.Event()
         if self.closed:
             self.reader.close()
 
@@ -65,7 +69,7 @@ class Store:
         return self.reader.root
 
     def _differs(self, mode: str, wanted: Meta) -> bool:
-        """Whether `wanted` declares more than the store has. Raises if it cannot be had."""
+        """Whether `wanted` declares more than the store has. Raises if it contradicts the store."""
         stored = metafile.load(current(self.root))
         if mode == "x":
             raise StoreExistsError(f'there is a store at {self.path} already, and mode="x" must create one')
@@ -82,11 +86,12 @@ class Store:
             else:
                 opening.create(self.root, wanted)
 
-        self.session = Session(self.root, lock, self._alarm.set, create_or_compare)
+        self.session = Session(self.root, lock, self._wakeup.set, create_or_compare)
         if differs:
             self.session.commit_locked(change=lambda meta: opening.agree(self.path, meta, wanted))
 
     def writing(self) -> Session:
+        """This handle's session as a writer. If it has none, it joins the store's writers now."""
         if session := self.session:
             return session
         with self._mutex:
@@ -97,12 +102,12 @@ class Store:
                 self.root.require_in_place()
                 lock = CommitLock(self.root)
                 lock.run(lambda: self._join(lock))
-                self.keep()
+                self.start_background()
             assert self.session is not None
             return self.session
 
     def _join(self, lock: CommitLock) -> None:
-        self.session = Session(self.root, lock, self._alarm.set)
+        self.session = Session(self.root, lock, self._wakeup.set)
 
     def require_open(self) -> None:
         if self.closed:
@@ -123,42 +128,42 @@ class Store:
             return self.reader.root_at_path()
         return self.root
 
-    def keep(self) -> None:
-        """Start the background thread. None can start past a limit on threads, or while the interpreter exits."""
-        if not self.tended:
-            self.tended = True
+    def start_background(self) -> None:
+        """Start the background thread. That fails past a limit on threads, and while the interpreter is exiting."""
+        if not self.background_started:
+            self.background_started = True
             try:
-                threading.Thread(target=self._tend, name="mmreplay", daemon=True).start()
+                threading.Thread(target=self._run_background, name="mmreplay", daemon=True).start()
             except RuntimeError:
                 self._threadless = True
         if self.session:
             self.session.threadless = self._threadless
 
-    def _tend(self) -> None:
+    def _run_background(self) -> None:
         while True:
-            self._alarm.wait(COMMIT_SECONDS / 4)
-            self._alarm.clear()
+            self._wakeup.wait(COMMIT_SECONDS / 4)
+            self._wakeup.clear()
             if self.closed:
                 return
-            with contextlib.suppress(Exception):  # it goes wrong again in the caller's next read
-                self.reader.idle()
-            with contextlib.suppress(Exception):  # and this in the next write
+            with contextlib.suppress(Exception):  # the caller's next read meets the same error
+                self.reader.background_work()
+            with contextlib.suppress(Exception):  # the caller's next write meets the same error
                 if self.session:
-                    self.session.idle()
+                    self.session.background_work()
 
     def close(self) -> None:
         with self._mutex:
             if self.closed:
                 return
             session, self.session, self.closed = self.session, None, True
-        self._alarm.set()
+        self._wakeup.set()
         self.reader.close()
         interrupted = AppendLock.held_by_this_thread(self.root) or (session is not None and session.commit_lock.held)
         try:
             if session:
                 session.finish()
         finally:
-            if not interrupted:  # or else a signal handler is closing, and the call that it interrupted goes on
+            if not interrupted:  # otherwise a signal handler is closing, and the interrupted call needs the folder
                 self.root.close()
 
     def clear(self) -> None:
@@ -182,12 +187,12 @@ class Store:
         self._alone("restore()", replace_store)
 
     def _alone(self, name: str, action: Callable[[Session], None]) -> None:
-        """Run an action that ends the session, as the only writer. The next one recovers the store."""
+        """As the only writer, run an action that ends the session. Then start a new one, which recovers the store."""
 
         def checked() -> None:
             session.require_ours()
             if others := len(writers(self.root)) - 1:
-                raise BusyError(f"{name} is for the only writer, but {others} more have {self.path} open to write")
+                raise BusyError(f"{name} is for the only writer, but {others} more have {self.path} open for writing")
             action(session)
 
         session = self.writing()
@@ -196,7 +201,7 @@ class Store:
         self.writing()
 
     def _leave(self, session: Session) -> None:
-        """The next session has a new token and new streams, so no episode goes on."""
+        """The next session has a new token and new streams, so every open episode ends here."""
         self.session = None
         session.leave()
 
@@ -209,12 +214,12 @@ class Store:
 def _after_fork() -> None:
     stores = list(Store._all)
     AppendLock.forget_other_threads()
-    # If a view or a signal handler forked, the call around it may go on in the child, and needs its maps.
+    # If a view or a signal handler forked, the call that it came from may go on in the child, and needs its maps.
     if not (AppendLock.held_by_this_thread() or any(store.reader.held_by_this_thread() for store in stores)):
         for store in stores:
-            store.reader.table = None
+            store.reader.columns = None
         Region.vacate_all_chunks()
-        Sink.close_all()
+        ChunkWriter.close_all()
     for store in stores:
         store._reset(store.root)
 

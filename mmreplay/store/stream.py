@@ -1,23 +1,27 @@
-"""One writer's run of episodes, as the links that each of its steps records."""
+"""A stream of episodes, and the links that each of its steps records."""
 
 import numpy as np
 
 from ..schema.field import Array
-from .encodings.pool import Frame
+from .encodings.encoder import RecentFrames
 from .layout import EPISODE, POSITION, PREV
 
 
 class Stream:
-    """Where the next step joins on. An episode is known by the id of its first step."""
+    """What the next step of a stream continues.
 
-    __slots__ = ("episode", "frames", "last", "position")
+    `last` is the id of the stream's previous step, or -1. `position` is the next step's position in its episode. If
+    that is above 0, `episode` is the id of the episode's first step.
+    """
+
+    __slots__ = ("episode", "last", "position", "recent_frames")
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self.last, self.episode, self.position = -1, 0, 0
-        self.frames: dict[str, dict[int, Frame]] = {}
+        self.recent_frames: RecentFrames = {}
 
     def resume(self, position: int) -> None:
         """Make the next step the first of an episode that has lost `position` earlier ones."""
@@ -25,7 +29,7 @@ class Stream:
         self.position = position
 
     def link(self, step: int, ended: bool) -> tuple[int, int, int]:
-        """Take one step, and return its row of LINKS."""
+        """Advance by one step, and return its row of LINKS."""
         position = self.position
         if not position or self.last < 0:
             self.episode = step
@@ -34,8 +38,9 @@ class Stream:
         return links
 
     def link_run(self, first: int, ended: Array) -> Array:
-        """Take consecutive steps, and return their rows of LINKS."""
+        """Advance by consecutive steps, and return their rows of LINKS."""
         ids, links = np.arange(first, first + len(ended)), np.empty((len(ended), 3), np.int64)
+        # The steps are cut into episodes at `edges`. The first of those may continue the stream's open episode.
         edges = np.concatenate([[0], np.flatnonzero(ended[:-1]) + 1, [len(ended)]])
         links[:, EPISODE] = episodes = np.repeat(edges[:-1] + first, edges[1:] - edges[:-1])
         np.subtract(ids, episodes, out=links[:, POSITION])

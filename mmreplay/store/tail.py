@@ -1,4 +1,4 @@
-"""The steps after the commit: which of them to believe, and how to clear away the rest."""
+"""The tail, which is the steps after the last commit: which of them to keep, and how to remove the rest."""
 
 import os
 
@@ -6,27 +6,25 @@ import numpy as np
 
 from ..errors import DamageError
 from ..schema.field import Array
-from .checksums import extents, lost_links, scan
-from .encodings.indexed import trim_shard
-from .encodings.pool import end_before
-from .encodings.raw import as_bytes, open_chunk, read_range
-from .layout import CHECK, NEXT, PRIORITY, Layout, runs
+from .checksums import lost_links, scan
+from .encodings.column import as_bytes, runs
+from .layout import CHECK, NEXT, PRIORITY, Layout
 
-_CHOSEN_ZERO = np.float32(-0.0).view(np.uint32)
+_CHOSEN_ZERO = np.float32(-0.0).view(np.uint32)  # see `mark_zeros`
 
 
 def sound_stop(layout: Layout, committed: int, cursor: int) -> int:
-    """Where the unbroken run of steps ends, when no writer is alive.
+    """Where the unbroken run of sound steps ends. Use it only if no writer is running.
 
-    After a kill the cursor is exact, and keeps out an append that never returned. After a power cut it may be
-    anything, so it is only an upper bound, and only if it is a possible one.
+    After a kill the cursor is exact, and excludes an append that never returned. After a power cut it may be anything.
+    So it serves only as an upper bound, and only if it is not below the commit.
     """
     limit = cursor if cursor >= committed else 1 << 62
-    return next((damage.ids.start for damage in scan(layout, committed, limit, spreading=False)), limit)
+    return next((damage.ids.start for damage in scan(layout, committed, limit, through_frames=False)), limit)
 
 
 def require_within_reach(layout: Layout, committed: int) -> None:
-    """Before steps are dropped. No crash takes what a commit has synced, but a disk that is not mounted hides it."""
+    """Call this before dropping steps. No crash loses what a commit has synced, but an unmounted disk hides it."""
     chunk, rows = divmod(committed, layout.split)
     for column in layout.columns:
         synced = column.file(chunk) if rows and column.name in layout.stepped else f"{column.name}/zarr.json"
@@ -39,7 +37,8 @@ def require_within_reach(layout: Layout, committed: int) -> None:
 
 
 def set_link(layout: Layout, step: int, value: int) -> None:
-    with open_chunk(layout.stepped[NEXT], step // layout.split, os.O_RDWR) as file:
+    """Set NEXT of a step whose chunk is not open."""
+    with layout.stepped[NEXT].open(step // layout.split, os.O_RDWR) as file:
         file.write(value.to_bytes(8, "little", signed=True), step % layout.split * 8)
 
 
@@ -47,7 +46,7 @@ def mend_links(layout: Layout, start: int, lo: int, hi: int) -> bool:
     """Rebuild and sync the links that lead to the steps `[lo, hi)`. Returns whether any was lost."""
     mended = False
     for ids, following in lost_links(layout, start, lo, hi):
-        with open_chunk(layout.stepped[NEXT], int(ids[0]) // layout.split, os.O_RDWR) as file:
+        with layout.stepped[NEXT].open(int(ids[0]) // layout.split, os.O_RDWR) as file:
             for at, row in enumerate((ids % layout.split).tolist()):
                 file.write(following[at].tobytes(), row * 8)
             file.sync()
@@ -56,14 +55,14 @@ def mend_links(layout: Layout, start: int, lo: int, hi: int) -> bool:
 
 
 def mend(layout: Layout, start: int, committed: int, stop: int, max_priority: float) -> bool:
-    """Rebuild what no checksum covers: the links to the tail's steps, and their priorities. True if any was lost."""
+    """Rebuild the tail's links and priorities, which no checksum covers. Returns whether any was lost."""
     mended, column = mend_links(layout, start, committed, stop), layout.stepped[PRIORITY]
     for chunk, first, after in runs(max(start, committed), stop, layout.split):
-        priorities = read_range(column, first, after)
+        priorities = column.read_range(first, after)
         is_set = (np.isfinite(priorities) & (priorities > 0)) | (priorities.view(np.uint32) == _CHOSEN_ZERO)
         if not is_set.all():
             priorities[~is_set] = max_priority
-            with open_chunk(column, chunk, os.O_RDWR) as file:
+            with column.open(chunk, os.O_RDWR) as file:
                 file.write(as_bytes(priorities), first % layout.split * 4)
                 file.sync()
             mended = True
@@ -71,37 +70,37 @@ def mend(layout: Layout, start: int, committed: int, stop: int, max_priority: fl
 
 
 def mark_zeros(ids: Array, priorities: Array, committed: int) -> Array:
-    """A page that a power cut lost reads as 0. So in the tail, a priority that is meant to be 0 is stored as -0.0."""
+    """A page that a power cut has lost reads as 0. So in the tail, a priority that really is 0 is stored as -0.0."""
     if priorities.item(priorities.argmin()):
         return priorities
     return np.where((priorities == 0) & (ids >= committed), np.float32(-0.0), priorities)
 
 
 def rewrite(layout: Layout, committed: int, stop: int) -> None:
-    """After a failed sync the kernel counts the pages as written. Writing them again makes the next sync mean it."""
+    """Write the tail again. After a failed sync the kernel counts its pages as written, and would not retry them."""
     for _, _, after in runs(committed, stop, layout.split):
-        for column, number, rows in extents(layout, after):
-            with open_chunk(column, number, os.O_RDWR) as file:
-                file.copy_to(file, file.size() if column.sharded else rows * column.row_bytes)
+        for column, number, count in layout.files(after):
+            with column.open(number, os.O_RDWR) as file:
+                file.copy_to(file, column.used_size(number, file, count))
 
 
 def trim(layout: Layout, stop: int) -> None:
-    """Remove for good what lies at or after `stop`, so that no old checksum can pass for a later step's."""
-    ends = {pool.frames: end_before(pool, stop) for pool in layout.pools}
-    for column in layout.columns:
-        chunk, rows = divmod(ends.get(column, stop), layout.split)
-        kept = chunk + bool(rows)
-        if extra := [name for number, name in column.listing() if number >= kept or name.endswith(".new")]:
+    """Remove for good what lies at or after `stop`, so that no old checksum can pass for that of a later step."""
+    first_unused_rows = [column.first_row(stop) for column in layout.columns]  # this reads files that are trimmed below
+    for column, first_unused in zip(layout.columns, first_unused_rows, strict=True):
+        number, count = divmod(first_unused, layout.split)
+        kept_files = number + bool(count)
+        if extra := [name for other, name in column.listing() if other >= kept_files or name.endswith(".new")]:
             for name in extra:
                 layout.root.remove(name)
             layout.root.sync(column.name)
-        if rows and column.sharded:
-            with open_chunk(column, chunk, os.O_RDWR) as file:
-                trim_shard(column, chunk, file, rows)
+        if count and column.needs_trim:
+            with column.open(number, os.O_RDWR) as file:
+                column.trim(number, file, count)
                 file.sync()
-        elif rows and column.name == CHECK:
-            stale = np.flatnonzero(read_range(column, stop, (chunk + 1) * layout.split))
-            with open_chunk(column, chunk, os.O_RDWR) as file:
+        elif count and column.name == CHECK:
+            stale = np.flatnonzero(column.read_range(stop, (number + 1) * layout.split))
+            with column.open(number, os.O_RDWR) as file:
                 if stale.size:
-                    file.write(bytes(8 * (int(stale[-1]) + 1)), rows * 8)
+                    file.write(bytes(8 * (int(stale[-1]) + 1)), count * 8)
                 file.sync()

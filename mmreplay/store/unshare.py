@@ -1,18 +1,18 @@
 """Making sure that the files which are changed in place are this store's alone.
 
 A copy made of hard links (`cp -al`, `rsync --link-dest`) shares them with another store. In the lower layer of an
-overlay, as in a container image, the first write replaces a file by a copy that earlier maps do not show. The first
-writer settles both at once, so that readers have to be told only once.
+overlay, as in a container image, the first write replaces a file by a copy that earlier maps do not show. Recovery
+deals with both cases at once, so that readers have to reload only once.
 """
 
 import contextlib
 import os
 
 from ..errors import DamageError
-from .checksums import extents
-from .layout import Layout, runs
+from .encodings.column import runs
+from .layout import Layout
 from .locks import APPEND_LOCK
-from .page import EPOCH, LIVE, SIZE, random_word
+from .page import PAGE_FILE, reload_readers_of
 from .reserve import RESERVE
 from .system.folder import Folder
 
@@ -32,22 +32,21 @@ def control_files(root: Folder) -> None:
     for name in (APPEND_LOCK, RESERVE):
         if _is_shared(root, name):
             root.remove(name)
-    if _is_shared(root, LIVE):
-        with root.open(LIVE, os.O_RDWR) as old:
-            _replace_by_copy(root, LIVE)
-            if old.size() == SIZE:  # send this store's readers to the new file; the other's only reload
-                old.write(random_word().to_bytes(8, "little"), EPOCH * 8)
+    if _is_shared(root, PAGE_FILE):
+        with root.open(PAGE_FILE, os.O_RDWR) as old:
+            _replace_by_copy(root, PAGE_FILE)
+            reload_readers_of(old)  # this sends our readers to the new file, and does no harm to the other store's
 
 
 def chunks(layout: Layout, start: int, stop: int) -> bool:
-    """The mutable chunks, and those that are not yet full. Returns whether any file was replaced."""
+    """Unshare the files of mutable columns, and those that are not yet full. Returns whether any file was replaced."""
     root, replaced = layout.root, False
     mutable = [column for column in layout.columns if column.mutable]
     names = {column.file(chunk) for chunk, _, _ in runs(start, stop, layout.split) for column in mutable}
     if stop % layout.split:
         names.update(column.file(stop // layout.split) for column in layout.stepped.values())
-        with contextlib.suppress(DamageError):  # which then also stops any append
-            names.update(column.file(number) for column, number, rows in extents(layout, stop) if rows < layout.split)
+        with contextlib.suppress(DamageError):  # such damage also stops any append
+            names.update(column.file(number) for column, number, count in layout.files(stop) if count < layout.split)
     for name in sorted(names):
         if (before := root.stat(name)) is None:
             continue

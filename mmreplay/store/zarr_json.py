@@ -1,60 +1,42 @@
 """The zarr metadata, which follows from the metadata file and is rewritten at each commit.
 
-It is spelled out here, and not asked of zarr-python, so that the format does not move with that library's defaults.
+It is spelled out here, and not left to zarr-python, so that the format does not change with that library's defaults.
 """
 
 import json
 from typing import Any
 
 from ..schema.field import BOOKKEEPING, INT64
-from .layout import Column, Layout
+from .encodings.column import Column
+from .encodings.raw import Raw
+from .layout import Layout
 from .meta import SCRATCH, Meta
 from .system.folder import CONTROL, Folder
 
 RESERVED_ATTRS = ("start", "stop")
 
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_CODECS: dict[str | None, list[dict[str, Any]]] = {
-    None: [],
-    "zstd": [{"name": "zstd", "configuration": {"level": 3, "checksum": True}}],
-    "lz4": [
-        {
-            "name": "blosc",
-            "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "noshuffle", "typesize": 1, "blocksize": 0},
-        }
-    ],
-}
-_FILL = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "U": ""}
+_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "U": ""}  # by numpy's kind of dtype
 
 
-def _array(column: Column, length: int, axis: str, taken: set[str]) -> dict[str, Any]:
-    codecs: list[dict[str, Any]] = [_BYTES]
-    if column.sharded:
-        inner = [{"name": "vlen-utf8", "configuration": {}} if column.text else _BYTES, *_CODECS[column.codec]]
-        shard = {
-            "chunk_shape": [1, *column.shape],
-            "codecs": inner,
-            "index_codecs": [_BYTES],
-            "index_location": "start",
-        }
-        codecs = [{"name": "sharding_indexed", "configuration": shard}]
+def _array(column: Column, length: int, first_axis: str, taken: set[str]) -> dict[str, Any]:
     label = column.name.replace("/", ".")
+    axes = [first_axis, *(_unused(f"{label}_dim{at}", taken) for at in range(len(column.shape)))]
     return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": [length, *column.shape],
-        "data_type": "string" if column.text else column.dtype.name,
+        "data_type": "string" if column.is_text else column.dtype.name,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [column.split, *column.shape]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": _FILL[column.dtype.kind],
-        "codecs": codecs,
-        "dimension_names": [axis, *(_unused(f"{label}_dim{i}", taken) for i in range(len(column.shape)))],
-        "attributes": {},
+        "fill_value": _FILL_VALUES[column.dtype.kind],
+        "codecs": column.zarr_codecs(),
+        "dimension_names": axes,
+        "attributes": column.attributes,
     }
 
 
 def _unused(name: str, taken: set[str]) -> str:
-    """xarray takes an array that shares a dimension's name for its coordinate."""
+    """A name for an axis that no field has. xarray would take such a field for the coordinate of that axis."""
     while name in taken:
         name += "_"
     return name
@@ -63,18 +45,10 @@ def _unused(name: str, taken: set[str]) -> str:
 def documents(root: Folder, meta: Meta) -> dict[str, dict[str, Any]]:
     """What each node's zarr.json holds, by the node's path. The root, "", comes last."""
     taken = {part for name in meta.fields for part in name.split("/")}
-    step = _unused("step", taken)
-    placeholder = Column(root, CONTROL, 1, INT64)
-    nodes = {CONTROL: _array(placeholder, 0, "nothing", taken)}
-    if meta.fixed:
-        layout = Layout(root, meta)
-        for column in layout.stepped.values():
-            nodes[column.name] = _array(column, meta.stop, step, taken)
-        for pool in layout.pools:
-            frames = pool.frames
-            nodes[frames.name] = _array(frames, meta.stop * frames.width, _unused("frame", taken), taken)
-            for name, field in pool.members.items():
-                nodes[name]["attributes"] = {"frames": frames.name, "stack_axis": field.stack_axis}
+    nodes = {CONTROL: _array(Raw(root, CONTROL, 1, INT64), 0, "nothing", taken)}
+    for column in Layout(root, meta).columns if meta.fixed else ():
+        first_axis = _unused("step" if column.ends is None else "frame", taken)
+        nodes[column.name] = _array(column, meta.stop * column.rows_per_step, first_axis, taken)
     group = {"zarr_format": 3, "node_type": "group", "attributes": {}}
     groups = sorted({name[:at] for name in nodes for at, letter in enumerate(name) if letter == "/"} | {BOOKKEEPING})
     inline = {"kind": "inline", "must_understand": False}
@@ -94,7 +68,7 @@ def publish(root: Folder, meta: Meta) -> None:
         if (old := root.read(name)) != text:
             if old is None and node:
                 root.make_folder(node)
-            # A field's folder may be a link to another disk, from which the control folder is out of reach.
+            # A field's folder may be a link to another disk, and a rename cannot cross disks.
             with root.creating(name, None if node else SCRATCH) as file:
                 file.write(text, 0)
                 file.sync()

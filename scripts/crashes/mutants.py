@@ -11,11 +11,9 @@ import pytest
 
 from mmreplay.errors import ReplayError
 from mmreplay.sampling.steps import Steps
-from mmreplay.store import checksums as check
-from mmreplay.store import commit, locks, meta, presence, staging, torn, unshare
-from mmreplay.store import open_chunk as head
+from mmreplay.store import checksums, commit, locks, meta, open_chunk, presence, staging, torn, unshare
 from mmreplay.store.encodings import raw
-from mmreplay.store.page import Live
+from mmreplay.store.page import SharedPage
 from mmreplay.store.reader import Reader
 from mmreplay.store.session import Session
 from mmreplay.store.system.folder import Folder
@@ -38,7 +36,7 @@ _NO_CHECK = (Session, "_check", _giving())
 # For each safeguard: the part of the campaign that should notice, and what to replace by what.
 MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, Callable[..., object]]]]] = {
     "the sync of the chunks": (faults.simulated_cuts, [(commit, "_sync_steps", _giving())]),
-    "the checksum check": (faults.simulated_cuts, [(check, "_scan_block", _giving([]))]),
+    "the checksum check": (faults.simulated_cuts, [(checksums, "_scan_block", _giving([]))]),
     "the append lock": (faults.kills, [(locks.AppendLock, "acquire", _giving())]),
     "the writer's periodic check": (meddling.replacements, [_NO_CHECK]),
     "the check of the folder's identity": (
@@ -56,14 +54,14 @@ MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, Callable[..., object]]]]] = 
     ),
     "the heartbeat": (machines.two_hosts, [(presence, "_require_dead", _giving())]),
     "the watch on free space": (machines.full_disks, [(Folder, "is_low_on_space", _giving(False))]),
-    "the check of the shared page": (machines.full_disks, [(Live, "make_writable", _giving())]),
+    "the check of the shared page": (machines.full_disks, [(SharedPage, "make_writable", _giving())]),
     "the copy-up at recovery": (machines.overlays, [(unshare, "chunks", _giving(False))]),
     "the undoing of a read": (callers.rereads, [(Steps, "on_failure", _giving())]),
     "the reload after an interrupted move": (
         callers.signals,
         [(Reader, "refresh", lambda reader: reader.busy or reader._catch_up())],
     ),
-    "the small first reserve": (callers.odd_requests, [(head, "first_reserve", _giving(raw.FOLIO))]),
+    "the small first reserve": (callers.odd_requests, [(open_chunk, "first_reserve", _giving(raw.FOLIO))]),
     "the exact comparison of notes": (callers.odd_requests, [(meta, "differ", operator.ne)]),
 }
 

@@ -88,10 +88,10 @@ def test_rare_windows_are_found_without_a_scan_each_call(path, prioritized, monk
     options = {"view": Window(8), "selector": Prioritized(buf) if prioritized else None}
     assert_frequencies(buf.sample(900, **options).ids, dict.fromkeys(range(1000, 1003), 1))
     buf.extend(done=np.zeros(8, bool))
-    table, rows = buf._store.reader.table, []
-    take, take_range = table.take, table.take_range
-    monkeypatch.setattr(table, "take", lambda names, ids, out: (rows.append(ids.size), take(names, ids, out))[1])
-    monkeypatch.setattr(table, "take_range", lambda n, lo, hi, out: (rows.append(hi - lo), take_range(n, lo, hi))[1])
+    columns, rows = buf._store.reader.columns, []
+    take, take_range = columns.take, columns.take_range
+    monkeypatch.setattr(columns, "take", lambda names, ids, out: (rows.append(ids.size), take(names, ids, out))[1])
+    monkeypatch.setattr(columns, "take_range", lambda n, lo, hi, out: (rows.append(hi - lo), take_range(n, lo, hi))[1])
     assert set(buf.sample(64, **options).ids) == {1000, 1001, 1002, 300_000} and sum(rows) < 5000
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 
 from mmreplay.store.append import Appender
-from mmreplay.store.open_chunk import Head
+from mmreplay.store.open_chunk import OpenChunk
 
 from ..helpers import start
 
@@ -80,7 +80,7 @@ class AtLine(AtCall):
     The lines are those of the files that define `within`, wherever those are by now.
     """
 
-    def __init__(self, n, fault, *, may_miss=False, within=(Appender, Head)):
+    def __init__(self, n, fault, *, may_miss=False, within=(Appender, OpenChunk)):
         super().__init__(n, fault, may_miss=may_miss)
         self.files = {inspect.getfile(defined) for defined in within}
 

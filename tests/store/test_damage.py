@@ -104,9 +104,9 @@ def test_text_that_compresses_best_is_not_taken_for_damage(path, codec):
         assert buf.get([0])["x"][0] == text
 
 
-def test_a_pool_refuses_too_many_frames_a_step(path):
+def test_a_pool_refuses_too_many_frames_in_a_step(path):
     with ReplayBuffer(path, schema={"x": Field(pool="p", stack_axis=0)}) as buf:
-        with pytest.raises(SchemaError, match="5000 frames a step"):
+        with pytest.raises(SchemaError, match="5000 frames for each step"):
             buf.add(x=np.zeros((5000, 2)))
         assert not len(buf)
 

@@ -137,6 +137,10 @@ class Machine(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
 
+def check_against_the_model(folder, encoding, examples=20):
+    machine = type("Machine", (Machine,), {"encoding": encoding, "parent": folder})
+    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=25))
+
+
 def test_against_the_model(fast, encoding):
-    machine = type("Machine", (Machine,), {"encoding": encoding, "parent": fast})
-    run_state_machine_as_test(machine, settings=settings(max_examples=20, stateful_step_count=25))
+    check_against_the_model(fast, encoding)

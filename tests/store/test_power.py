@@ -16,7 +16,9 @@ from .faults import AtCall, kill
 
 @pytest.fixture
 def disk(fast, monkeypatch):
-    monkeypatch.setattr(Store, "keep", lambda self: None)  # no commit but those asked for, so that runs repeat
+    monkeypatch.setattr(
+        Store, "start_background", lambda self: None
+    )  # no commit but those asked for, so that runs repeat
     with Disk(fast / "disk") as disk:
         yield disk
 

@@ -232,7 +232,7 @@ def test_another_host(path, monkeypatch):
 
     def elsewhere():
         monkeypatch.setattr(presence, "host", lambda: "elsewhere")
-        monkeypatch.setattr("mmreplay.store.store.Store.keep", lambda self: None)
+        monkeypatch.setattr("mmreplay.store.store.Store.start_background", lambda self: None)
         buf = ReplayBuffer(path)
         for first in (0, 5):
             write(buf, first, 3)
@@ -275,8 +275,8 @@ def test_reading_needs_no_write_permission(path):
 
 
 def test_the_path_for_processors_that_reorder_stores(path, monkeypatch):
-    monkeypatch.setattr(locks, "ORDERED", False)
-    monkeypatch.setattr(reader, "ORDERED", False)
+    monkeypatch.setattr(locks, "ORDERED_MEMORY", False)
+    monkeypatch.setattr(reader, "ORDERED_MEMORY", False)
     buf, done = ReplayBuffer(path, 50, 16), multiprocessing.Event()
     watcher = start(read_until, buf, done, "raw")
     finish(*[start(write, buf, k * 1000, 200) for k in range(2)])

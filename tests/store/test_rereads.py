@@ -13,9 +13,9 @@ import pytest
 from mmreplay import Epochs, Hindsight, Mix, NStep, Prioritized, ReplayBuffer, Window, errors
 from mmreplay.sampling.tree import Tree
 from mmreplay.store import locks, reader
-from mmreplay.store.page import Live
-from mmreplay.store.rows import Table
+from mmreplay.store.rows import Columns
 from mmreplay.store.system.flocks import LockFile
+from mmreplay.store.updates import UpdateLog
 
 from ..helpers import assert_whole, create, finish, in_child, numbers, python, start, steps, until
 from .faults import AtLine, each_point, strike
@@ -69,12 +69,12 @@ def test_writers_that_come_and_go_cost_a_reader_nothing(path, end, monkeypatch):
         buf.extend(steps(range(11)))
     buf, builds, build = ReplayBuffer(path, mode="r", seed=0), [], Tree._build
     monkeypatch.setattr(Tree, "_build", lambda *args: (builds.append(args[2]), build(*args)))
-    per, table = Prioritized(buf, alpha=1), buf._store.reader.table
+    per, columns = Prioritized(buf, alpha=1), buf._store.reader.columns
     for first in range(11, 200, 11):
         buf.sample(4, selector=per, view=(view := Meddling(1, lambda first=first: in_child(collect, first))))
         assert view.reads == 1 and numbers(buf) == list(range(first + 11))[-100:]
         assert first in buf.sample(999, selector=per).ids
-    assert buf._store.reader.table is table and len(builds) <= 3  # as the store grows
+    assert buf._store.reader.columns is columns and len(builds) <= 3  # as the store grows
 
 
 def test_a_recovery_that_drops_steps_does_reach_a_reader(path):
@@ -88,11 +88,11 @@ def test_a_recovery_that_drops_steps_does_reach_a_reader(path):
     watcher = ReplayBuffer(path, mode="r")
     in_child(killed)
     assert len(watcher.sample(9, selector=Prioritized(watcher)).ids) == len(watcher) == 9
-    table = watcher._store.reader.table
+    columns = watcher._store.reader.columns
     with open(path / "n/c.0", "r+b") as file:
         os.pwrite(file.fileno(), b"\xff", 8 * 6)
     ReplayBuffer(path).extend(steps(range(20, 24)))
-    assert numbers(watcher) == [*range(5), *range(20, 24)] and watcher._store.reader.table is not table
+    assert numbers(watcher) == [*range(5), *range(20, 24)] and watcher._store.reader.columns is not columns
 
 
 def test_no_call_reaches_an_id_that_is_not_live(path):
@@ -164,7 +164,7 @@ def test_a_signal_while_a_store_outgrows_its_maps(fast, call, handler, encoding=
     def attempt(n):
         with ReplayBuffer(fast / "store") as buf:
             buf.restore(fast / "full", verify=False)
-        return strike(functools.partial(AtLine, within=[Table, reader.Reader]), n, None, child)
+        return strike(functools.partial(AtLine, within=[Columns, reader.Reader]), n, None, child)
 
     with create(fast / "full", encoding, split=1) as full:
         full.extend(steps(range(64), encoding))
@@ -183,8 +183,8 @@ def test_a_handler_may_ask_the_length_during_an_append_where_readers_take_the_lo
         assert lengths in ([2], [3]) or not point.struck
 
     lengths = []
-    monkeypatch.setattr(locks, "ORDERED", False)
-    monkeypatch.setattr(reader, "ORDERED", False)
+    monkeypatch.setattr(locks, "ORDERED_MEMORY", False)
+    monkeypatch.setattr(reader, "ORDERED_MEMORY", False)
     at = functools.partial(AtLine, within=[locks.AppendLock])
     each_point(lambda n: strike(at, n, None, child, fast / str(n)), least=8)
 
@@ -359,7 +359,7 @@ def test_a_flush_that_waited_while_its_handle_was_cleared(path):
 @pytest.mark.parametrize("then", ["a writer opens", "another updates"])
 def test_a_kill_in_an_update_leaves_no_tree_wrong(path, then):
     def child():
-        Live.record = lambda *_: os._exit(0)
+        UpdateLog._put_in_ring = lambda *_: os._exit(0)
         Prioritized(ReplayBuffer(path)).update(range(50), 0)
 
     buf = ReplayBuffer(path)

@@ -104,7 +104,7 @@ def test_reading_falls_back_past_a_limit(path, encoding, limit):
         assert_whole(batch := buf.sample(300, selector=per), encoding)
         assert_whole(buf.sample(300, selector=per, out=batch), encoding)
         assert (batch["n"] == batch.ids).all() and (batch.ids % 2).all()
-        assert not buf._store.reader.table.raw["n"]._mapped
+        assert not buf._store.reader.columns._raw["n"]._mapped
 
     finish(start(child))
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.seeds import random_int64
 from ...schema.field import Array
 from ...schema.kinds import kind_of, step_bytes
 from ...store.meta import Meta
-from ...store.page import random_word
 from .calls import Away, Cluster, result_of
 from .shard import Parcel
 
@@ -38,7 +38,7 @@ class Channel:
         self._schema = layout.fields
         self._num_envs = num_envs
         self._parcel_steps = max(1, min(max_steps, _MAX_PARCEL_BYTES // step_bytes(self._schema)))
-        self._writer_id = random_word()  # the shard's journal counts this channel's steps under this id
+        self._writer_id = random_int64()  # the shard's journal counts this channel's steps under this id
         self.accepted = 0
         self.stored = 0
         self.in_flight: collections.deque[tuple[Parcel, Any]] = collections.deque()

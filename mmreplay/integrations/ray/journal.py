@@ -1,13 +1,13 @@
 """How many steps each remote writer has stored in a shard, in a file that outlives a kill of the shard's process."""
 
-import fcntl
 import os
 import struct
 import time
 
 from ...errors import BusyError
-from ...store.presence import host
 from ...store.system.files import File
+from ...store.system.flocks import LockFile
+from ...store.system.machine import host
 
 # The file is a row of slots. Slot 0 names the boot of the host that wrote it. Each other slot has a writer's id, or 0
 # if it is free; that writer's count of steps; and, during an append, the store's stop before it and its length.
@@ -31,7 +31,7 @@ class Journal:
     """
 
     def __init__(self, path: str) -> None:
-        self._file = File(path, os.O_RDWR | os.O_CREAT)
+        self._file = LockFile(File, path, os.O_RDWR | os.O_CREAT)
         self._slots: dict[int, int] = {}  # by writer id
         self._free_slots: list[int] = []
         self.counts: dict[int, int] = {}
@@ -43,7 +43,7 @@ class Journal:
 
     def _try_lock(self) -> bool:
         try:
-            fcntl.flock(self._file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._file.lock(wait=False)
         except BlockingIOError:
             return False
         return True
@@ -54,7 +54,7 @@ class Journal:
         header = host().encode().ljust(_SLOT.size)
         self._file.read_into(data, 0)
         if not data.startswith(header) or len(data) % _SLOT.size:  # the file is new, damaged or from another boot
-            os.ftruncate(self._file.fd, 0)
+            self._file.resize(0)
             self._file.write(header, 0)
             return
         for slot, (writer, count, stop_before, length) in enumerate(_SLOT.iter_unpack(data[_SLOT.size :]), 1):

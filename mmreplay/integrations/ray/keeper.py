@@ -10,7 +10,7 @@ import ray
 
 from ...errors import NotAStoreError, ReplayError, SchemaError, StoreExistsError, StoreNotFoundError
 from ...schema.field import Field
-from ...store.layout import fix
+from ...store.layout import fix_schema
 from ...store.meta import Meta
 from ...store.opening import agree
 from . import disks
@@ -264,7 +264,7 @@ class Keeper:
         """Return the schema, split and ends of the shards. The first `proposal` of a schema fixes them for all."""
         self._resume_if_restarted()
         if proposal and not self._meta.fixed:
-            self._meta = fix(self._meta, proposal)
+            self._meta = fix_schema(self._meta, proposal)
         return self._meta
 
     def lease(self, node: str, overruns: dict[int, int], avoided: list[int]) -> tuple[int, Any, int] | None:

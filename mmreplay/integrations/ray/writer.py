@@ -18,7 +18,7 @@ from ...errors import ClosedError, ReplayError
 from ...schema.field import Array, Field, flatten, whole_number
 from ...schema.kinds import Text, kind_of
 from ...schema.packing import Packer, packer
-from ...schema.values import check_names, conform, count_steps, encode_text, ended_by, infer
+from ...schema.values import check_names, conform, count_steps, ended_by, infer, text_bytes
 from ...store.meta import Meta
 from ...writer import merged, pick_envs, pick_steps
 from .calls import Away, Cluster, ShardWarning, this_node
@@ -41,7 +41,7 @@ def _checked_steps(
         rows = conform(name, field, leaves[name], leading)
         steps[name] = rows if leading else rows[None]
         if isinstance(kind_of(field), Text):
-            encode_text(name, rows)  # raises if the text is not valid Unicode
+            text_bytes(name, rows)  # raises if the text is not valid Unicode
     return steps
 
 

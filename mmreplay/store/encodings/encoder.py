@@ -1,46 +1,168 @@
-"""The part of an append that needs no lock: compressing rows, and cutting pooled ones into frames."""
+"""From the plain bytes of rows to what is stored.
 
-from collections.abc import Sequence
+`Encoder` does the slow part, before the append lock is taken: it encodes rows, and cuts pooled ones into frames.
+`FrameWriter` does the rest under the lock, since only then is it known which frames the chunk already has.
+"""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from ..layout import Layout
-from ..stream import Stream
-from .indexed import codec
-from .pool import Frame, cut
+from .column import ChunkWriter, Column, runs
+from .pool import Pool
+from .raw import RawWriter
 
-Cuts = list[list[Frame]]
-"""One step's frames, for each pool."""
+_pack_end = struct.Struct("<q").pack
+
+
+class Frame:
+    """A private copy of one frame, and its number in the pool once it is stored."""
+
+    __slots__ = ("number", "plain", "stored")
+
+    def __init__(self, plain: bytes, stored: bytes) -> None:
+        self.plain, self.stored, self.number = plain, stored, -1
+
+
+StepFrames = list[list[Frame]]
+"""The frames of one step, for each pool."""
+RecentFrames = dict[str, dict[int, Frame]]
+"""The frames of a stream's previous step, by pool and by hash."""
+
+
+def _places(layout: Layout, pool: Pool) -> list[int]:
+    """Where the members of a pool stand among the fields."""
+    return [at for at, name in enumerate(layout.fields) if name in pool.members]
 
 
 class Encoder:
     def __init__(self, layout: Layout) -> None:
-        names = list(layout.fields)
-        self._compressed = [(names.index(c.name), c, codec(c.codec).encode) for c in layout.stepped.values() if c.codec]
-        self.pools = [(pool, [names.index(name) for name in pool.members]) for pool in layout.pools]
-        """Each pool, and the places of its members among the fields."""
-        self.needed = bool(self._compressed or self.pools)
+        columns = [layout.stepped[name] for name in layout.fields]
+        self._encoded = [(at, one, encode) for at, one in enumerate(columns) if (encode := one.row_encoder())]
+        self._pools = [(pool, _places(layout, pool), pool.frames.row_encoder()) for pool in layout.pools]
+        self.is_needed = bool(self._encoded or self._pools)
 
-    def step(self, stream: Stream, rows: list[bytes]) -> Cuts:
-        """Compresses in `rows`."""
-        for at, _, encode in self._compressed:
+    def encode_step(self, rows: list[bytes], recent: RecentFrames) -> StepFrames:
+        """Encode a row of each field, in place. Returns the step's frames."""
+        for at, _, encode in self._encoded:
             rows[at] = encode(rows[at])
-        return [cut(pool, [rows[at] for at in places], stream.frames) for pool, places in self.pools]
+        return [_cut(pool, [rows[at] for at in places], encode, recent) for pool, places, encode in self._pools]
 
-    def block(self, streams: Sequence[Stream], block: dict[str, Any], count: int) -> list[Cuts]:
-        """Compresses in `block`."""
-        for _, column, encode in self._compressed:
+    def encode_block(self, block: dict[str, Any], count: int, recent: Sequence[RecentFrames]) -> list[StepFrames]:
+        """Encode `count` rows of each field, in place. `recent` has an entry for each step, or one for all of them."""
+        for _, column, encode in self._encoded:
             rows = block[column.name]
-            block[column.name] = list(map(encode, rows if column.text else rows.reshape(count, -1).view(np.uint8)))
+            plain = rows if isinstance(rows, list) else rows.reshape(count, -1).view(np.uint8)
+            block[column.name] = list(map(encode, plain))
+        return [self._cut_step(block, at, recent[at % len(recent)]) for at in range(count if self._pools else 0)]
+
+    def _cut_step(self, block: dict[str, Any], at: int, recent: RecentFrames) -> StepFrames:
         return [
-            [
-                cut(
-                    pool,
-                    [block[name][at : at + 1].tobytes() for name in pool.members],
-                    streams[at % len(streams)].frames,
-                )
-                for pool, _ in self.pools
-            ]
-            for at in range(count if self.pools else 0)
+            _cut(pool, [block[name][at : at + 1].tobytes() for name in pool.members], encode, recent)
+            for pool, _, encode in self._pools
         ]
+
+
+def _cut(pool: Pool, rows: Sequence[bytes], encode: Callable[[Any], bytes] | None, recent: RecentFrames) -> list[Frame]:
+    """Cut a row of each member into frames, reuse those that are in `recent`, and put the new ones in their place.
+
+    A hash only finds the candidate. The bytes decide, so NaN and -0.0 need no special care.
+    """
+    size, frames = pool.frames.row_bytes, []
+    previous = recent.get(pool.name, {})
+    current: dict[int, Frame] = {}
+    for field, row in zip(pool.members.values(), rows, strict=True):
+        if field.stack_axis:
+            row = np.moveaxis(np.ndarray(field.shape or (), field.dtype, row), field.stack_axis, 0).tobytes()
+        for at in range(0, len(row), size):
+            plain = row[at : at + size]
+            key = xxh3_64_intdigest(plain)
+            frame = current.get(key) or previous.get(key)
+            if frame is None or frame.plain != plain:
+                frame = Frame(plain, encode(plain) if encode else plain)
+            current[key] = frame
+            frames.append(frame)
+    recent[pool.name] = current
+    return frames
+
+
+class FrameWriter:
+    """Writes the frames of the chunk whose first id is `base`.
+
+    `writers` are those of the chunk's other columns. `open_writer(column, row)` opens the file that holds a row.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        base: int,
+        writers: Mapping[str, ChunkWriter],
+        open_writer: Callable[[Column, int], ChunkWriter],
+    ) -> None:
+        self._pools = [(pool, _places(layout, pool)) for pool in layout.pools]
+        self._base, self._open_writer = base, open_writer
+        self._ends = {}
+        for pool in layout.pools:
+            ends = writers[pool.ends.name]
+            assert isinstance(ends, RawWriter)
+            self._ends[pool.name] = ends.numbers("q")
+        self.writers: dict[str, ChunkWriter] = {}
+        """Those of the files that frames were last written to, by pool."""
+
+    def write_step(self, step: int, rows: list[bytes], frames: StepFrames) -> list[bytes]:
+        """Write the new frames of one step, and return their stored bytes.
+
+        In `rows`, it replaces the pooled fields by their references, and prepends each pool's end.
+        """
+        written, ends = [], []
+        for (pool, places), some in zip(self._pools, frames, strict=True):
+            references, (end,), stored = self._write(pool, step, [some])
+            for at, part in zip(places, pool.slices, strict=True):
+                rows[at] = references[part.start * 8 : part.stop * 8]
+            written += stored
+            ends.append(_pack_end(end))
+        rows[:0] = ends
+        return written
+
+    def write_block(self, first: int, rows: dict[str, Any], frames: Sequence[StepFrames]) -> None:
+        """Write the new frames of consecutive steps, and put the rows of all of the pools' columns in `rows`."""
+        for at, (pool, _) in enumerate(self._pools):
+            packed, ends, rows[pool.frames.name] = self._write(pool, first, [step[at] for step in frames])
+            references = np.frombuffer(packed, np.int64).reshape(len(frames), -1)
+            for name, part in zip(pool.members, pool.slices, strict=True):
+                rows[name] = references[:, part].copy()
+            rows[pool.ends.name] = np.array(ends)
+
+    def _write(self, pool: Pool, first: int, steps: Sequence[list[Frame]]) -> tuple[bytes, list[int], list[bytes]]:
+        """Number and write those frames of the steps from `first` on that this chunk does not have yet.
+
+        Returns the steps' references, the pool's end after each step, and the stored bytes of the new frames.
+        """
+        column, references, ends, stored = pool.frames, [], [], []
+        chunk_start = self._base * column.rows_per_step
+        start = end = self._end_before(pool, first)
+        for frames in steps:
+            for frame in frames:
+                if frame.number < chunk_start:
+                    frame.number, end = end, end + 1
+                    stored.append(frame.stored)
+                references.append(frame.number)
+            ends.append(end)
+        for chunk, lo, hi in runs(start, end, column.split):
+            writer = self.writers.get(pool.name)
+            if writer is None or writer.chunk != chunk:
+                writer = self.writers[pool.name] = self._open_writer(column, lo)
+            writer.write(lo % column.split, stored[lo - start : hi - start])
+        return struct.pack(f"<{len(references)}q", *references), ends, stored
+
+    def _end_before(self, pool: Pool, step: int) -> int:
+        """`Column.first_row`, without opening a file if the answer is plausible."""
+        if step > self._base:
+            end: int = self._ends[pool.name][step - self._base - 1]
+            if self._base * pool.frames.rows_per_step < end <= step * pool.frames.rows_per_step:
+                return end
+        return pool.frames.first_row(step)

@@ -1,120 +1,147 @@
-"""Compressed and text chunks: a zarr shard, with an index of (offset, length) first and then the rows in order."""
+"""Files for rows that vary in size: an index of (offset, length) for each row, and then the rows in order.
+
+That is what zarr's sharding codec writes, when each inner chunk is one row and the index comes first.
+"""
 
 import errno
-import functools
-import math
-import multiprocessing
 import os
 import struct
+from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ...schema.field import Array
-from ..layout import Column, runs
 from ..system.files import File
-from ..system.maps import Region, announce
-from .raw import Ring, Sink, as_bytes, open_chunk
+from ..system.maps import Region, prefetch_pages
+from .column import NO_SPANS, ZARR_BYTES, Bytes, ChunkWriter, Column, RowReader, StoredRows, runs
+from .ring import Ring
 
 _ENTRY = struct.Struct("<QQ")
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
-_BEST_RATIO = {"zstd": 1 << 15, "lz4": 1 << 8}  # what the formats allow: 128 KiB from 4 bytes, and 255 bytes from 1
+_ENTRY_BYTES = _ENTRY.size
+_ABSENT = b"\xff" * _ENTRY_BYTES  # zarr's entry for a row that has not been written
+_BAD_INDEX = "is short, or its index is wrong"
 
 
-@functools.cache
-def codec(name: str) -> Any:
-    import numcodecs  # slow to import, and raw stores never need it
+class Indexed(Column):
+    """A subclass says what the bytes of one row are, with `row_encoder`, `decode_rows` and `zarr_row_codecs`."""
 
-    if name == "zstd":
-        return numcodecs.Zstd(level=3, checksum=True)
-    # Blosc makes a `multiprocessing.Lock` when first used, which would fix the start method for the whole program.
-    unset = multiprocessing.get_start_method(allow_none=True) is None
-    numcodecs.blosc.get_mutex()
-    if unset:
-        multiprocessing.set_start_method(None, force=True)
-    return numcodecs.Blosc("lz4", clevel=5, shuffle=numcodecs.Blosc.NOSHUFFLE)
+    index_bytes = _ENTRY_BYTES
+    needs_trim = True
+
+    @abstractmethod
+    def decode_rows(self, stored: Sequence[Bytes]) -> Array:
+        """Decode one or more rows, and raise `ValueError` if any is garbled.
+
+        A damaged schema may claim any shape, so take memory only once the stored bytes have confirmed it.
+        """
+
+    @abstractmethod
+    def zarr_row_codecs(self) -> list[dict[str, Any]]:
+        """The codecs with which zarr decodes one row."""
+
+    @cached_property
+    def empty_size(self) -> int:
+        return self.split * _ENTRY_BYTES
+
+    def initialize(self, file: File) -> None:
+        file.write(_ABSENT * self.split, 0)
+
+    def writer(self, chunk: int, *, mapped: bool, first_reserve: int) -> ChunkWriter:
+        return _Writer(self, chunk)
+
+    def read_range(self, lo: int, hi: int, out: Array | None = None) -> Array:
+        stored: list[Bytes] = []
+        for run in runs(lo, hi, self.split):
+            data, offsets = self.read_stored(*run)
+            stored += [data[start:stop] for start, stop in pairwise(offsets.tolist())]
+        return self.decode(range(lo, hi), stored)
+
+    def reader(self, ring: Ring, *, writable: bool, mapped: bool) -> RowReader:
+        return _Reader(self, ring, mapped=mapped)
+
+    def stored_bytes(self, bounds: Array) -> tuple[Bytes, Array]:
+        lo, hi = int(bounds[0]), int(bounds[-1])
+        stored = [self.read_stored(*run) for run in runs(lo, hi, self.split)]
+        offsets = np.cumsum(np.concatenate([[0], *(np.diff(offsets) for _, offsets in stored)]))
+        return b"".join(data for data, _ in stored), offsets[bounds - lo]
+
+    def is_blank(self, chunk: int, row: int) -> bool:
+        with self.open(chunk) as file:
+            return os.pread(file.fd, _ENTRY_BYTES, row * _ENTRY_BYTES) == _ABSENT
+
+    def used_size(self, chunk: int, file: File, count: int) -> int:
+        """It goes by the index, because a writer that died may have left the file longer."""
+        if not count:
+            return self.empty_size
+        offset, length = _ENTRY.unpack(os.pread(file.fd, _ENTRY_BYTES, (count - 1) * _ENTRY_BYTES))
+        if offset < self.empty_size or offset + length > os.lseek(file.fd, 0, os.SEEK_END):
+            raise self.damaged(chunk, _BAD_INDEX)
+        return int(offset + length)
+
+    def trim(self, chunk: int, file: File, count: int) -> None:
+        file.resize(self.used_size(chunk, file, count))
+        absent = _ABSENT * (self.split - count)
+        if os.pread(file.fd, len(absent), count * _ENTRY_BYTES) != absent:
+            file.write(absent, count * _ENTRY_BYTES)
+
+    def zarr_codecs(self) -> list[dict[str, Any]]:
+        configuration = {
+            "chunk_shape": [1, *self.shape],
+            "codecs": self.zarr_row_codecs(),
+            "index_codecs": [ZARR_BYTES],
+            "index_location": "start",
+        }
+        return [{"name": "sharding_indexed", "configuration": configuration}]
+
+    def read_stored(self, chunk: int, lo: int, hi: int) -> tuple[memoryview, Array]:
+        """The stored bytes of the rows `[lo, hi)` of one file, and the offsets at which the rows start and end."""
+        entries = np.empty((hi - lo, 2), np.int64)
+        with self.open(chunk) as file:
+            file.read_into(entries, lo % self.split * _ENTRY_BYTES)
+            offsets, size = np.append(entries[:, 0], entries[-1:].sum()), file.size()
+            has_no_gaps = entries.min() > 0 and entries.max() <= size and (np.diff(offsets) == entries[:, 1]).all()
+            if not (has_no_gaps and self.empty_size <= offsets[0] and offsets[-1] <= size):
+                raise self.damaged(chunk, _BAD_INDEX, range(lo, hi))
+            data = np.empty(offsets[-1] - offsets[0], np.uint8)
+            file.read_into(data, int(offsets[0]))
+        return data.data, offsets - offsets[0]
+
+    def decode(self, rows: Sequence[int], stored: Sequence[Bytes]) -> Array:
+        """`decode_rows`, with an error that names the first of `rows` that is garbled."""
+        if not rows:
+            return np.empty((0, *self.shape), object if self.is_text else self.dtype)
+        try:
+            return self.decode_rows(stored)
+        except ValueError as error:
+            if len(rows) > 1:
+                for at in range(len(rows)):
+                    self.decode(rows[at : at + 1], stored[at : at + 1])
+            reason = f"has a row that does not decode: {error}"
+            raise self.damaged(rows[0] // self.split, reason, range(rows[0], rows[0] + 1)) from None
 
 
-def _claimed_size(name: str, data: bytes | memoryview) -> int:
-    """What the header says that `data` decodes to. The decoders trust it, and do not say if they fell short."""
-    if name == "lz4":
-        size, _, stored = struct.unpack_from("<III", data, 4)
-        if stored != len(data):
-            raise ValueError("its header gives another length")
-        return int(size)
-    if data[:4] != _ZSTD_MAGIC:
-        raise ValueError("it is no zstd frame")
-    flags = data[4]
-    at, length = 5 if flags & 0x20 else 6, 1 << (flags >> 6)
-    return int.from_bytes(data[at : at + length], "little") + (256 if length == 2 else 0)
+class _Writer(ChunkWriter):
+    def __init__(self, column: Column, chunk: int) -> None:
+        super().__init__(column, chunk)
+        self.keep_open(self.open())
+
+    def write(self, row: int, rows: StoredRows) -> None:
+        file = self._file or self.open()
+        start = offset = self.column.used_size(self.chunk, file, row)
+        entries = []
+        for data in rows:
+            entries.append(_ENTRY.pack(offset, len(data)))
+            offset += len(data)
+        file.write(b"".join(rows), start)
+        file.write(b"".join(entries), row * _ENTRY_BYTES)
 
 
-def _decode_text(column: Column, data: bytes | memoryview) -> list[str]:
-    if column.codec:
-        if _claimed_size(column.codec, data) > min(1 << 31, len(data) * _BEST_RATIO[column.codec]):
-            raise ValueError("its header claims too much")
-        data = codec(column.codec).decode(data)
-    items, at = [], 4
-    for _ in range(math.prod(column.shape)):
-        (length,) = struct.unpack_from("<I", data, at)
-        at += 4 + length
-        items.append(str(data[at - length : at], "utf-8"))
-    if at != len(data):
-        raise ValueError("its strings do not fill it")
-    return items
-
-
-def decode(column: Column, ids: Sequence[int], stored: Sequence[bytes | memoryview]) -> Array:
-    """It takes memory for the rows only once the stored bytes bear out the column's shape."""
-    shape = (len(ids), *column.shape)
-    if not ids:
-        return np.empty(shape, object if column.text else column.dtype)
-    try:
-        if column.text:
-            return np.array([item for data in stored for item in _decode_text(column, data)], object).reshape(shape)
-        assert column.codec is not None
-        if any(_claimed_size(column.codec, data) != column.row_bytes for data in stored):
-            raise ValueError("its header gives another size")
-        rows = np.empty(shape, column.dtype)
-        if column.codec == "zstd":  # in one call: each gives up the GIL, and may wait 5 ms to get it back
-            codec("zstd").decode(b"".join(stored), as_bytes(rows))
-        else:
-            for at, data in enumerate(stored):
-                codec("lz4").decode(data, as_bytes(rows[at : at + 1]))
-        return rows
-    except (ValueError, RuntimeError, IndexError, struct.error) as error:
-        if len(ids) > 1:
-            for at in range(len(ids)):
-                decode(column, ids[at : at + 1], stored[at : at + 1])
-        rows_named = range(ids[0], ids[0] + 1)
-        raise column.damaged(ids[0] // column.split, f"has a row that does not decode: {error}", rows_named) from None
-
-
-def read_stored(column: Column, chunk: int, lo: int, hi: int) -> tuple[memoryview, Array]:
-    """The bytes of the rows with the ids `[lo, hi)`, all in one chunk, and the offsets that part them."""
-    index = np.empty((hi - lo, 2), np.int64)
-    with open_chunk(column, chunk) as file:
-        file.read_into(index, lo % column.split * 16)
-        offsets = np.append(index[:, 0], index[-1:].sum())
-        sound = index.min() > 0 and index.max() <= file.size() and (np.diff(offsets) == index[:, 1]).all()
-        if not (sound and column.split * 16 <= offsets[0] and offsets[-1] <= file.size()):
-            raise column.damaged(chunk, "is short, or its index is wrong", range(lo, hi))
-        data = np.empty(offsets[-1] - offsets[0], np.uint8)
-        file.read_into(data, int(offsets[0]))
-    return data.data, offsets - offsets[0]
-
-
-def read_range(column: Column, lo: int, hi: int) -> Array:
-    stored: list[memoryview] = []
-    for chunk, first, stop in runs(lo, hi, column.split):
-        data, offsets = read_stored(column, chunk, first, stop)
-        stored += [data[a:b] for a, b in zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True)]
-    return decode(column, range(lo, hi), stored)
-
-
-class _Shard:
-    """One mapped shard. The map runs past the file's end, so that the file can grow into it."""
+class _MappedFile:
+    """The map reaches past the end of the file, so that the file can grow into it."""
 
     def __init__(self, file: File) -> None:
         self.size = file.size()
@@ -123,103 +150,84 @@ class _Shard:
         self.data = np.asarray(self.region).data
 
 
-class ShardRows:
-    """Decoded rows at any live ids."""
+class _Reader(RowReader):
+    """Maps each file when it is first needed. If maps run out, it goes on with system calls for each row."""
 
-    def __init__(self, column: Column, ring: Ring, *, mapped: bool) -> None:
-        self.column, self.ring = column, ring
-        self._shards: dict[int, _Shard] = {}
+    column: Indexed
+
+    def __init__(self, column: Indexed, ring: Ring, *, mapped: bool) -> None:
+        super().__init__(column, ring)
+        self._files: dict[int, _MappedFile] = {}
         self._mapped = mapped
 
-    def take(self, ids: Array, *, cold: bool = False) -> Array:
-        wanted: list[int] = ids.ravel().tolist()
-        stored = None
-        if self._mapped:
-            try:
-                stored = self._through_maps(wanted, cold)
-            except OSError as error:
-                if error.errno not in (errno.ENOMEM, errno.ENODEV):
-                    raise
-                self._mapped, self._shards = False, {}
+    def take(self, rows: Array, index: Array, out: Array | None = None) -> Array:
+        column = self.column
+        wanted: list[int] = rows.ravel().tolist()
+        stored = self._from_maps(wanted)
         if stored is None:
-            stored = [read_stored(self.column, i // self.column.split, i, i + 1)[0] for i in wanted]
-        return decode(self.column, wanted, stored).reshape(ids.shape + self.column.shape)
+            stored = [column.read_stored(row // column.split, row, row + 1)[0] for row in wanted]
+        found = column.decode(wanted, stored).reshape(rows.shape + column.shape)
+        if out is None:
+            return found
+        out[...] = found
+        return out
+
+    def spans(self, rows: Array, index: Array) -> Array:
+        """The index says where the rows are, so this prefetches its entries first."""
+        places = [divmod(row, self.column.split) for row in np.unique(rows).tolist()]
+        if not places or not self._map({chunk for chunk, _ in places} - self._files.keys()):
+            return NO_SPANS
+        entries = [(self._files[chunk], place * _ENTRY_BYTES) for chunk, place in places]
+        starts = np.array([file.region.address + at for file, at in entries])
+        prefetch_pages(starts, starts + _ENTRY_BYTES)
+        spans = []
+        for file, at in entries:
+            offset, length = _ENTRY.unpack_from(file.data, at)
+            if offset + length <= file.region.size:  # if not, `take` maps the file again or reports the damage
+                spans.append((file.region.address + offset, file.region.address + offset + length))
+        return np.array(spans, np.int64).reshape(-1, 2).T
 
     def expire(self) -> None:
-        self._shards = {chunk: shard for chunk, shard in self._shards.items() if chunk >= self.ring.live.start}
+        self._files = {chunk: file for chunk, file in self._files.items() if chunk >= self.ring.chunks.start}
 
-    def _through_maps(self, ids: list[int], cold: bool) -> list[memoryview]:
-        split, shards = self.column.split, self._shards
-        places = [divmod(i, split) for i in ids]
-        for chunk in {chunk for chunk, _ in places} - shards.keys():
-            with open_chunk(self.column, chunk) as file:
-                shards[chunk] = _Shard(file)
-        if cold:
-            entries = np.array([shards[chunk].region.address + row * 16 for chunk, row in places], np.int64)
-            announce(entries, entries + 16)
-        stored, starts = [], []
-        for chunk, row in places:
-            shard = shards[chunk]
-            offset, length = _ENTRY.unpack_from(shard.data, row * 16)
-            if offset + length > shard.size or offset < split * 16:
-                shard = self._grown(chunk, row, offset, length)
-            stored.append(shard.data[offset : offset + length])
-            starts.append(shard.region.address + offset)
-        if cold:
-            announce(np.array(starts, np.int64), np.array([len(data) for data in stored], np.int64) + starts)
+    def _map(self, chunks: set[int]) -> bool:
+        """Map these files. Returns False from the moment that maps or address space have run out."""
+        try:
+            for chunk in chunks if self._mapped else ():
+                with self.column.open(chunk) as file:
+                    self._files[chunk] = _MappedFile(file)
+        except OSError as error:
+            if error.errno not in (errno.ENOMEM, errno.ENODEV):
+                raise
+            self._mapped, self._files = False, {}
+        return self._mapped
+
+    def _from_maps(self, rows: list[int]) -> list[memoryview] | None:
+        """The stored bytes of each row, or None if the files cannot be mapped."""
+        split, files, index_size = self.column.split, self._files, self.column.empty_size
+        places = [divmod(row, split) for row in rows]
+        if not self._map({chunk for chunk, _ in places} - files.keys()):
+            return None
+        stored = []
+        for chunk, place in places:
+            file = files[chunk]
+            offset, length = _ENTRY.unpack_from(file.data, place * _ENTRY_BYTES)
+            if offset + length > file.size or offset < index_size:
+                if not self._follow_growth(chunk * split + place, offset, length):
+                    return None
+                file = files[chunk]
+            stored.append(file.data[offset : offset + length])
         return stored
 
-    def _grown(self, chunk: int, row: int, offset: int, length: int) -> _Shard:
-        shard, split = self._shards[chunk], self.column.split
-        with open_chunk(self.column, chunk) as file:
-            if offset + length > (size := file.size()) or offset < split * 16:
-                i = chunk * split + row
-                raise self.column.damaged(chunk, "is short, or its index is wrong", range(i, i + 1))
-            if size > shard.region.size:
-                shard = self._shards[chunk] = _Shard(file)
-        shard.size = size
-        return shard
-
-
-class ShardSink(Sink):
-    """The shard that is being filled. `sink[row] = data` appends one encoded row."""
-
-    view = None
-
-    def __init__(self, column: Column, chunk: int) -> None:
-        super().__init__(column, chunk)
-        self._keep_open(self._open())
-
-    def reserve(self, lo: int, hi: int) -> int:
-        return self.column.split
-
-    def __setitem__(self, row: int, data: bytes) -> None:
-        self.write(row, [data])
-
-    def write(self, row: int, rows: Sequence[bytes]) -> None:
-        file = self._file or self._open()
-        start = offset = end_of_rows(self.column, self.chunk, file, row)
-        index = []
-        for data in rows:
-            index.append(_ENTRY.pack(offset, len(data)))
-            offset += len(data)
-        file.write(b"".join(rows), start)
-        file.write(b"".join(index), row * 16)
-
-
-def end_of_rows(column: Column, chunk: int, file: File, rows: int) -> int:
-    """Where the first `rows` end: from the index, and not the file's size, which a dead writer may have left larger."""
-    if not rows:
-        return column.least_size
-    offset, length = _ENTRY.unpack(os.pread(file.fd, 16, (rows - 1) * 16))
-    if offset < column.least_size or offset + length > os.lseek(file.fd, 0, os.SEEK_END):
-        raise column.damaged(chunk, "is short, or its index is wrong")
-    return int(offset + length)
-
-
-def trim_shard(column: Column, chunk: int, file: File, rows: int) -> None:
-    """Drop all but the first `rows`."""
-    file.resize(end_of_rows(column, chunk, file, rows))
-    absent = b"\xff" * ((column.split - rows) * 16)
-    if os.pread(file.fd, len(absent), rows * 16) != absent:
-        file.write(absent, rows * 16)
+    def _follow_growth(self, row: int, offset: int, length: int) -> bool:
+        """An entry points outside its file as that was last seen. Either the file has grown, or it is damaged."""
+        chunk = row // self.column.split
+        with self.column.open(chunk) as file:
+            size = file.size()
+        if size <= self._files[chunk].region.size:
+            self._files[chunk].size = size
+        elif not self._map({chunk}):
+            return False
+        if offset + length > self._files[chunk].size or offset < self.column.empty_size:
+            raise self.column.damaged(chunk, _BAD_INDEX, range(row, row + 1))
+        return True

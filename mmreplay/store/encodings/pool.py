@@ -1,79 +1,122 @@
-"""Pooled fields: rows cut into frames, each of which is stored once for as long as one step repeats the last."""
+"""Pooled fields: their columns, and how they are read. `encoder.py` writes them.
 
-import struct
-from collections.abc import Sequence
+The rows of a pool's fields are cut into frames. The frames go in a column of their own, in any encoding, and each
+field's column holds only their numbers. A frame that a step shares with the one before it is not stored again.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from ...schema.field import Array, Field
-from ..layout import Pool
-from .indexed import codec
-from .raw import read_range
+from ...errors import Damage, SchemaError
+from ...schema.field import BOOKKEEPING, INT64, Array, Field
+from ..system.folder import Folder
+from ..system.maps import prefetch_pages
+from .codecs import encoding_of
+from .column import RowReader
+from .raw import Raw
 
-
-class Frame:
-    """A private copy of one frame, and its id once it is stored."""
-
-    __slots__ = ("id", "raw", "stored")
-
-    def __init__(self, raw: bytes, stored: bytes) -> None:
-        self.raw, self.stored, self.id = raw, stored, -1
+MAX_FRAMES = 4096  # of one step in one pool, because a chunk may need a file, and a map, for each
 
 
-def cut(pool: Pool, rows: Sequence[bytes], memory: dict[str, dict[int, Frame]]) -> list[Frame]:
-    """One step's frames, from a row for each member. `memory` has the stream's previous step's, and then these.
-
-    A hash only finds the candidate. Bytes decide, so NaN and -0.0 need no care.
-    """
-    size, encode = pool.frames.row_bytes, pool.frames.codec and codec(pool.frames.codec).encode
-    frames, known = [], memory.get(pool.name, {})
-    seen: dict[int, Frame] = {}
-    for field, row in zip(pool.members.values(), rows, strict=True):
-        if field.stack_axis:
-            row = np.moveaxis(np.ndarray(field.shape or (), field.dtype, row), field.stack_axis, 0).tobytes()
-        for at in range(0, len(row), size):
-            raw = row[at : at + size]
-            key = xxh3_64_intdigest(raw)
-            frame = seen.get(key) or known.get(key)
-            if frame is None or frame.raw != raw:
-                frame = Frame(raw, encode(raw) if encode else raw)
-            seen[key] = frame
-            frames.append(frame)
-    memory[pool.name] = seen
-    return frames
+def group_by_pool(fields: Mapping[str, Field]) -> dict[str, dict[str, Field]]:
+    """The fields of each pool. Raises `SchemaError` if those of a pool do not fit together."""
+    pools: dict[str, dict[str, Field]] = {}
+    for name, field in fields.items():
+        if field.pool:
+            pools.setdefault(field.pool, {})[name] = field
+    for pool, members in pools.items():
+        frames = {name: (_frame_shape(field), str(field.dtype), field.codec) for name, field in members.items()}
+        if len(set(frames.values())) > 1:
+            raise SchemaError(
+                f"the fields of pool {pool!r} have the frames {frames}, expected one shape, dtype and codec"
+            )
+        if (count := sum(math.prod(_stack_shape(field)) for field in members.values())) > MAX_FRAMES:
+            raise SchemaError(
+                f"the fields {list(members)} put {count} frames for each step in pool {pool!r}, expected at most "
+                f"{MAX_FRAMES}; is stack_axis the axis along which the frames are stacked?"
+            )
+    return pools
 
 
-def place(frames: list[Frame], base: int, end: int, fresh: list[bytes]) -> tuple[bytes, int]:
-    """Give ids from `end` on to those frames that the chunk starting at `base` lacks, and add them to `fresh`.
-
-    Returns the step's references, and the new end.
-    """
-    for frame in frames:
-        if frame.id < base:
-            frame.id, end = end, end + 1
-            fresh.append(frame.stored)
-    return struct.pack(f"<{len(frames)}q", *[frame.id for frame in frames]), end
+def _stack_shape(field: Field) -> tuple[int, ...]:
+    """The shape of one step's references."""
+    assert field.shape is not None
+    return () if field.stack_axis is None else (field.shape[field.stack_axis],)
 
 
-def end_before(pool: Pool, step: int) -> int:
-    """The id of the next frame that `step` would store."""
-    base = step // pool.end.split * pool.end.split * pool.frames.width
-    return base if step % pool.end.split == 0 else end_after(pool, step - 1)
+def _frame_shape(field: Field) -> tuple[int, ...]:
+    assert field.shape is not None
+    axes = list(field.shape)
+    if field.stack_axis is not None:
+        del axes[field.stack_axis]
+    return tuple(axes)
 
 
-def end_after(pool: Pool, step: int) -> int:
-    end, chunk = int(read_range(pool.end, step, step + 1)[0]), step // pool.end.split
-    if not chunk * pool.end.split * pool.frames.width < end <= (step + 1) * pool.frames.width:
-        raise pool.end.damaged(chunk, "points outside its chunk", range(step, step + 1))
-    return end
+class Pool:
+    """The columns of one pool: `frames`, `ends`, and the `references` of each member."""
+
+    def __init__(self, root: Folder, split: int, name: str, members: dict[str, Field]) -> None:
+        self.name, self.members = name, members
+        group, model = f"{BOOKKEEPING}/pools/{name}", next(iter(members.values()))
+        counts = [math.prod(_stack_shape(field)) for field in members.values()]
+        self.slices = [slice(*edges) for edges in pairwise([0, *accumulate(counts)])]
+        """Which of a step's frames belong to each member."""
+        self.ends = Raw(root, f"{group}/end", split, INT64)
+        dtype, shape = np.dtype(model.dtype), _frame_shape(model)
+        self.frames = encoding_of(model)(
+            root, f"{group}/frames", split, dtype, shape, rows_per_step=sum(counts), ends=self.ends
+        )
+        self.references = {}
+        for member, field in members.items():
+            attributes = {"frames": self.frames.name, "stack_axis": field.stack_axis}
+            self.references[member] = Raw(root, member, split, INT64, _stack_shape(field), attributes=attributes)
+
+    def resolve(
+        self, reader: RowReader, ids: Array, found: dict[str, Array], out: Mapping[str, Array] | None, *, cold: bool
+    ) -> None:
+        """In `found`, the rows at `ids`, replace this pool's references by the frames that `reader` reads."""
+        references = {name: found[name] for name in self.members if name in found}
+        if not references:
+            return
+        for name, some in references.items():
+            self._require_within_chunk(name, ids, some)
+        wanted = np.concatenate([some.ravel() for some in references.values()])
+        if cold:
+            prefetch_pages(*reader.spans(wanted, reader.ring.index(wanted)))
+        frames, places = reader.take_shared(references, wanted)
+        for name, at in places.items():
+            field, into = self.members[name], out[name] if out else None
+            found[name] = _stack(field, frames, at, into) if field.stack_axis else frames.take(at, 0, into, "clip")
+
+    def _require_within_chunk(self, name: str, ids: Array, references: Array) -> None:
+        split = self.frames.split
+        chunks = (ids // split).reshape(ids.shape + (1,) * (references.ndim - ids.ndim))
+        outside = references // (split * self.frames.rows_per_step) != chunks
+        if outside.any():
+            step = int(ids[np.nonzero(outside)[: ids.ndim]][0])
+            raise self.references[name].damaged(step // split, "points outside its chunk", range(step, step + 1))
+
+    def damage_through_frames(self, first: int, damaged: Array) -> Iterator[Damage]:
+        """The other steps that use a frame of a damaged step. `damaged` is a mask of the steps from `first` on."""
+        stop = first + len(damaged)
+        # Step `k` stored the frames from `ends[k - 1]` up to `ends[k]`. An end that is damaged itself is cut down to
+        # the next one, so that it cannot hide the frames of other steps.
+        ends = np.minimum.accumulate(np.maximum(self.ends.read_range(first, stop), 0)[::-1])[::-1]
+        for name, column in self.references.items():
+            references = column.read_range(first, stop).reshape(len(damaged), -1)
+            affected = damaged.take(ends.searchsorted(references, "right"), mode="clip").any(axis=1) & ~damaged
+            for step in (first + np.flatnonzero(affected)).tolist():
+                yield Damage(range(step, step + 1), name, "shares a frame with a damaged step")
 
 
-def stack(field: Field, frames: Array, refs: Array, out: Array | None) -> Array:
-    """The field's rows, from `frames[refs]`, for a field that does not stack along its first axis."""
+def _stack(field: Field, frames: Array, references: Array, out: Array | None) -> Array:
+    """The rows of a field that stacks its frames along another axis than the first."""
     assert field.shape is not None and field.stack_axis is not None
-    rows = np.empty(refs.shape[:-1] + field.shape, field.dtype) if out is None else out
-    planes = np.moveaxis(rows, refs.ndim - 1 + field.stack_axis % len(field.shape), 0)
-    for at in range(len(planes)):  # a frame at a time is several times faster than one transposed copy
-        planes[at] = frames.take(refs[..., at], 0)
+    rows = np.empty(references.shape[:-1] + field.shape, field.dtype) if out is None else out
+    planes = np.moveaxis(rows, references.ndim - 1 + field.stack_axis % len(field.shape), 0)
+    for at in range(len(planes)):  # one frame at a time is several times faster than one transposed copy
+        planes[at] = frames.take(references[..., at], 0)
     return rows

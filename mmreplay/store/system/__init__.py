@@ -1,1 +1,1 @@
-"""Files, memory maps and locks. This is the only part of the package that makes special calls to the kernel."""
+"""Files, maps and locks. This is the only package that knows the operating system."""

@@ -1,4 +1,4 @@
-"""Whole reads, whole writes and syncs."""
+"""Open files: complete reads and writes, syncs, and errors that name the file."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ class File:
     fd = -1
 
     def __init__(self, path: str, flags: int = os.O_RDONLY, at: tuple[int, str] | None = None) -> None:
-        """With `at`, an open folder and a name in it, `path` serves only for messages."""
+        """`at` is an open folder and a name in it. If it is given, `path` serves only for messages."""
         self.path = path
         folder, name = at or (None, path)
         try:
@@ -85,19 +85,20 @@ class File:
         """Copy by plain writes, which share no space. `sparse` leaves out blocks of zeros, and sets the size."""
         block = bytearray(min(size, _BLOCK))
         for offset in range(0, size, _BLOCK):
-            self.read_into(part := memoryview(block)[: size - offset], offset)
+            part = memoryview(block)[: size - offset]
+            self.read_into(part, offset)
             if not sparse or block.count(0, 0, len(part)) < len(part):
                 other.write(part, offset)
         if sparse:
             other.resize(size)
 
     def advance_mtime(self) -> None:
-        """Move the time of the last change to another second. `rsync` goes by it, and writes through a map may not."""
+        """Move the modification time to another second. `rsync` relies on it, but mapped writes may not change it."""
         now, second = time.time_ns(), 10**9
         with contextlib.suppress(OSError):
             if os.fstat(self.fd).st_mtime_ns // second < now // second:
                 os.utime(self.fd)
-            else:  # which only the owner may do
+            else:  # only the file's owner may set a time of its choice
                 os.utime(self.fd, ns=(now, (now // second + 1) * second))
 
     def sync(self) -> None:
@@ -135,7 +136,8 @@ def sync(path: str) -> None:
 def make_folder(path: str) -> None:
     """Create a folder and those above it, so that they survive a power cut."""
     if not os.path.isdir(path):
-        make_folder(parent := os.path.dirname(path))
+        parent = os.path.dirname(path)
+        make_folder(parent)
         with contextlib.suppress(FileExistsError):
             os.mkdir(path)
         sync(parent)

@@ -1,11 +1,14 @@
 """What the filesystem under a store can be trusted with."""
 
+import contextlib
 import ctypes
+import fcntl
 import os
-import sys
+import struct
 from typing import NamedTuple
 
-LINUX = sys.platform == "linux"
+from .machine import LINUX
+
 LOW_SPACE = 1 << 30
 """With fewer bytes free than this, a disk may be full before a writer next looks."""
 
@@ -18,7 +21,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Filesystem(NamedTuple):
-    """A write through a map cannot return an error. If it needs space on a full disk, the process gets SIGBUS."""
+    """The traits of a filesystem.
+
+    Most of them matter because a write through a map cannot return an error. If it needs space on a full disk, the
+    process gets SIGBUS.
+    """
 
     local: bool = False
     """This kernel keeps the files itself. False for network filesystems, FUSE, and any that is not known."""
@@ -41,9 +48,15 @@ def filesystem_of(fd: int) -> Filesystem:
     if not LINUX or _libc.fstatfs(fd, status):
         return Filesystem()
     kind = status[0] & 0xFFFFFFFF
-    # An overlay hides the type of its upper layer, but passes on its numbers, and btrfs counts no inodes.
+    # An overlay hides the type of its upper layer, but passes on its statistics, in which btrfs has no inodes.
     maybe_xfs = kind == _XFS or (kind == _OVERLAY and os.fstatvfs(fd).f_files > 0)
-    return Filesystem(kind in _LOCAL, kind == _OVERLAY, kind in (_EXT, _TMPFS), maybe_xfs, kind == _FUSE)
+    return Filesystem(
+        local=kind in _LOCAL,
+        overlay=kind == _OVERLAY,
+        overwrites=kind in (_EXT, _TMPFS),
+        reflinks=maybe_xfs,
+        fuse=kind == _FUSE,
+    )
 
 
 def renew_attributes(fd: int) -> None:
@@ -51,6 +64,14 @@ def renew_attributes(fd: int) -> None:
     empty_path, force_sync, basic_stats = 0x1000, 0x2000, 0x7FF
     if hasattr(_libc, "statx"):
         _libc.statx(fd, b"", empty_path | force_sync, basic_stats, ctypes.create_string_buffer(256))
+
+
+def disable_copy_on_write(fd: int) -> None:
+    """Ask that writes to this file reuse its disk space. Only btrfs agrees, and only for a file that is still empty."""
+    set_flags, no_copy_on_write = 0x40086602, 0x00800000
+    if LINUX:
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(fd, set_flags, struct.pack("l", no_copy_on_write))
 
 
 def unshare_space(fd: int, offset: int, size: int) -> int:

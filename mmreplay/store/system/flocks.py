@@ -1,14 +1,15 @@
-"""Files that are opened for the sake of `flock`."""
+"""Files that are locked with `flock`."""
 
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from .files import File
 from .folder import Folder
@@ -26,22 +27,33 @@ class LockFile(File):
     def __init__(self, open_file: Callable[..., File], *arguments: object) -> None:
         """Take over the file that `open_file(*arguments)` opens.
 
-        A child that is forked before the file is registered keeps its copy, so then it is opened again. A mutex would
-        not do: a signal handler could wait for a lock whose holder waits for the mutex.
+        A child that is forked before the file is registered would keep its copy, so the file is then opened again. A
+        mutex would not do: a signal handler could wait for a lock whose holder waits for the mutex.
         """
         for _ in range(1000):
             last_fork, file = LockFile._last_fork, open_file(*arguments)
             self.close()
             self.path, self.fd, file.fd = file.path, file.fd, -1
+            self._bind(self.fd)
             self._all.add(self)
             if not self._forking and LockFile._last_fork is last_fork:
                 return
             time.sleep(0.001)
 
-    def is_locked(self, probe: int = fcntl.LOCK_SH) -> bool:
-        """Whether another descriptor has a lock that rules out `probe`. If not, this one now has that lock."""
+    def _bind(self, fd: int) -> None:
+        """Each append of one of several writers calls these two, so they are not methods, which would cost 2% more."""
+        self.lock_at_once = functools.partial(fcntl.flock, fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        """The same as `lock(wait=False)`."""
+        self.unlock = functools.partial(fcntl.flock, fd, fcntl.LOCK_UN)
+
+    def lock(self, *, shared: bool = False, wait: bool = True) -> None:
+        """Without `wait`, it raises `BlockingIOError` if another descriptor has a lock that is in the way."""
+        fcntl.flock(self.fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+
+    def is_locked(self, *, shared: bool = True) -> bool:
+        """Whether another descriptor has a lock that rules out such a lock. If not, this one now has it."""
         try:
-            fcntl.flock(self.fd, probe | fcntl.LOCK_NB)
+            self.lock(shared=shared, wait=False)
         except BlockingIOError:
             return True
         except OSError as error:
@@ -58,8 +70,12 @@ class LockFile(File):
         """Unlock and close. Closing alone would leave the lock with a child that is being forked just now."""
         if self.fd >= 0:
             with contextlib.suppress(OSError):
-                fcntl.flock(self.fd, fcntl.LOCK_UN)
+                self.unlock()
             self.close()
+
+    def close(self, close: Any = os.close) -> None:
+        self._bind(-1)  # first, since another file may get the descriptor's number
+        super().close(close)
 
     @classmethod
     def _after_fork_in_parent(cls) -> None:

@@ -22,7 +22,7 @@ CONTROL = f"{BOOKKEEPING}/control"
 
 
 def control(name: str) -> str:
-    """The name of a control file. They live in an array's folder, where zarr readers do not look."""
+    """The name of a control file. They lie in an array's folder, where zarr readers do not look."""
     return f"{CONTROL}/{name}"
 
 
@@ -36,7 +36,7 @@ def _stat(name: str, folder: int | None = None, *, follow: bool = True) -> os.st
 
 
 class Folder:
-    """Names are relative to it. What it creates gets the owner, the group and the mode of the control folder."""
+    """Names are relative to this folder. What it creates gets the owner, group and mode of the control folder."""
 
     def __init__(self, path: str) -> None:
         self.path = self._top = path
@@ -82,7 +82,7 @@ class Folder:
         return self._require_same(_stat(CONTROL, held.fd))
 
     def require_in_place(self) -> None:
-        """Raise unless the path still leads here."""
+        """Raise unless the store's path still leads to this folder."""
         self._require_same(_stat(f"{self._top}/{CONTROL}"))
 
     @contextlib.contextmanager
@@ -172,7 +172,7 @@ class Folder:
             return os.listdir(folder.fd)
 
     def limit(self, name: str) -> int:
-        """One of `os.pathconf`."""
+        """The limit that `os.pathconf` has under this name."""
         held = self._descriptor()
         return os.fpathconf(held.fd, name)
 
@@ -207,7 +207,7 @@ class Folder:
 
     @contextlib.contextmanager
     def creating(self, name: str, scratch: str | None = None) -> Iterator[File]:
-        """A file to fill, which takes the place of `name` if the block ends well. The folder is not synced."""
+        """A file to fill, which takes the place of `name` unless the block raises. The folder is not synced."""
         scratch = scratch or f"{name}.new"
         try:
             with self.create(scratch) as file:
@@ -229,7 +229,7 @@ class Folder:
             with self.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW) as folder:
                 model = self._control_status()
                 _hand_over(folder, model, model.st_mode & 0o2777 | 0o700)
-        self.sync(parent)  # also if it was there: whoever made it may have died before this
+        self.sync(parent)  # also if the folder existed, since the process that made it may have died before its sync
 
     def rename(self, name: str, new_name: str) -> None:
         with self._at(name) as (old_fd, old), self._at(new_name) as (fd, new):
@@ -283,7 +283,7 @@ class Folder:
 
 
 def _hand_over(file: File, model: os.stat_result, mode: int) -> None:
-    """As far as this user may: only root gives a file away, and some filesystems have no owners or modes."""
+    """Give a file `mode`, and the owner and group of `model`, as far as this user and this filesystem allow."""
     status = os.fstat(file.fd)
     if status.st_gid != model.st_gid:
         with contextlib.suppress(OSError):

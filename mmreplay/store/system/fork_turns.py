@@ -1,7 +1,7 @@
 """`filelock`, imported so that several threads can still fork at once.
 
 From Python 3.12 on, `filelock` adds an audit hook that makes a fork raise if another thread is in the middle of one.
-So a hook is added ahead of it that has the threads take turns.
+So this module adds a hook before that one, which makes the threads take turns.
 """
 
 import os

@@ -4,7 +4,6 @@ import ctypes
 import errno
 import mmap
 import os
-import resource
 import weakref
 from pathlib import Path
 from typing import ClassVar
@@ -13,7 +12,7 @@ import numpy as np
 
 from ...schema.field import Array
 from .files import File, sync_failed
-from .filesystem import LINUX
+from .machine import LINUX
 
 PAGE = mmap.PAGESIZE
 
@@ -23,7 +22,7 @@ _MS_SYNC = 4
 _MADV_POPULATE_WRITE = 23
 _SYS_PROCESS_MADVISE = 440
 _IOV_MAX = 1024
-_READ_AHEAD = 128 << 10  # one piece of advice reads no more than the device's window, and this is the usual least
+_READ_AHEAD = 128 << 10  # one `madvise` reads at most the device's read-ahead size, which is seldom less
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -33,7 +32,7 @@ _libc.madvise.argtypes = _libc.msync.argtypes = [ctypes.c_void_p, ctypes.c_size_
 
 
 class _Budget:
-    """How many more files this process may map. A gap between two counts as a map too, and others need some."""
+    """How many more files this process may map. The gap between two maps counts as one, and other code needs some."""
 
     def __init__(self) -> None:
         try:
@@ -75,7 +74,7 @@ class Region:
             self._of_chunks.add(self)
 
     def place(self, offset: int, size: int, fd: int, *, random: bool = True) -> None:
-        """Map a file. `size` may pass the file's end, if nothing touches that part."""
+        """Map a file. `size` may go past its end, if nothing touches that part. `random` turns read-ahead off."""
         if random and budget.left <= 0:
             raise OSError(errno.ENOMEM, "too many maps")
         _mmap(self.address + offset, size, self._protection, mmap.MAP_SHARED | _MAP_FIXED, fd)
@@ -86,13 +85,14 @@ class Region:
             _libc.madvise(self.address + offset, size, mmap.MADV_RANDOM)
 
     def vacate(self, offset: int, size: int) -> None:
+        """Unmap one file, but keep its addresses."""
         _mmap(self.address + offset, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1)
         self.files -= 1
         budget.left += 1
 
     @classmethod
     def vacate_all_chunks(cls) -> None:
-        """For a forked child. The frames of its parent's threads are never freed there, nor the maps that they hold."""
+        """For a forked child. The stack frames of its parent's threads are never freed there, nor their maps."""
         for region in list(cls._of_chunks):
             if region.files:
                 budget.left, region.files = budget.left + region.files - 1, 1
@@ -104,9 +104,9 @@ class Region:
             budget.left += self.files
 
 
-def map_file(fd: int, size: int, *, writable: bool = False, chunk: bool = True, random: bool = False) -> memoryview:
-    """One of the few maps that a buffer cannot do without. The budget refuses only those for `random` access."""
-    region = Region(size, writable=writable, of_chunks=chunk)
+def map_file(fd: int, size: int, *, writable: bool = False, is_chunk: bool = True, random: bool = False) -> memoryview:
+    """Map a whole file. Such maps are few and hard to do without, so the budget refuses only `random` ones."""
+    region = Region(size, writable=writable, of_chunks=is_chunk)
     region.place(0, size, fd, random=random)
     return np.asarray(region).data
 
@@ -134,11 +134,12 @@ def sync_range(file: File, start: int, stop: int) -> None:
         raise sync_failed(ctypes.get_errno(), file.path)
 
 
-def announce(starts: Array, stops: Array) -> None:
+def prefetch_pages(starts: Array, stops: Array) -> None:
     """Ask for these runs of addresses all at once, so that the disk serves them in parallel."""
     if not starts.size:
         return
     starts, stops = np.sort(starts, None) & -PAGE, (np.sort(stops, None) + PAGE - 1) & -PAGE
+    # Join the runs that overlap, and then cut them into pieces of at most `_READ_AHEAD`.
     apart = starts[1:] > stops[:-1]
     starts, stops = starts[np.append(True, apart)], stops[np.append(apart, True)]
     pieces = -((starts - stops) // _READ_AHEAD)
@@ -151,7 +152,7 @@ def announce(starts: Array, stops: Array) -> None:
 
 
 def _advise_many(vectors: Array) -> bool:
-    """False if the kernel refuses `process_madvise`: before 6.13 it takes a privilege."""
+    """Returns False if the kernel refuses `process_madvise`, which needs a privilege before Linux 6.13."""
     try:
         pidfd = os.pidfd_open(os.getpid())
     except (OSError, AttributeError):
@@ -165,8 +166,3 @@ def _advise_many(vectors: Array) -> bool:
         return True
     finally:
         os.close(pidfd)
-
-
-def blocks_read() -> int:
-    """Grows when this thread reads the disk. Major faults would miss all that `announce` fetched."""
-    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_inblock

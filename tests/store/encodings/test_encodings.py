@@ -5,8 +5,8 @@ import pytest
 
 from mmreplay import Field, ReplayBuffer
 from mmreplay.errors import DamageError, SchemaError
-from mmreplay.store import rows as table
-from mmreplay.store.system import maps
+from mmreplay.store import rows as reading
+from mmreplay.store.system import machine, maps
 
 from ...helpers import assert_whole, chunk_file, create, flip, steps
 
@@ -110,7 +110,7 @@ def test_what_cannot_be_stored_is_refused_first(path):
     assert buf.add(a=[1, 2], b=[[1], [2]]) == 0
 
 
-def test_a_damaged_shard_is_named_when_read(path):
+def test_a_damaged_compressed_row_is_named_when_read(path):
     with create(path, "compressed", split=4) as buf:
         buf.extend(steps(range(8), "compressed"))
     file = chunk_file(path, "obs", 0)
@@ -133,25 +133,25 @@ def test_cold_reads_fetch_little_more_than_their_rows(path, batched, monkeypatch
     for file in path.glob("x/c.*"):
         with open(file, "rb") as handle:
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    before = maps.blocks_read()
+    before = machine.blocks_read()
     assert buf.sample(64, replace=False)["x"].all()
-    if not (read := (maps.blocks_read() - before) * 512):
+    if not (read := (machine.blocks_read() - before) * 512):
         pytest.skip("this filesystem reads no blocks")
     assert read <= 1.3 * 64 * 28224
 
 
-def test_announcing_stops_once_reads_are_cached(path, encoding, monkeypatch):
+def test_prefetching_stops_once_reads_are_cached(path, encoding, monkeypatch):
     buf, calls = create(path, encoding), []
     buf.extend(steps(range(50), encoding))
-    monkeypatch.setattr(table, "announce", lambda *spans: calls.append(spans))
-    monkeypatch.setattr(table, "blocks_read", lambda: 0)
+    monkeypatch.setattr(reading, "prefetch_pages", lambda *spans: calls.append(spans))
+    monkeypatch.setattr(reading, "blocks_read", lambda: 0)
 
-    def announced():
+    def prefetched():
         calls.clear()
         for _ in range(20):
             assert_whole(buf.sample(4), encoding)
         return bool(calls)
 
-    assert announced() and not announced()
-    monkeypatch.setattr(table, "blocks_read", iter(range(1000)).__next__)
-    assert announced()
+    assert prefetched() and not prefetched()
+    monkeypatch.setattr(reading, "blocks_read", iter(range(1000)).__next__)
+    assert prefetched()

@@ -1,0 +1,37 @@
+"""`Field(codec="zstd")`: each row is a Zstandard frame, with its size and a checksum."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from ...schema.field import Array
+from .column import Bytes, as_bytes
+from .compressed import Compressed
+
+_MAGIC = b"\x28\xb5\x2f\xfd"
+_SINGLE_SEGMENT = 0x20  # the flag of a frame that has no window descriptor before its size
+
+
+class Zstd(Compressed):
+    zarr_compressor: ClassVar = {"name": "zstd", "configuration": {"level": 3, "checksum": True}}
+    best_ratio = 1 << 15  # a block of 128 KiB can be stored in 4 bytes
+
+    @staticmethod
+    @functools.cache
+    def compressor() -> Any:
+        import numcodecs
+
+        return numcodecs.Zstd(**Zstd.zarr_compressor["configuration"])
+
+    @staticmethod
+    def claimed_size(data: Bytes) -> int:
+        if data[:4] != _MAGIC:
+            raise ValueError("it is not a zstd frame")
+        flags = data[4]
+        start, length = 5 if flags & _SINGLE_SEGMENT else 6, 1 << (flags >> 6)
+        size = int.from_bytes(data[start : start + length], "little")
+        return size + 256 if length == 2 else size
+
+    def decompress_into(self, rows: Array, stored: Sequence[Bytes]) -> None:
+        """In one call, because each call gives up the GIL, and may wait 5 ms to get it back."""
+        self.compressor().decode(b"".join(stored), as_bytes(rows))
