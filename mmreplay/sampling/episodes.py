@@ -13,8 +13,13 @@ from .steps import Steps
 from .walks import stretches
 
 ENDS = np.array(["cut short", "open", "truncated", "terminated"])
+"""The values of the episode table's column "end". `_end_codes` relies on their order."""
+_CUT_SHORT = 0
+_TRUNCATED = 2
 
-_BLOCK = 1 << 16
+_BLOCK_STEPS = 1 << 16  # links are read this many at a time
+_MAX_UNMERGED_BLOCKS = 256
+_LONG_RUN = 8  # if runs of one episode's steps are longer than this on average, they are summed run by run
 
 
 def _is_number_field(steps: Steps, name: str) -> bool:
@@ -23,60 +28,74 @@ def _is_number_field(steps: Steps, name: str) -> bool:
 
 
 def require_number_field(steps: Steps, name: str, argument: str) -> None:
-    """Raise unless `name`, which the caller gave as `argument`, is a field of one real number for each step."""
+    """Raise `SchemaError` unless the field `name` has one real number for each step.
+
+    `argument` is the keyword with which the user named the field.
+    """
     if not _is_number_field(steps, name):
         found = steps.schema.get(name) or f"no such field among {list(steps.schema)}"
-        raise SchemaError(f"got {argument}={name!r}, expected a field of one number a step, but found {found}")
+        raise SchemaError(f"got {argument}={name!r}, expected a field with one number for each step, but found {found}")
 
 
 class _Parts(NamedTuple):
-    """Episodes, or parts of them, in columns. `ends` are indices into ENDS."""
+    """Episodes, or parts of episodes. Each array has an entry for each part."""
 
-    keys: Array
+    first_ids: Array
+    """The id of the first step of the part's episode, which need not be in the part or be live."""
     lengths: Array
     returns: Array
-    lasts: Array
-    ends: Array
+    last_ids: Array
+    """The id of the part's last step."""
+    end_codes: Array
+    """An index into `ENDS`, which is right if the part is the last of its episode."""
     expired: Array
+    """Whether the episode's first step is missing from the block of steps in which the part was found."""
 
-    def rows(self, which: Array) -> "_Parts":
-        return _Parts(*(column[which] for column in self))
+    def pick(self, index: Array) -> "_Parts":
+        """The parts that a mask or an array of indices picks."""
+        return _Parts(*(column[index] for column in self))
 
 
 _NO_PARTS = _Parts(*(np.empty(0, dtype) for dtype in (np.int64, np.int64, float, np.int64, np.int8, bool)))
 
 
 def table(steps: Steps, reward: str | None) -> dict[str, Array]:
-    """The episode table, as `ReplayBuffer.episodes` describes it.
+    """Make the episode table, as `ReplayBuffer.episodes` describes it.
 
-    The steps are read in blocks. The episodes that start in a block are already in their final order, so only the parts
-    of episodes that started earlier ever have to be sorted.
+    The steps are read in blocks. The episodes that start in a block are already in their final order, so only the
+    *continuations*, which are the parts of episodes that started before their block, ever have to be sorted.
     """
+    reward_field = reward or "reward"
     if reward is not None and len(steps):
-        require_number_field(steps, reward or "reward", "reward")
-    reward = reward or "reward"
-    if not _is_number_field(steps, reward):
-        reward = None
-    columns, later = [[column] for column in _NO_PARTS], [_NO_PARTS]
-    for lo in range(steps.start, steps.stop, _BLOCK):
-        ids = range(lo, min(lo + _BLOCK, steps.stop))
-        parts = _block(steps, ids, reward)
-        starts_here = (parts.keys >= ids.start) & (parts.keys < ids.stop)
-        for pieces, piece in zip(columns, parts.rows(starts_here), strict=True):
+        require_number_field(steps, reward_field, "reward")
+    summed_field = reward_field if _is_number_field(steps, reward_field) else None
+
+    pieces_by_column = [[column] for column in _NO_PARTS]
+    continuations = [_NO_PARTS]  # the first item has all those that have been merged so far
+    for first in range(steps.start, steps.stop, _BLOCK_STEPS):
+        ids = range(first, min(first + _BLOCK_STEPS, steps.stop))
+        parts = _parts_in_block(steps, ids, summed_field)
+        starts_here = (parts.first_ids >= ids.start) & (parts.first_ids < ids.stop)
+        for pieces, piece in zip(pieces_by_column, parts.pick(starts_here), strict=True):
             pieces.append(piece)
-        later.append(parts.rows(~starts_here))
-        if sum(len(some.keys) for some in later[1:]) > len(later[0].keys) + _BLOCK or len(later) > 256:
-            later = [_merged(later)]
-    whole = [np.concatenate(columns.pop(0)) for _ in _NO_PARTS]
-    _add_later_parts(whole, _merged(later))
-    keys, lengths, returns, lasts, ends, expired = whole
+        continuations.append(parts.pick(~starts_here))
+        # Merging now and then bounds the memory. Doing it seldom keeps the same parts from being sorted many times.
+        merged_count = len(continuations[0].first_ids)
+        unmerged_count = sum(len(some.first_ids) for some in continuations[1:])
+        if unmerged_count > merged_count + _BLOCK_STEPS or len(continuations) > _MAX_UNMERGED_BLOCKS:
+            continuations = [_merged(continuations)]
+
+    # `pop` frees the pieces of each column as soon as they are joined.
+    columns = [np.concatenate(pieces_by_column.pop(0)) for _ in _NO_PARTS]
+    _add_continuations(columns, _merged(continuations))
+    episodes = _Parts(*columns)
     return {
-        "first_id": keys,
-        "last_id": lasts,
-        "length": lengths,
-        "return": returns,
-        "end": ENDS[ends],
-        "expired": expired,
+        "first_id": episodes.first_ids,
+        "last_id": episodes.last_ids,
+        "length": episodes.lengths,
+        "return": episodes.returns,
+        "end": ENDS[episodes.end_codes],
+        "expired": episodes.expired,
     }
 
 
@@ -87,115 +106,152 @@ def is_complete(table: dict[str, Array]) -> Array:
 
 
 def _merged(several: list[_Parts]) -> _Parts:
-    """A row for each episode, in order of their keys, from parts in order of time."""
+    """Join the parts of each episode, which must be given oldest first. The result is sorted by first id."""
     parts = _Parts(*map(np.concatenate, zip(*several, strict=True)))
-    if (parts.keys[1:] > parts.keys[:-1]).all():
+    if (parts.first_ids[1:] > parts.first_ids[:-1]).all():
         return parts
-    parts = parts.rows(np.argsort(parts.keys, kind="stable"))
-    firsts = np.flatnonzero(np.append(True, parts.keys[1:] != parts.keys[:-1]))
+    parts = parts.pick(np.argsort(parts.first_ids, kind="stable"))
+    first_parts = np.flatnonzero(np.append(True, parts.first_ids[1:] != parts.first_ids[:-1]))
+    last_parts = np.append(first_parts[1:], len(parts.first_ids)) - 1
+    lengths = np.add.reduceat(parts.lengths, first_parts)
+    with np.errstate(invalid="ignore"):  # infinite rewards of both signs add up to NaN
+        returns = np.add.reduceat(parts.returns, first_parts)
+    return parts.pick(last_parts)._replace(lengths=lengths, returns=returns)
+
+
+def _add_continuations(columns: list[Array], continuations: _Parts) -> None:
+    """Add merged continuations to the episodes in `columns`, which are those of a sorted `_Parts`, in place."""
+    episodes = _Parts(*columns)
+    positions = episodes.first_ids.searchsorted(continuations.first_ids)
+    is_listed = positions < len(episodes.first_ids)
+    is_listed[is_listed] = episodes.first_ids[positions[is_listed]] == continuations.first_ids[is_listed]
+    targets = positions[is_listed]
+    listed = continuations.pick(is_listed)
+    episodes.lengths[targets] += listed.lengths
     with np.errstate(invalid="ignore"):
-        lengths, returns = np.add.reduceat(parts.lengths, firsts), np.add.reduceat(parts.returns, firsts)
-    return parts.rows(np.append(firsts[1:], len(parts.keys)) - 1)._replace(lengths=lengths, returns=returns)
+        episodes.returns[targets] += listed.returns
+    episodes.last_ids[targets] = listed.last_ids
+    episodes.end_codes[targets] = listed.end_codes
+    del episodes  # so that each old column is freed as soon as it is replaced below
+    if not is_listed.all():  # an episode whose first step has expired has nothing but continuations
+        for number, values in enumerate(continuations.pick(~is_listed)):
+            columns[number] = np.insert(columns[number], positions[~is_listed], values)
 
 
-def _add_later_parts(columns: list[Array], later: _Parts) -> None:
-    whole = _Parts(*columns)
-    places = whole.keys.searchsorted(later.keys)
-    known = places < len(whole.keys)
-    known[known] = whole.keys[places[known]] == later.keys[known]
-    at, parts = places[known], later.rows(known)
-    whole.lengths[at] += parts.lengths
-    with np.errstate(invalid="ignore"):
-        whole.returns[at] += parts.returns
-    whole.lasts[at], whole.ends[at] = parts.lasts, parts.ends
-    del whole
-    if not known.all():  # those whose first steps have expired
-        for number, rows in enumerate(later.rows(~known)):
-            columns[number] = np.insert(columns[number], places[~known], rows)
-
-
-def _block(steps: Steps, ids: range, reward: str | None) -> _Parts:
-    """The part of each episode that lies in `ids`."""
+def _parts_in_block(steps: Steps, ids: range, reward: str | None) -> _Parts:
+    """The part of each episode that lies in `ids`, sorted by first id. Without `reward`, the returns are NaN."""
     links = steps.links(ids)
-    keys = links["episode"]
+    episode_of_step = links["episode"]
     rewards = steps.read(ids, (reward,))[reward].reshape(-1) if reward else None
-    lasts = np.append(np.flatnonzero(keys[1:] != keys[:-1]), len(ids) - 1)
-    if len(lasts) < len(ids) // 8:  # long runs of one episode
-        keys, lengths = keys[lasts], np.diff(lasts, prepend=-1)
-        with np.errstate(invalid="ignore"):
-            returns = None if rewards is None else np.add.reduceat(rewards, lasts - lengths + 1, dtype=float)
+    returns = None
+    # A *run* is a series of consecutive steps of one episode. Offsets count from the start of the block.
+    last_offsets = np.append(np.flatnonzero(episode_of_step[1:] != episode_of_step[:-1]), len(ids) - 1)
+    if len(last_offsets) < len(ids) // _LONG_RUN:
+        # Make a part of each run. `_merged` joins those of the same episode.
+        first_ids = episode_of_step[last_offsets]
+        lengths = np.diff(last_offsets, prepend=-1)
+        if rewards is not None:
+            with np.errstate(invalid="ignore"):
+                returns = np.add.reduceat(rewards, last_offsets - lengths + 1, dtype=float)
     else:
-        if ids.start - _BLOCK < (oldest := int(keys.min())) and keys.max() < ids.stop:
-            known, groups = np.arange(oldest, ids.stop), keys - oldest
+        # Streams are interleaved or episodes are short, so count the steps into a bin for each episode.
+        oldest = int(episode_of_step.min())
+        if ids.start - _BLOCK_STEPS < oldest and episode_of_step.max() < ids.stop:
+            # The first ids are close together, so a bin for every id is cheaper than the sort in `np.unique`.
+            first_id_of_bin = np.arange(oldest, ids.stop)
+            bin_of_step = episode_of_step - oldest
         else:
-            known, groups = np.unique(keys, return_inverse=True)
-        lengths, lasts = np.bincount(groups), np.empty(len(known), np.int64)
-        lasts[groups] = np.arange(len(ids))
-        present = np.flatnonzero(lengths)
-        keys, lengths, lasts = known[present], lengths[present], lasts[present]
-        returns = None if rewards is None else np.bincount(groups, rewards)[present]
-    lasts += ids.start
+            first_id_of_bin, bin_of_step = np.unique(episode_of_step, return_inverse=True)
+        lengths = np.bincount(bin_of_step)
+        last_offsets = np.empty(len(first_id_of_bin), np.int64)
+        last_offsets[bin_of_step] = np.arange(len(ids))  # where a bin repeats, the last assignment stays
+        used_bins = np.flatnonzero(lengths)
+        first_ids, lengths, last_offsets = first_id_of_bin[used_bins], lengths[used_bins], last_offsets[used_bins]
+        if rewards is not None:
+            returns = np.bincount(bin_of_step, rewards)[used_bins]
+    if returns is None:
+        returns = np.full(len(first_ids), np.nan)
+    last_ids = last_offsets + ids.start
     # In a copy, an episode that had lost its first steps starts at a position above 0.
-    expired = (keys < ids.start) | (links["position"].take(keys - ids.start, mode="clip") > 0)
-    returns = np.full(len(keys), np.nan) if returns is None else returns
-    return _merged([_Parts(keys, lengths, returns, lasts, _ends(steps, lasts).astype(np.int8), expired)])
+    first_positions = links["position"].take(first_ids - ids.start, mode="clip")
+    expired = (first_ids < ids.start) | (first_positions > 0)
+    end_codes = _end_codes(steps, last_ids).astype(np.int8)
+    return _merged([_Parts(first_ids, lengths, returns, last_ids, end_codes, expired)])
 
 
-def _ends(steps: Steps, lasts: Array) -> Array:
-    """Indices into ENDS, for steps that are the last of their episodes."""
-    names = [
-        name for name in ("terminated", "truncated") if name in steps.schema and steps.schema[name].shape in ((), (1,))
-    ]
-    flags = {name: rows.reshape(-1) != 0 for name, rows in steps.read(lasts, (*steps.ends, *names)).items()}
-    ended = ended_by(flags, steps.ends, len(lasts))
-    terminated = flags["terminated"] if "terminated" in flags else ~flags.get("truncated", ~ended)
-    ends = np.where(ended, 2 + terminated, 0)
+def _end_codes(steps: Steps, last_ids: Array) -> Array:
+    """Find how the episodes whose last steps are `last_ids` have ended, as indices into `ENDS`."""
+    schema = steps.schema
+    flag_names = [name for name in ("terminated", "truncated") if name in schema and schema[name].shape in ((), (1,))]
+    flags = {name: rows.reshape(-1) != 0 for name, rows in steps.read(last_ids, (*steps.ends, *flag_names)).items()}
+    ended = ended_by(flags, steps.ends, len(last_ids))
+    if "terminated" in flags:
+        terminated = flags["terminated"]
+    elif "truncated" in flags:
+        terminated = ~flags["truncated"]
+    else:
+        terminated = ended
+    codes = np.where(ended, _TRUNCATED + terminated, _CUT_SHORT)  # "terminated" comes right after "truncated"
     if not ended.all():
-        ends[~ended] = steps.is_open(lasts[~ended])
-    return ends
+        codes[~ended] = steps.is_open(last_ids[~ended])  # false is 0, "cut short", and true is 1, "open"
+    return codes
 
 
 def ids_of(steps: Steps, step: int) -> Array | range:
-    """The live ids of the episode that `step` is a live step of, or the expired first one."""
+    """The live ids of one episode, in order. They are a range if they are consecutive.
+
+    `step` is the id of one of the episode's live steps, or its first id, which may have expired. Raises `NotLiveError`
+    if there is no such episode, and `DamageError` if its links are out of order.
+    """
+    first_id = step
     if step >= steps.start:
-        if (first := int(steps.links(np.array([step]))["episode"][0])) > step:
-            raise _bad_link(steps, step)
-        step = first
-    parts = [np.array([step if step >= steps.start else _first_live(steps, step)])]
-    for _, _, (chain,) in stretches(steps, parts[0], np.array([len(steps)])):
+        first_id = int(steps.links(np.array([step]))["episode"][0])
+        if first_id > step:
+            raise _link_error(steps, step)
+    oldest_live_id = first_id if first_id >= steps.start else _oldest_live_id(steps, first_id)
+    pieces = [np.array([oldest_live_id])]
+    for _, _, (chain,) in stretches(steps, pieces[0], np.array([len(steps)])):
         chain = chain[chain >= 0]
-        if (back := chain[np.diff(chain, prepend=parts[-1][-1]) <= 0]).size:
-            raise _bad_link(steps, int(back[0]))
-        parts.append(chain)
-    ids = np.concatenate(parts)
-    return range(ids[0], ids[-1] + 1) if ids[-1] - ids[0] == len(ids) - 1 else ids
+        out_of_order = chain[np.diff(chain, prepend=pieces[-1][-1]) <= 0]
+        if out_of_order.size:
+            raise _link_error(steps, int(out_of_order[0]))
+        pieces.append(chain)
+    ids = np.concatenate(pieces)
+    are_consecutive = ids[-1] - ids[0] == len(ids) - 1
+    return range(ids[0], ids[-1] + 1) if are_consecutive else ids
 
 
 def ids_before(steps: Steps, lasts: Array, lengths: Array) -> Array:
-    """The ids of several episodes, one after another, given the last id and the length of each."""
+    """The ids of several episodes, one episode after another, given the last id and the length of each.
+
+    Raises `NotLiveError` if any of those steps has expired.
+    """
     stops = lengths.cumsum()
     ids = np.full(stops[-1], -1)
     steps.require_live(lasts)
     ids[stops - 1] = lasts
-    for rows, gone, chains in stretches(steps, lasts, lengths - 1, backward=True):
-        back = np.arange(gone + 1, gone + 1 + chains.shape[1])
-        wanted = back < lengths[rows, None]
-        ids[(stops[rows, None] - 1 - back)[wanted]] = chains[wanted]
+    for episodes, followed, chains in stretches(steps, lasts, lengths - 1, backward=True):
+        steps_back = np.arange(followed + 1, followed + 1 + chains.shape[1])
+        wanted = steps_back < lengths[episodes, None]
+        positions = stops[episodes, None] - 1 - steps_back
+        ids[positions[wanted]] = chains[wanted]
     if ids.min() < 0:
-        raise NotLiveError(
-            f"steps of the episode of id {lasts[stops.searchsorted(ids.argmin(), 'right')]} have expired"
-        )
+        last_id = lasts[stops.searchsorted(ids.argmin(), "right")]
+        raise NotLiveError(f"some steps of the episode whose last id is {last_id} have expired")
     return ids
 
 
-def _bad_link(steps: Steps, step: int) -> DamageError:
+def _link_error(steps: Steps, step: int) -> DamageError:
+    """The error for a step whose link names a later step as an earlier one."""
     damage = Damage(range(step, step + 1), LINKS, f"{steps.path}/{LINKS} links a step to a later one")
     return DamageError(str(damage), [damage])
 
 
-def _first_live(steps: Steps, episode: int) -> int:
-    for lo in range(steps.start, steps.stop, _BLOCK):
-        keys = steps.links(range(lo, min(lo + _BLOCK, steps.stop)))["episode"]
-        if (found := np.flatnonzero(keys == episode)).size:
-            return lo + int(found[0])
-    raise NotLiveError(f"id {episode} has expired, and is the first_id of no episode that has live steps")
+def _oldest_live_id(steps: Steps, first_id: int) -> int:
+    """Search the links for the oldest live step of an episode whose first step has expired."""
+    for first in range(steps.start, steps.stop, _BLOCK_STEPS):
+        episode_of_step = steps.links(range(first, min(first + _BLOCK_STEPS, steps.stop)))["episode"]
+        offsets = np.flatnonzero(episode_of_step == first_id)
+        if offsets.size:
+            return first + int(offsets[0])
+    raise NotLiveError(f"id {first_id} has expired, and is not the first_id of any episode that has live steps")

@@ -1,4 +1,8 @@
-"""A 16-way sum tree whose leaves are the stored priorities, so that only its inner nodes take memory."""
+"""A 16-way sum tree, which draws steps in proportion to their masses, `(priority + eps) ** alpha`.
+
+The leaves are the priorities in the store, so only the inner nodes take memory. Drawing and updating run for every
+prioritized batch, so they make as few calls and array operations as they can.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -10,112 +14,141 @@ from .steps import GROUP, Steps
 from .walks import reach
 from .window import Window
 
-_FAN = GROUP
-_TOP = 4096  # a level this small is searched whole
-_BLOCK = 4096  # groups computed at a time
-_KEPT = 6  # trees for each selector, and for all those that are gone
-_CHILDREN = np.arange(_FAN)
-_ONES = np.ones(_FAN)
-_RUNNING_SUM = np.triu(np.ones((_FAN, _FAN)))  # a product with it is several times quicker than cumsum
-_LARGEST = np.finfo(np.float32).max / 2
-_LARGEST_BITS = int(_LARGEST.view(np.uint32))
+_FANOUT = GROUP
+_MAX_TOP_NODES = 4096  # a level this small needs no parents, because a binary search of its running sum is fast
+_BLOCK_GROUPS = 4096  # groups are summed this many at a time, to limit the size of temporary arrays
+_KEPT_TREES = 6  # the length of each of `Forest`'s lists of recently used trees
+_CHILD_OFFSETS = np.arange(_FANOUT)
+_ONES = np.ones(_FANOUT)
+_RUNNING_SUM = np.triu(np.ones((_FANOUT, _FANOUT)))  # multiplying by this matrix is several times as fast as `cumsum`
+_MAX_PRIORITY = np.finfo(np.float32).max / 2
+_MAX_PRIORITY_BITS = int(_MAX_PRIORITY.view(np.uint32))
 
 TreeKey = tuple[float, float, Window | None]
+"""The arguments of `Tree`: `alpha`, `eps` and `window`."""
 
 
 class Tree:
-    """The summed masses of the live steps. Group `g` of 16 ids has the slot `g % slots` in the lowest level.
+    """The summed masses of the live steps.
 
-    A parent is always summed again from its children, so rounding errors do not build up. With a `window`, an id that
-    was drawn and did not fit is *parked*: it has no mass until its stream has grown enough, which may never happen.
+    Ids are taken in *groups* of 16. The lowest level is a ring with a *slot* for each group: group `g` has the slot
+    `g % len(level)`, which holds the sum of its masses. Each node of a higher level is the sum of 16 nodes of the level
+    below. A node is always summed again from its children, so rounding errors do not build up.
+
+    With a `window`, an id that was drawn and at which the window did not fit is *parked*. It has no mass until its
+    stream has grown enough for the window to fit, which may never happen.
+
+    Call `catch_up` before any other method, and again whenever the store may have changed.
     """
 
     def __init__(self, alpha: float, eps: float, window: Window | None) -> None:
-        self._alpha, self._eps, self.window = alpha, eps, window
-        self._levels: list[Array] = []
-        self._start = self._stop = self._updates = 0
-        self._running: Array | None = None
-        self._parked: Array = np.empty(0, np.uint16)  # a bit for each id
-        self._waiting: Array = np.empty((3, 0), np.int64)  # rows: parked ids, their streams' last ids, steps lacking
+        self._alpha = alpha
+        self._eps = eps
+        self.window = window
+        self._levels: list[Array] = []  # the lowest first; empty if the tree has to be built
+        self._start = self._stop = self._update_count = 0  # the state of the store at the last `catch_up`
+        self._top_running_sum: Array | None = None  # computed by `total` when it is needed
+        self._parked: Array = np.empty(0, np.uint16)  # for each slot, a bit for each of its ids
+        # A column for each parked id at which the window may still come to fit. The three rows are the id, the last
+        # known id of its stream, and the number of steps that the window still lacks.
+        self._waiting: Array = np.empty((3, 0), np.int64)
 
     def total(self) -> float:
-        if self._running is None:
-            self._running = self._levels[-1].cumsum()
-        return float(self._running[-1])
+        """The sum of the masses of the live steps that are not parked."""
+        if self._top_running_sum is None:
+            self._top_running_sum = self._levels[-1].cumsum()
+        return float(self._top_running_sum[-1])
 
     def catch_up(self, steps: Steps) -> None:
-        """Take in the steps that have come and gone, and the priorities that any process has changed."""
+        """Account for the steps that were added or have expired, and the priorities that any process has changed."""
         start, stop, levels = steps.start, steps.stop, self._levels
-        updates, updated = steps.changed_priorities(self._updates)
-        span = (stop - 1) // _FAN - start // _FAN + 1
+        update_count, updated_ids = steps.changed_priorities(self._update_count)
+        live_groups = (stop - 1) // _FANOUT - start // _FANOUT + 1
         try:
-            if not levels or span > len(levels[0]) or start >= self._stop:
+            if not levels or live_groups > len(levels[0]) or start >= self._stop:
+                # Leave room for the store to double, but no more than a full store can use. Its live ids may begin and
+                # end within a group, which takes up to two more slots.
+                slots = 2 * live_groups
                 capacity = steps.capacity
-                self._build(steps, 2 * span if capacity is None else min(2 * span, capacity // _FAN + 2))
-            elif updated is None:
+                if capacity is not None:
+                    slots = min(slots, capacity // _FANOUT + 2)
+                self._build(steps, slots)
+            elif updated_ids is None:  # there were too many updates for the store to remember
                 self._build(steps, len(levels[0]))
             else:
-                dirty = [updated // _FAN]
+                dirty_groups = [updated_ids // _FANOUT]
                 if stop > self._stop:
-                    dirty.append(np.arange(self._stop // _FAN, (stop - 1) // _FAN + 1))
+                    dirty_groups.append(np.arange(self._stop // _FANOUT, (stop - 1) // _FANOUT + 1))
                 if start > self._start:
-                    dirty.append(gone := np.arange(self._start // _FAN, start // _FAN + 1))
-                    if self.window:
-                        self._parked[gone[:-1] % len(self._parked)] = 0
+                    expired_groups = np.arange(self._start // _FANOUT, start // _FANOUT + 1)
+                    dirty_groups.append(expired_groups)
+                    if self.window:  # the last of these groups has the id `start`, so it keeps its bits
+                        self._parked[expired_groups[:-1] % len(self._parked)] = 0
                 if self._waiting.size and stop > self._stop:
-                    dirty.append(self._unpark(steps) // _FAN)
-                self._recompute(steps, np.concatenate(dirty))
+                    dirty_groups.append(self._unpark(steps) // _FANOUT)
+                self._recompute(steps, np.concatenate(dirty_groups))
         except BaseException:
-            self._levels = []
+            self._levels = []  # the sums may be partly updated, so the next call has to build them again
             raise
-        self._start, self._stop, self._updates = start, stop, updates
+        self._start, self._stop, self._update_count = start, stop, update_count
 
-    def _build(self, steps: Steps, groups: int) -> None:
-        depth = 0
-        while groups > _TOP:
-            groups, depth = -(-groups // _FAN), depth + 1
-        self._levels = [np.zeros(groups * _FAN**height) for height in range(depth, -1, -1)]
-        self._parked, self._waiting = (
-            np.zeros(len(self._levels[0]) if self.window else 0, np.uint16),
-            self._waiting[:, :0],
-        )
-        first, after = steps.start // _FAN, (steps.stop - 1) // _FAN + 1
-        for lo in range(first, after, _BLOCK):
-            ids = range(max(steps.start, lo * _FAN), min(steps.stop, (lo + _BLOCK) * _FAN))
+    def _build(self, steps: Steps, min_slots: int) -> None:
+        """Build the tree from the stored priorities, with at least `min_slots` slots and no parked ids."""
+        top_nodes, depth = min_slots, 0
+        while top_nodes > _MAX_TOP_NODES:
+            top_nodes = -(-top_nodes // _FANOUT)
+            depth += 1
+        self._levels = [np.zeros(top_nodes * _FANOUT**below_top) for below_top in range(depth, -1, -1)]
+        self._parked = np.zeros(len(self._levels[0]) if self.window else 0, np.uint16)
+        self._waiting = self._waiting[:, :0]
+        start_group = steps.start // _FANOUT
+        stop_group = (steps.stop - 1) // _FANOUT + 1
+        for first in range(start_group, stop_group, _BLOCK_GROUPS):
+            ids = range(max(steps.start, first * _FANOUT), min(steps.stop, (first + _BLOCK_GROUPS) * _FANOUT))
             steps.priorities(ids)  # if they are not cached, one read is faster than a page fault for each page
-            self._recompute(steps, np.arange(lo, min(lo + _BLOCK, after)))
+            self._recompute(steps, np.arange(first, min(first + _BLOCK_GROUPS, stop_group)))
 
     def _recompute(self, steps: Steps, groups: Array) -> None:
-        for lo in range(0, len(groups), _BLOCK):
+        """Sum the slots of these groups again, and then the nodes above them."""
+        for first in range(0, len(groups), _BLOCK_GROUPS):
             below, *above = self._levels
-            nodes = groups[lo : lo + _BLOCK] % len(below)
+            nodes = groups[first : first + _BLOCK_GROUPS] % len(below)
             below[nodes] = self._leaves(steps, nodes)[1] @ _ONES
             for level in above:
-                nodes //= _FAN
-                level[nodes] = below.reshape(-1, _FAN).take(nodes, 0) @ _ONES
+                nodes //= _FANOUT
+                level[nodes] = below.reshape(-1, _FANOUT).take(nodes, 0) @ _ONES
                 below = level
-            self._running = None
+            self._top_running_sum = None
 
     def _leaves(self, steps: Steps, slots: Array) -> tuple[Array, Array]:
-        """The group that each of one or more slots now stands for, and the masses of its 16 ids."""
+        """For each of one or more slots, return the group that it holds now, and the masses of that group's 16 ids.
+
+        An id that is parked or is not live has the mass 0.
+        """
         start, stop = steps.start, steps.stop
-        oldest = start // _FAN
-        groups = (slots - oldest) % len(self._levels[0]) + oldest
-        masses = self._quick_masses(steps.priority_groups(groups))
-        first_whole, after_whole = -(-start // _FAN), stop // _FAN  # the groups in which all ids are live
-        if groups.item(groups.argmin()) < first_whole or groups.item(groups.argmax()) >= after_whole:
-            edges = ((groups < first_whole) | (groups >= after_whole)).nonzero()[0]
-            ids = groups[edges, None] * _FAN + _CHILDREN
-            masses[edges] *= (ids >= start) & (ids < stop)
+        oldest_group = start // _FANOUT
+        groups = (slots - oldest_group) % len(self._levels[0]) + oldest_group
+        masses = self._approximate_masses(steps.priority_groups(groups))
+        whole_start, whole_stop = -(-start // _FANOUT), stop // _FANOUT  # the range of groups whose ids are all live
+        if groups.item(groups.argmin()) < whole_start or groups.item(groups.argmax()) >= whole_stop:
+            partial = ((groups < whole_start) | (groups >= whole_stop)).nonzero()[0]
+            ids = groups[partial, None] * _FANOUT + _CHILD_OFFSETS
+            masses[partial] *= (ids >= start) & (ids < stop)
         if self.window:
-            masses *= np.unpackbits((~self._parked[slots]).view(np.uint8), bitorder="little").reshape(-1, _FAN)
+            not_parked = np.unpackbits((~self._parked[slots]).view(np.uint8), bitorder="little")
+            masses *= not_parked.reshape(-1, _FANOUT)
         return groups, masses
 
-    def _quick_masses(self, priorities: Array) -> Array:
-        """Good to a few parts in a million: numpy has vector code for float32 `exp` and `log`, but not for `power`."""
+    def _approximate_masses(self, priorities: Array) -> Array:
+        """Compute masses to within a few parts in a million. It may overwrite `priorities`.
+
+        It is faster than `mass_of`, because numpy has vector code for float32 `exp` and `log`, but not for `power`.
+        """
+        # Read as unsigned integers, negative numbers and NaNs are larger than any valid priority, so one test finds all
+        # of them. The store may have a -0.0, or a value that a power cut has garbled.
         bits = priorities.view(np.uint32)
-        if bits.item(bits.argmax()) > _LARGEST_BITS:  # a -0.0, or a value that a power cut has garbled
-            priorities = _sane(priorities)
+        if bits.item(bits.argmax()) > _MAX_PRIORITY_BITS:
+            priorities = _clamped(priorities)
         if not (0 < self._alpha < 1 and self._eps > 1e-30):
             return mass_of(priorities, self._alpha, self._eps)
         priorities += self._eps
@@ -124,86 +157,109 @@ class Tree:
         return np.exp(priorities, out=priorities).astype(float)
 
     def exact_masses(self, steps: Steps, ids: Array) -> Array:
+        """The masses of live ids in full precision, whether or not they are parked."""
         return mass_of(steps.priorities(ids), self._alpha, self._eps)
 
     def propose(self, steps: Steps, count: int, rng: np.random.Generator) -> Array:
-        """Up to `count` ids, each in proportion to its mass. Each level has its own random number."""
+        """Draw up to `count` ids independently, each in proportion to its mass. There are none if the total is 0."""
         total = self.total()
         if not total or not count:
             return np.empty(0, np.int64)
-        assert self._running is not None
-        chances = rng.random((len(self._levels) + 1, count))
-        nodes = self._running.searchsorted(chances[0] * total, "right")
-        np.minimum(nodes, len(self._running) - 1, out=nodes)
-        for level, chance in zip(self._levels[-2::-1], chances[2:], strict=True):
-            nodes = nodes * _FAN + _choose(level.reshape(-1, _FAN).take(nodes, 0), chance)
+        assert self._top_running_sum is not None
+        # Each level has its own random numbers: row 0 is for the top, row 1 for the leaves, and the rest for those
+        # between.
+        uniforms = rng.random((len(self._levels) + 1, count))
+        nodes = self._top_running_sum.searchsorted(uniforms[0] * total, "right")
+        np.minimum(nodes, len(self._top_running_sum) - 1, out=nodes)
+        for level, level_uniforms in zip(self._levels[-2::-1], uniforms[2:], strict=True):
+            nodes = nodes * _FANOUT + _choose_children(level.reshape(-1, _FANOUT).take(nodes, 0), level_uniforms)
         groups, masses = self._leaves(steps, nodes)
-        children = _choose(masses, chances[1])
-        # None has a mass of 0, unless another process set it just now.
-        ids: Array = (groups * _FAN + children)[masses.take(np.arange(0, count * _FAN, _FAN) + children) > 0]
+        children = _choose_children(masses, uniforms[1])
+        # A chosen id can have the mass 0 if another process has just changed a priority. It is then left out.
+        has_mass = masses.take(np.arange(0, count * _FANOUT, _FANOUT) + children) > 0
+        ids: Array = (groups * _FANOUT + children)[has_mass]
         return ids
 
     def park(self, steps: Steps, ids: Array) -> None:
+        """Stop drawing these ids, at which the window does not fit, until it does. Without a window it does nothing."""
         if self.window:
             ids = np.unique(ids)
-            waiting = self._advance(steps, np.stack([ids, ids, np.full(len(ids), self.window.length - 1)]))[1]
+            lacking = np.full(len(ids), self.window.length - 1)
+            _, waiting = self._follow_waiting(steps, np.stack([ids, ids, lacking]))
             self._waiting = np.concatenate([self._waiting, waiting], axis=1)
-            np.bitwise_or.at(self._parked, ids // _FAN % len(self._parked), (1 << ids % _FAN).astype(np.uint16))
-            self._recompute(steps, np.unique(ids // _FAN))
+            slots = ids // _FANOUT % len(self._parked)
+            np.bitwise_or.at(self._parked, slots, (1 << ids % _FANOUT).astype(np.uint16))
+            self._recompute(steps, np.unique(ids // _FANOUT))
 
     def _unpark(self, steps: Steps) -> Array:
-        ids, self._waiting = self._advance(steps, self._waiting[:, self._waiting[0] >= steps.start])
-        np.bitwise_and.at(self._parked, ids // _FAN % len(self._parked), ~(1 << ids % _FAN).astype(np.uint16))
+        """Release the parked ids at which the window now fits, and return them. Their sums are not yet updated."""
+        is_live = self._waiting[0] >= steps.start
+        ids, self._waiting = self._follow_waiting(steps, self._waiting[:, is_live])
+        slots = ids // _FANOUT % len(self._parked)
+        np.bitwise_and.at(self._parked, slots, ~(1 << ids % _FANOUT).astype(np.uint16))
         return ids
 
-    def _advance(self, steps: Steps, waiting: Array) -> tuple[Array, Array]:
-        """Follow the streams. Returns the ids that now start a window, and the columns of those that still may."""
+    def _follow_waiting(self, steps: Steps, waiting: Array) -> tuple[Array, Array]:
+        """Follow the streams of some parked ids, given in the form of `_waiting`, as far as they have grown.
+
+        Returns the ids at which the window now fits, and the updated columns of those at which it may still come to.
+        """
         assert self.window is not None
-        across = self.window.across_episodes
-        heads, which = np.unique(waiting[1], return_inverse=True)
-        counts, lasts = reach(steps, heads, self.window.length - 1, across)
-        lacking = waiting[2] - counts[which]
-        may_grow = (across | (steps.next_ids(lasts) < 0))[which]
-        return waiting[0, lacking <= 0], np.stack([waiting[0], lasts[which], lacking])[:, (lacking > 0) & may_grow]
+        across_episodes = self.window.across_episodes
+        # Many parked ids wait on the same stream, which is followed only once.
+        old_lasts, stream_of_id = np.unique(waiting[1], return_inverse=True)
+        new_steps, lasts = reach(steps, old_lasts, self.window.length - 1, across_episodes)
+        lacking = waiting[2] - new_steps[stream_of_id]
+        may_grow = (across_episodes | (steps.next_ids(lasts) < 0))[stream_of_id]
+        updated = np.stack([waiting[0], lasts[stream_of_id], lacking])
+        return waiting[0, lacking <= 0], updated[:, (lacking > 0) & may_grow]
 
 
 class Forest:
-    """A store's trees. One is kept while it is among the last few used, or the last few that a living selector used.
+    """The trees of one store, with at most one for each `TreeKey`.
 
-    So selectors that are made for a single call share a tree, and trees do not pile up when selectors are dropped.
+    A tree is kept while it is among the last few that were used at all, or among the last few that were used by a
+    selector that still exists. So selectors that are made for a single call share a tree, and trees do not pile up when
+    selectors are dropped.
     """
 
     def __init__(self) -> None:
         self._trees: weakref.WeakValueDictionary[TreeKey, Tree] = weakref.WeakValueDictionary()
-        self._used_by: weakref.WeakKeyDictionary[object, list[Tree]] = weakref.WeakKeyDictionary()
+        # Only these lists keep trees from being freed. In each, the tree that was used last is at the end.
+        self._recent_by_selector: weakref.WeakKeyDictionary[object, list[Tree]] = weakref.WeakKeyDictionary()
         self._recent: list[Tree] = []
         self._last_key: TreeKey | None = None
         self._last_selector: Callable[[], object] = lambda: None
 
     def tree(self, selector: object, key: TreeKey) -> Tree:
+        """Find or make the tree for `key`, and record that `selector` has used it. It may not be up to date."""
         if key == self._last_key and selector is self._last_selector():
             return self._recent[-1]
-        self._last_key = None
-        if (tree := self._trees.get(key)) is None:
+        self._last_key = None  # so that the shortcut above is not taken if the rest of this call is interrupted
+        tree = self._trees.get(key)
+        if tree is None:
             tree = self._trees[key] = Tree(*key)
-        for kept in (self._recent, self._used_by.setdefault(selector, [])):
-            kept[:] = [*(other for other in kept if other is not tree), tree][-_KEPT:]
+        for recent in (self._recent, self._recent_by_selector.setdefault(selector, [])):
+            others = [other for other in recent if other is not tree]
+            recent[:] = [*others, tree][-_KEPT_TREES:]
         self._last_selector, self._last_key = weakref.ref(selector), key
         return tree
 
 
 def mass_of(priorities: Array, alpha: float, eps: float) -> Array:
-    masses: Array = (_sane(priorities).astype(float) + eps) ** alpha
+    """Compute `(priority + eps) ** alpha` as float64. Priorities that are not valid are clamped first."""
+    masses: Array = (_clamped(priorities).astype(float) + eps) ** alpha
     return masses
 
 
-def _sane(priorities: Array) -> Array:
-    sane: Array = np.fmin(np.fmax(priorities, 0), _LARGEST)
-    return sane
+def _clamped(priorities: Array) -> Array:
+    """A copy of the priorities, limited to the range from 0 to `_MAX_PRIORITY`. NaN becomes 0."""
+    clamped: Array = np.fmin(np.fmax(priorities, 0), _MAX_PRIORITY)
+    return clamped
 
 
-def _choose(masses: Array, chances: Array) -> Array:
-    """A child of each row, in proportion to its mass."""
-    running = masses @ _RUNNING_SUM
-    children: Array = (running > (chances * running[:, -1])[:, None]).argmax(axis=1)
+def _choose_children(masses: Array, uniforms: Array) -> Array:
+    """For each row of 16 masses, choose an index in proportion to its mass, using that row's number from [0, 1)."""
+    running_sums = masses @ _RUNNING_SUM
+    children: Array = (running_sums > (uniforms * running_sums[:, -1])[:, None]).argmax(axis=1)
     return children
