@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 from .. import __version__
@@ -109,13 +109,19 @@ def _episode(text: str) -> int | str:
 
 # The commands and their flags
 
-_FIELDS_FLAG: dict[str, Any] = {"type": _names, "metavar": "A,B", "help": "only these fields or groups"}
+_FIELDS_FLAG: dict[str, Any] = {
+    "type": _names,
+    "metavar": "A,B",
+    "help": "use only these fields or groups of fields (default: all)",
+}
 _RENAME_FLAG: dict[str, Any] = {
     "type": _old_and_new,
     "action": "append",
     "metavar": "OLD=NEW",
-    "help": "once for each field",
+    "help": "give a field or a group of fields a new name; repeat the flag for each one",
 }
+_STORE_HELP = "the folder of the store to read"
+_NEW_STORE_HELP = "the folder in which to create the new store"
 
 
 def _add_command(
@@ -123,13 +129,14 @@ def _add_command(
     run: Callable[[argparse.Namespace], int | None],
     summary: str,
     *examples: str,
-    positionals: Sequence[str] = ("store",),
+    positionals: Mapping[str, str],
     has_output: bool = False,
     creates_store: bool = False,
 ) -> Callable[..., Any]:
     """Add the command that is named after the function `run`. Returns its `add_argument`, for flags of its own.
 
-    Every command gets --json. `has_output` adds --force, and `creates_store` adds that and the settings of a new store.
+    `positionals` has the help for each positional argument, by its name. Every command gets --json. `has_output` adds
+    --force, and `creates_store` adds that and the settings of a new store.
     """
     name = run.__name__.rstrip("_")
     epilog = "examples:" + "".join(f"\n  mmreplay {name} {example}" for example in examples)
@@ -138,80 +145,141 @@ def _add_command(
     )
     command.set_defaults(run=run)
     add: Callable[..., Any] = command.add_argument
-    for positional in positionals:
-        add(positional, metavar=positional.upper())
-    add("--json", action="store_true", help="print JSON")
+    for positional, help_text in positionals.items():
+        add(positional, metavar=positional.upper(), help=help_text)
+    add("--json", action="store_true", help="print the result as JSON")
     if has_output or creates_store:
         add("--force", action="store_true", help="replace the output if it exists")
     if creates_store:
-        add("--capacity", type=int, metavar="N", help="keep the newest N steps; 0 keeps all")
-        add("--split", type=int, metavar="N", help="steps in a chunk")
+        default_capacity = "the capacity of STORE" if run is commands.copy else "0"
+        add(
+            "--capacity",
+            type=int,
+            metavar="N",
+            help=f"keep only the newest N steps in the new store; 0 keeps all (default: {default_capacity})",
+        )
+        add("--split", type=int, metavar="N", help="put N steps in each chunk of the new store")
         add(
             "--encode",
             type=_encoding,
             action="append",
             metavar="FIELDS=HOW",
-            help="raw, zstd, lz4, pool or pool:AXIS, joined by +",
+            help="choose how to store some fields, as in obs,next_obs=pool:0+zstd. HOW is one or more of these, joined "
+            "by +: raw (no compression), zstd or lz4 (compress), pool (store repeated frames once), or pool:AXIS (the "
+            "same, for frames stacked along AXIS). Repeat the flag for other fields",
         )
     return add
 
 
 def _add_inspection_commands(subparsers: Any) -> None:
-    add = _add_command(subparsers, commands.info, "what a store holds", "runs/a", "runs/a --watch")
-    add("--watch", action="store_true", help="keep showing it, with steps a second, until Ctrl-C")
-    add("--interval", type=_positive(float), default=1.0, metavar="SECONDS", help="of --watch; 1 by default")
+    add = _add_command(
+        subparsers,
+        commands.info,
+        "show a store's steps, fields, notes and size on disk",
+        "runs/a",
+        "runs/a --watch",
+        positionals={"store": _STORE_HELP},
+    )
+    add("--watch", action="store_true", help="keep refreshing, and show the new steps per second, until Ctrl-C")
+    add(
+        "--interval",
+        type=_positive(float),
+        default=1.0,
+        metavar="SECONDS",
+        help="the time between refreshes with --watch (default: 1)",
+    )
 
-    add = _add_command(subparsers, commands.episodes, "the episode table", "runs/a", "runs/a --sort return --head 5")
-    add("--sort", choices=["first_id", "last_id", "length", "return"], default="first_id", help="smallest first")
-    add("--head", type=_positive(int), metavar="N", help="the first N")
-    tail_help = f"the last N; by default {commands.DEFAULT_EPISODES_SHOWN}, or all with --json"
-    add("--tail", type=_positive(int), metavar="N", help=tail_help)
-    add("--all", action="store_true", help="every episode")
-    add("--reward", metavar="FIELD", help="the field to sum for the return")
+    add = _add_command(
+        subparsers,
+        commands.episodes,
+        "list a store's episodes, with their lengths and returns",
+        "runs/a",
+        "runs/a --sort return --head 5",
+        positionals={"store": _STORE_HELP},
+    )
+    add(
+        "--sort",
+        choices=["first_id", "last_id", "length", "return"],
+        default="first_id",
+        help="sort by this column, smallest first (default: first_id)",
+    )
+    add("--head", type=_positive(int), metavar="N", help="show only the first N episodes, after sorting")
+    add(
+        "--tail",
+        type=_positive(int),
+        metavar="N",
+        help="show only the last N episodes, after sorting "
+        f"(default: {commands.DEFAULT_EPISODES_SHOWN}, or all with --json)",
+    )
+    add("--all", action="store_true", help="show every episode")
+    add("--reward", metavar="FIELD", help="the field to sum for each episode's return (default: reward)")
 
-    add = _add_command(subparsers, commands.stats, "statistics of each field", "runs/a", "runs/a --fields obs --json")
+    add = _add_command(
+        subparsers,
+        commands.stats,
+        "show statistics of each numeric field, and count NaNs and infinities",
+        "runs/a",
+        "runs/a --fields obs --json",
+        positionals={"store": _STORE_HELP},
+    )
     add("--fields", **_FIELDS_FLAG)
 
-    _add_command(subparsers, commands.verify, "check every step; exit with 1 on damage", "runs/a")
+    _add_command(
+        subparsers,
+        commands.verify,
+        "check every step against its checksum; exit with status 1 if any is damaged",
+        "runs/a",
+        positionals={"store": _STORE_HELP},
+    )
 
 
 def _add_copying_commands(subparsers: Any) -> None:
     _add_command(
         subparsers,
         commands.snapshot,
-        "an independent copy that shares full chunks",
+        "save an independent copy of a store, hard-linking full chunks where possible",
         "runs/a checkpoints/a",
-        positionals=["store", "output"],
+        positionals={"store": _STORE_HELP, "output": "the folder in which to save the snapshot"},
         has_output=True,
     )
 
     add = _add_command(
         subparsers,
         commands.copy,
-        "copy steps into a new store",
+        "copy all or some of a store's episodes and fields into a new store",
         "runs/a runs/good --min-return 400",
         "runs/a runs/small --encode obs,next_obs=pool:0+zstd",
         "runs/damaged runs/sound --salvage",
-        positionals=["store", "output"],
+        positionals={"store": _STORE_HELP, "output": _NEW_STORE_HELP},
         creates_store=True,
     )
     add("--fields", **_FIELDS_FLAG)
     add("--rename", **_RENAME_FLAG)
-    add("--episodes", type=_integers, metavar="I,J", help="only the episodes with these first ids")
-    add("--min-return", type=float, metavar="R", help="only the whole episodes with at least this return")
-    add("--min-length", type=int, default=0, metavar="N", help="only the episodes with at least N steps")
-    add("--salvage", action="store_true", help="leave out the episodes that damage touches")
+    add(
+        "--episodes",
+        type=_integers,
+        metavar="I,J",
+        help="copy only the episodes with these first ids, which `mmreplay episodes` lists",
+    )
+    add(
+        "--min-return",
+        type=float,
+        metavar="R",
+        help="copy only the episodes whose return is at least R, and none of whose steps have expired",
+    )
+    add("--min-length", type=int, default=0, metavar="N", help="copy only the episodes that have at least N steps")
+    add("--salvage", action="store_true", help="copy a damaged store, leaving out the episodes that the damage affects")
 
     add = _add_command(
         subparsers,
         commands.merge,
-        "join stores into a new one",
+        "copy several stores, one after another, into a new store",
         "runs/a runs/b -o runs/both",
-        positionals=[],
+        positionals={},
         creates_store=True,
     )
-    add("stores", nargs="+", metavar="STORE")
-    add("-o", "--output", help="by default the last STORE, if it is new")
+    add("stores", nargs="+", metavar="STORE", help="the folders of the stores to read, in order")
+    add("-o", "--output", help=f"{_NEW_STORE_HELP} (default: the last STORE, provided that no store is there yet)")
     add("--fields", **_FIELDS_FLAG)
 
 
@@ -219,60 +287,95 @@ def _add_dataset_commands(subparsers: Any) -> None:
     add = _add_command(
         subparsers,
         commands.import_,
-        "make a store of a dataset",
+        "create a store from a dataset in another format",
         "hopper.hdf5 data/hopper",
-        positionals=["source", "output"],
+        positionals={"source": "the file or folder of the dataset to read", "output": _NEW_STORE_HELP},
         creates_store=True,
     )
-    add("--format", choices=READERS, help="by default it is detected")
+    add("--format", choices=READERS, help="the format of the dataset (default: detected from SOURCE)")
     add("--rename", **_RENAME_FLAG)
-    add("--exclude", type=_names, metavar="A,B", help="arrays to leave out")
+    add("--exclude", type=_names, metavar="A,B", help="leave out these arrays or groups of the dataset")
     add(
         "--last-step",
         choices=["repeat", "drop", "no-next-obs"],
         default="repeat",
-        help="if there is no final observation",
+        help="what to do with each episode's last step if the dataset has no next observations: repeat its obs as its "
+        "next_obs, drop the step, or store no next_obs for any step (default: repeat)",
     )
-    add("--episode-length", type=int, metavar="N", help="the time limit, if time-outs are not marked")
-    add("--checkpoints", type=_integers, metavar="K,L", help="of DQN Replay")
-    add("--fill-missing", action="store_true", help="read absent zarr chunks as the fill value")
-    add("--trust", action="store_true", help="let pickles run code")
+    add(
+        "--episode-length",
+        type=int,
+        metavar="N",
+        help="the time limit of an episode in steps, for a dataset that does not mark time-outs",
+    )
+    add(
+        "--checkpoints",
+        type=_integers,
+        metavar="K,L",
+        help="read only these checkpoints of a DQN Replay dataset (default: all)",
+    )
+    add("--fill-missing", action="store_true", help="read the missing chunks of a zarr dataset as its fill value")
+    add("--trust", action="store_true", help="let pickles in the dataset run code; use it only on files that you trust")
 
     add = _add_command(
         subparsers,
         commands.export,
-        "write a store as a dataset",
+        "write a store as a dataset in another format",
         "runs/a a.parquet",
         "runs/a a-v0 --format minari",
-        positionals=["store", "output"],
+        positionals={"store": _STORE_HELP, "output": "the file or folder to write"},
         has_output=True,
     )
-    add("--format", choices=WRITERS, help="by default it follows from the suffix")
+    add("--format", choices=WRITERS, help="the format to write (default: chosen by the suffix of OUTPUT)")
 
 
 def _add_drawing_commands(subparsers: Any) -> None:
-    add = _add_command(subparsers, commands.report, "one HTML page about a run", "runs/a -o run.html", has_output=True)
-    add("-o", "--output", default="report.html", help="by default report.html")
+    add = _add_command(
+        subparsers,
+        commands.report,
+        "write an HTML page with charts of a store's episodes and fields",
+        "runs/a -o run.html",
+        positionals={"store": _STORE_HELP},
+        has_output=True,
+    )
+    add("-o", "--output", default="report.html", help="the HTML file to write (default: report.html)")
 
     add = _add_command(
-        subparsers, commands.play, "one episode as an animation", "runs/a --episode worst -o worst.gif", has_output=True
+        subparsers,
+        commands.play,
+        "save one episode as an animation",
+        "runs/a --episode worst -o worst.gif",
+        positionals={"store": _STORE_HELP},
+        has_output=True,
     )
-    add("-o", "--output", default="episode.gif", help="a .gif, .webp or .png; by default episode.gif")
-    add("--episode", type=_episode, default="last", help="an id in it, or best, worst or last (the default)")
-    add("--field", help="by default an image, or else obs")
-    add("--fps", type=_positive(float), default=20, help="frames a second, up to 50; 20 by default")
+    add("-o", "--output", default="episode.gif", help="the .gif, .webp or .png file to write (default: episode.gif)")
+    add(
+        "--episode",
+        type=_episode,
+        default="last",
+        help="the episode to show: the id of one of its steps, best or worst by return, or last. Best, worst "
+        "and last choose a complete episode if there is one (default: last)",
+    )
+    add(
+        "--field",
+        help="the field to show; one that is not an image is drawn as a chart (default: an image field if there is "
+        "one, or else an observation)",
+    )
+    add("--fps", type=_positive(float), default=20, help="the frames per second, up to 50 (default: 20)")
 
 
 def parser() -> argparse.ArgumentParser:
     """The parser of the whole command line. The result of parsing has the command's function as `run`."""
     top = _Parser(
         "mmreplay",
-        description="Look inside replay stores, and move them about.",
+        description="Inspect, copy and convert stores: the folders that hold replay buffers.",
         epilog="examples:\n  mmreplay info runs/a\n  mmreplay report runs/a -o run.html\n  mmreplay copy --help",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    top.add_argument("--version", action="version", version=__version__)
-    subparsers = top.add_subparsers(metavar="COMMAND", required=True)
+    top.add_argument("--version", action="version", version=__version__, help="show the version and exit")
+    subparsers = top.add_subparsers(
+        metavar="COMMAND", required=True, help="the command to run; each has its own --help"
+    )
     _add_inspection_commands(subparsers)
     _add_copying_commands(subparsers)
     _add_dataset_commands(subparsers)
