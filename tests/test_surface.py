@@ -8,17 +8,14 @@ from pathlib import Path
 
 import pytest
 
-import mmreplay
-
 from .helpers import ROOT, python
 
 LISTING = Path(__file__).with_name("surface.txt")
-MODULES = [
-    "mmreplay",
-    "mmreplay.errors",
+ADAPTERS = [
     *(f"mmreplay.classic.{name}" for name in ("image", "keyed", "offline", "split", "tensor")),
     *(f"mmreplay.integrations.{name}" for name in ("gymnasium", "ray", "sb3", "torch", "torchrl")),
 ]
+MODULES = ["mmreplay", "mmreplay.errors", *ADAPTERS]
 HANDED_OUT = {  # users do not construct these
     *("Writer", "VectorWriter", "ShardedWriter", "ShardedVectorWriter"),
     *("Draw", "Steps", "Selector", "View", "Columns", "Prefetcher", "FieldStats"),
@@ -47,19 +44,29 @@ def members(name, cls):
             yield f"{name}.{key}{signature(getattr(cls, key)) if is_method else ''}"
 
 
-def surface():
-    from mmreplay.cli.main import parser
-
-    for module in map(importlib.import_module, MODULES):
+def public_values(modules):
+    """The full name and the value of each public name of these modules."""
+    for module in map(importlib.import_module, modules):
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         for name in getattr(module, "__all__", [name for name in own if name[0] != "_"]):
-            value, full = getattr(module, name), f"{module.__name__}.{name}"
-            if inspect.isclass(value):
-                yield from members(full, value)
-            else:
-                yield full + (signature(value) if callable(value) else "")
-    (commands,) = [action for action in parser()._actions if isinstance(action, argparse._SubParsersAction)]
-    for name, command in commands.choices.items():
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def commands():
+    """The parser of each command, by its name."""
+    from mmreplay.cli.main import parser
+
+    (subparsers,) = [action for action in parser()._actions if isinstance(action, argparse._SubParsersAction)]
+    return subparsers.choices
+
+
+def surface():
+    for name, value in public_values(MODULES):
+        if inspect.isclass(value):
+            yield from members(name, value)
+        else:
+            yield name + (signature(value) if callable(value) else "")
+    for name, command in commands().items():
         yield " ".join(["$ mmreplay", name, *("/".join(one.option_strings) or one.dest for one in command._actions)])
 
 
@@ -75,35 +82,77 @@ def test_the_reference_names_all_of_the_core():
     assert not {name for name in names if name[0] != "_" and not re.search(rf"\b{name}\b", page)}
 
 
+def test_every_argument_of_the_command_has_help():
+    assert not [(name, one.dest) for name, command in commands().items() for one in command._actions if not one.help]
+
+
 def documented_arguments(docstring):
     """The names in the section "Parameters" of a docstring in numpy's style."""
     section = re.search(r"^Parameters\n-+\n(.*?)(?:\n\n\w+\n-+\n|\Z)", docstring, re.MULTILINE | re.DOTALL)
-    heads = re.findall(r"^(\S.*?)(?: : .*)?$", section[1], re.MULTILINE) if section else []
-    return [name.lstrip("*") for head in heads for name in head.split(", ")]
+    entries = re.findall(r"^(\S.*?)(?: : .*)?$", section[1], re.MULTILINE) if section else []
+    return [name.lstrip("*") for entry in entries for name in entry.split(", ")]
 
 
-def core_callables():
-    """Each public name of the core, what has its docstring, and the function that it calls."""
-    for name in mmreplay.__all__:
-        value = getattr(mmreplay, name)
+def own_methods(cls):
+    """The names of a class's public methods, except those that an interface documents.
+
+    The interfaces are the class's bases from other packages, and our protocols for selectors and views.
+    """
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("mmreplay")]
+    exempt = {key for base in cls.__mro__ if base not in ours for key in vars(base)}
+    if cls.__name__ not in ("Selector", "View", "Draw", "Steps"):
+        exempt |= {"select", "read", "fits", "fitting_ids"}
+    keys = {key for base in ours for key in vars(base) if key[0] != "_"} - exempt
+    return sorted(key for key in keys if inspect.isroutine(getattr(cls, key)))
+
+
+def public_callables(modules):
+    """Each public callable of these modules: its name, what has its docstring, and the function that it calls."""
+    for name, value in public_values(modules):
         if inspect.isfunction(value):
             yield name, value, value
         elif inspect.isclass(value):
-            if "__init__" in vars(value) and name not in HANDED_OUT - {"Prefetcher"}:
+            has_our_constructor = getattr(value.__init__, "__module__", "").startswith("mmreplay")
+            if has_our_constructor and value.__name__ not in HANDED_OUT - {"Prefetcher"}:
                 yield name, value, value.__init__
-            of_protocols = (
-                () if name in ("Selector", "View", "Draw", "Steps") else ("select", "read", "fits", "fitting_ids")
-            )
-            for key in vars(value):
-                if key[0] != "_" and key not in of_protocols and inspect.isfunction(method := getattr(value, key)):
-                    yield f"{name}.{key}", method, method
+            for key in own_methods(value):
+                yield f"{name}.{key}", getattr(value, key), getattr(value, key)
 
 
-@pytest.mark.parametrize(("name", "owner", "function"), [pytest.param(*one, id=one[0]) for one in core_callables()])
-def test_docstrings_describe_each_argument_and_the_result(name, owner, function):
+def docstring_faults(owner, function):
+    if not owner.__doc__:
+        yield "it has no docstring"
+        return
     docstring, signature = inspect.getdoc(owner), inspect.signature(function)
-    assert documented_arguments(docstring) == [argument for argument in signature.parameters if argument != "self"]
-    assert ("\nReturns\n---" in docstring) == (signature.return_annotation is not None)
+    documented = documented_arguments(docstring)
+    arguments = [argument for argument in signature.parameters if argument != "self"]
+    if documented != arguments:
+        yield f"it documents the arguments {documented}, but takes {arguments}"
+    if ("\nReturns\n---" in docstring) != (signature.return_annotation is not None):
+        yield "it must have a section Returns if, and only if, it returns a value"
+
+
+@pytest.mark.parametrize(
+    ("owner", "function"),
+    [pytest.param(owner, function, id=name) for name, owner, function in public_callables(["mmreplay"])],
+)
+def test_docstrings_describe_each_argument_and_the_result(owner, function):
+    assert not list(docstring_faults(owner, function))
+
+
+def test_the_docstrings_of_the_adapters_describe_each_argument_and_the_result():
+    faults = python(  # keeps torch and Ray out of here
+        """
+        from tests.test_surface import ADAPTERS, docstring_faults, public_callables
+
+        callables = list(public_callables(ADAPTERS))
+        assert {owner.__module__.split(".")[1] for _, owner, _ in callables} == {"classic", "integrations"}
+        for name, owner, function in callables:
+            for fault in docstring_faults(owner, function):
+                print(f"{name}: {fault}")
+        """
+    )
+    assert not faults.splitlines()
 
 
 if __name__ == "__main__":

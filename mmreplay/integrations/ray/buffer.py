@@ -217,15 +217,44 @@ class ShardedReplayBuffer:
             writer.flush()
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """As `ReplayBuffer.add`, but it returns no id, and the step is sent later.
+        """Store one step, in this thread's stream of episodes. The step is sent later, so no id is returned.
 
         Each thread has its own `ShardedWriter` for `add`, `extend` and `end_episode`. That thread's `sample`, `batches`
         and `len` flush it first.
+
+        Parameters
+        ----------
+        step : dict, optional
+            A value for each field. Nested dicts make groups of fields.
+        **fields
+            More fields, as keywords.
+
+        Raises
+        ------
+        SchemaError
+            If a field is missing or unknown, or its value does not fit. Nothing is stored.
+        ShardUnavailableError, OSError
+            If this or an earlier call's steps cannot be delivered, as for `ShardedWriter.flush`.
         """
         self._own_writer().add(step, **fields)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """As `ReplayBuffer.extend`, but it returns no ids, and the steps may be sent later. See `add`."""
+        """Store consecutive steps, in this thread's stream of episodes. As with `add`, no ids are returned.
+
+        Parameters
+        ----------
+        steps : dict, optional
+            An array for each field, whose leading axis is time.
+        **fields
+            More fields, as keywords.
+
+        Raises
+        ------
+        SchemaError
+            If a field is missing or unknown, or its values do not fit. Nothing is stored.
+        ShardUnavailableError, OSError
+            If this or an earlier call's steps cannot be delivered, as for `ShardedWriter.flush`.
+        """
         self._own_writer().extend(steps, **fields)
 
     def end_episode(self) -> None:
@@ -233,9 +262,25 @@ class ShardedReplayBuffer:
         self._own_writer().end_episode()
 
     def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """As `ReplayBuffer.update`. It needs every shard that has one of the ids.
+        """Change the mutable fields of stored steps. If it fails on one shard, the others may still have been changed.
 
-        If it fails on one shard, the others may still have been changed.
+        Parameters
+        ----------
+        ids : array of int
+            The steps, in any shape. Ids that have expired are skipped, and so is the padding id -1.
+        values : dict, optional
+            An array for each field to change, whose leading axes are those of `ids`.
+        **fields
+            More fields, as keywords.
+
+        Raises
+        ------
+        SchemaError
+            If a field is not mutable, or its values do not fit. Nothing is changed.
+        NotLiveError
+            If an id has not been given out.
+        ShardUnavailableError
+            If a shard that has one of the ids does not answer in time.
         """
         leaves = flatten(merged(values, fields), paths=True)
         schema = self.schema
@@ -333,9 +378,28 @@ class ShardedReplayBuffer:
     def batches(
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
     ) -> Prefetcher[Batch]:
-        """As `ReplayBuffer.batches`, with the options of this class's `sample`. Other options raise `TypeError`.
+        """Sample batches ahead of time, on a thread.
 
-        Besides the `prefetch` batches that are kept ready, the shards are asked for as many again ahead of time.
+        Parameters
+        ----------
+        batch_size : int
+            The number of rows in each batch.
+        count : int, optional
+            How many batches to give. By default there is no end.
+        prefetch : int
+            How many batches to keep ready. The shards are asked for as many again ahead of time.
+        **options
+            The other arguments of this class's `sample`.
+
+        Returns
+        -------
+        Prefetcher
+            An iterator of batches. It raises the errors that `sample` would.
+
+        Raises
+        ------
+        TypeError
+            If an option is not an argument of `sample`.
         """
         if unknown := options.keys() - {"replace", "fields", "selector", "view", "rng", "copy"}:
             raise TypeError(f"got the options {sorted(unknown)}, expected only those of sample()")
@@ -351,7 +415,33 @@ class ShardedReplayBuffer:
         return Prefetcher(next_batch, count=count, prefetch=prefetch)
 
     def get(self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None) -> Batch:
-        """As `ReplayBuffer.get`, but without `out`. It needs every shard that has one of the ids."""
+        """Read the steps at chosen ids.
+
+        Parameters
+        ----------
+        ids : int, range or array of int
+            Live ids of this buffer, in any shape.
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+        view : View, optional
+            Says what to read around each id. It is pickled, and runs on the shards. By default, the step itself.
+
+        Returns
+        -------
+        Batch
+            Arrays whose leading axes are those of `ids`.
+
+        Raises
+        ------
+        NotLiveError
+            If an id is not live.
+        NotEnoughStepsError
+            If the view does not fit at an id.
+        SchemaError
+            If a field is unknown.
+        ShardUnavailableError
+            If a shard that has one of the ids does not answer in time.
+        """
         where = as_ids(ids)
         names = as_names(fields)
         local_ids, positions = self._group_by_shard(where)
@@ -393,7 +483,27 @@ class ShardedReplayBuffer:
         return local_ids, {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
 
     def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
-        """As `ReplayBuffer.wait`. It counts the live steps of the shards that are not away."""
+        """Block until enough steps are live on the shards that are not away.
+
+        Parameters
+        ----------
+        min_steps : int
+            How many to wait for.
+        timeout : float, optional
+            The most seconds to wait. By default there is no limit.
+
+        Returns
+        -------
+        int
+            How many steps are live on those shards.
+
+        Raises
+        ------
+        TimeoutError
+            If the time is up.
+        ValueError
+            If `min_steps` is more than the capacity.
+        """
         return wait_for(self, self._root, min_steps, timeout, _POLL_SECONDS)
 
     # What is there

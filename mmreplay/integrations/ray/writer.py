@@ -365,7 +365,22 @@ class ShardedWriter(_Streams):
     _pack: Packer | None = None  # turns a step into bytes; made after the first `add`, unless there is a text field
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """As `Writer.add`, but it returns no id. The step is checked and copied now, and sent later."""
+        """Store one step. It is checked and copied now, and sent later, so no id is returned.
+
+        Parameters
+        ----------
+        step : dict, optional
+            A value for each field. Nested dicts make groups of fields.
+        **fields
+            More fields, as keywords.
+
+        Raises
+        ------
+        SchemaError
+            If a field is missing or unknown, or its value does not fit. Nothing is stored.
+        ShardUnavailableError, OSError
+            If this or an earlier call's steps cannot be delivered, as for `flush`.
+        """
         if self._pack is None or self.closed:
             self._add_unpacked(merged(step, fields))
             return
@@ -394,7 +409,22 @@ class ShardedWriter(_Streams):
             self._pack = packer(self._layout.fields, self._layout.ends or ())
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        """As `Writer.extend`, but it returns no ids. The steps are checked and copied now, and may be sent later."""
+        """Store consecutive steps. They are checked and copied now, and may be sent later, so no ids are returned.
+
+        Parameters
+        ----------
+        steps : dict, optional
+            An array for each field, whose leading axis is time.
+        **fields
+            More fields, as keywords.
+
+        Raises
+        ------
+        SchemaError
+            If a field is missing or unknown, or its values do not fit. Nothing is stored.
+        ShardUnavailableError, OSError
+            If this or an earlier call's steps cannot be delivered, as for `flush`.
+        """
         leaves = flatten(merged(steps, fields))
         count = count_steps(leaves)
         if count:
@@ -439,7 +469,26 @@ class ShardedVectorWriter(_Streams):
     def add(
         self, steps: Mapping[str, Any] | None = None, /, *, where: npt.ArrayLike | None = None, **fields: Any
     ) -> None:
-        """As `VectorWriter.add`, but it returns no ids. The steps are checked and copied now, and sent later."""
+        """Store one step for each environment. They are checked and copied now, and sent later, so no ids are returned.
+
+        Parameters
+        ----------
+        steps : dict, optional
+            An array for each field, whose leading axis runs over all environments.
+        where : array of bool, optional
+            The environments whose steps to store. The other rows are ignored, and need not be valid.
+        **fields
+            More fields, as keywords.
+
+        Raises
+        ------
+        SchemaError
+            If a field is missing or unknown, or its values do not fit. Nothing is stored.
+        ValueError
+            If `where` does not have one bool for each environment.
+        ShardUnavailableError, OSError
+            If this or an earlier call's steps cannot be delivered, as for `flush`.
+        """
         leaves, picked = pick_steps(flatten(merged(steps, fields)), where, self._num_envs)
         if not picked:
             return
@@ -459,6 +508,17 @@ class ShardedVectorWriter(_Streams):
             self._send_what_is_due()
 
     def end_episode(self, where: npt.ArrayLike | None = None) -> None:
-        """As `VectorWriter.end_episode`. Each shard learns of it with the next batch that is sent."""
+        """End the open episodes. Each shard learns of it with the next batch that is sent.
+
+        Parameters
+        ----------
+        where : array of bool, optional
+            The environments whose episodes to end. By default, all.
+
+        Raises
+        ------
+        ValueError
+            If `where` does not have one bool for each environment.
+        """
         self._require_open()
         self._end_episodes(pick_envs(where, self._num_envs))

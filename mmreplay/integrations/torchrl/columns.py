@@ -43,7 +43,20 @@ class Columns:
         return (self[slot] for slot in range(len(self)))
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> list[Key]:
-        """As `TensorDict.keys`, but it returns a list. The list is empty if there are no steps."""
+        """List the keys, as `TensorDict.keys` does.
+
+        Parameters
+        ----------
+        include_nested : bool
+            Whether to list the keys within groups too, as tuples.
+        leaves_only : bool
+            Whether to leave out the keys of the groups themselves.
+
+        Returns
+        -------
+        list of keys
+            It is empty if there are no steps.
+        """
         names = self._ring.buffer.schema if self._live else {}
         outline = TensorDict(nest(dict.fromkeys(names, torch.zeros(()))))
         return list(outline.keys(include_nested, leaves_only))
@@ -53,7 +66,25 @@ class Columns:
         return bool(self._live) and any(f"{name}/".startswith(prefix) for name in self._ring.buffer.schema)
 
     def get(self, key: Key, default: Any = None) -> Any:
-        """As `TensorDict.get`: read one key of every step, or return `default` if there is no such key."""
+        """Read one key of every step, as `TensorDict.get` does.
+
+        Parameters
+        ----------
+        key : str or tuple of str
+            The key of a field or a group.
+        default : object, optional
+            What to return if there is no such key.
+
+        Returns
+        -------
+        Tensor, TensorDict or object
+            What `self[key]` returns, or `default`.
+
+        Raises
+        ------
+        TypeError
+            If `key` is of another type.
+        """
         return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
 
     def __getitem__(self, item: Any) -> Any:
@@ -103,18 +134,80 @@ class Columns:
             self._update(self._ids(item), self._ring.leaves(value))
 
     def set_(self, key: Key, value: Any) -> Self:
-        """As `TensorDict.set_`: write one key of every step."""
+        """Write one key of every step, as `TensorDict.set_` does.
+
+        Parameters
+        ----------
+        key : str or tuple of str
+            The key of a field or a group.
+        value : Tensor or TensorDict
+            The new values, with a row for each slot.
+
+        Returns
+        -------
+        Columns
+            This object.
+
+        Raises
+        ------
+        SchemaError
+            If a field is unknown, one that is not mutable would change, or a value does not fit. Nothing is changed.
+        """
         return self.set_at_(key, value, ...)
 
     def set_at_(self, key: Key, value: Any, index: Any) -> Self:
-        """As `TensorDict.set_at_`: write one key of the steps in the slots that `index` picks."""
+        """Write one key of some steps, as `TensorDict.set_at_` does.
+
+        Parameters
+        ----------
+        key : str or tuple of str
+            The key of a field or a group.
+        value : Tensor or TensorDict
+            The new values, with a row for each slot that `index` picks.
+        index : index
+            The slots, as `DiskStorage.get` takes them.
+
+        Returns
+        -------
+        Columns
+            This object.
+
+        Raises
+        ------
+        SchemaError
+            If a field is unknown, one that is not mutable would change, or a value does not fit. Nothing is changed.
+        IndexError
+            If the index is not valid.
+        """
         ids = self._ids(index)
         nested_key = tuple(name_of(key).split("/"))
         self._update(ids, flatten(as_tree({nested_key: value})))
         return self
 
     def update_(self, values: Any, clone: bool = False, *, keys_to_update: Iterable[Key] | None = None) -> Self:
-        """As `TensorDict.update_`, except that the values are always copied, whatever `clone` says."""
+        """Write several keys of every step, as `TensorDict.update_` does.
+
+        Parameters
+        ----------
+        values : TensorDict or dict
+            The new values, with a row for each slot.
+        clone : bool
+            It has no effect, because the values are always copied.
+        keys_to_update : iterable of keys, optional
+            The fields or groups of `values` to write. By default, all.
+
+        Returns
+        -------
+        Columns
+            This object.
+
+        Raises
+        ------
+        SchemaError
+            If a field is unknown, one that is not mutable would change, or a value does not fit. Nothing is changed.
+        TypeError
+            If `values` is of another type.
+        """
         leaves = self._ring.leaves(values)
         if keys_to_update is not None:
             prefixes = tuple(f"{name_of(key)}/" for key in keys_to_update)
