@@ -238,12 +238,12 @@ def _warnings_section(warnings: list[str]) -> str:
 
 
 def _fields_section(info: dict[str, Any], stats: dict[str, FieldStats]) -> str:
-    stats_heads = ["mean", "std", "min", "max"]
+    stats_headings = ["mean", "std", "min", "max"]
     rows = disk_rows(info)
     for row in rows:
         found = stats.get(row[0])
-        row += [f"{value:.4g}" for value in found.overall()] if found else [""] * len(stats_heads)
-    return "<h2>Fields</h2>" + html_table(["field", "a row", "encoding", "on disk", *stats_heads], rows)
+        row += [f"{value:.4g}" for value in found.overall()] if found else [""] * len(stats_headings)
+    return "<h2>Fields</h2>" + html_table(["field", "a row", "encoding", "on disk", *stats_headings], rows)
 
 
 def _notes_section(attrs: dict[str, Any]) -> str:

@@ -117,13 +117,13 @@ def as_text(buf: Readable) -> str:
     return f"<ReplayBuffer {str(buf.path)!r}: {headline(buf)}{''.join(lines)}>"
 
 
-def html_table(heads: list[str], rows: list[list[Any]]) -> str:
+def html_table(headings: list[str], rows: list[list[Any]]) -> str:
     """An HTML table, in which every cell is escaped."""
 
     def html_row(tag: str, row: list[Any]) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in row) + "</tr>"
 
-    return f"<table>{html_row('th', heads)}{''.join(html_row('td', row) for row in rows)}</table>"
+    return f"<table>{html_row('th', headings)}{''.join(html_row('td', row) for row in rows)}</table>"
 
 
 def as_html(buf: Readable) -> str:

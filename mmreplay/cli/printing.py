@@ -29,12 +29,12 @@ def _format_cell(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else printable(value)
 
 
-def format_table(heads: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def format_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Lay out a table for a terminal. A column is aligned to the right if its first row has a number."""
     values = [[cell.item() if hasattr(cell, "item") else cell for cell in row] for row in rows]
-    cells = [list(heads)] + [[_format_cell(value) for value in row] for row in values]
+    cells = [list(headings)] + [[_format_cell(value) for value in row] for row in values]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    first_row = values[0] if values else heads
+    first_row = values[0] if values else headings
     aligners = [str.rjust if type(value) in (int, float) else str.ljust for value in first_row]
     lines = []
     for row in cells:

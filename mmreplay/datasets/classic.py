@@ -93,13 +93,13 @@ def _decompressed(path: Path) -> Iterator[bytes]:
     import lzma
 
     with open(path, "rb") as file, contextlib.suppress(OSError, EOFError, zlib.error, lzma.LZMAError):
-        head = file.peek(8)
+        first_bytes = file.peek(8)
         decompress: Callable[[bytes], bytes] | None = None
-        if head.startswith(_GZIP_OR_ZLIB_MAGIC):
+        if first_bytes.startswith(_GZIP_OR_ZLIB_MAGIC):
             decompress = zlib.decompressobj(zlib.MAX_WBITS + 32).decompress  # adding 32 accepts either header
-        elif head.startswith(_BZ2_MAGIC):
+        elif first_bytes.startswith(_BZ2_MAGIC):
             decompress = bz2.BZ2Decompressor().decompress
-        elif head.startswith(_XZ_OR_LZMA_MAGIC):
+        elif first_bytes.startswith(_XZ_OR_LZMA_MAGIC):
             decompress = lzma.LZMADecompressor().decompress
         while piece := file.read(_READ_BYTES):
             if decompress:

@@ -116,14 +116,14 @@ def _without_padding(blocks: Iterator[Block]) -> Iterator[Block]:
         starts_episode = bool(block.last[-1])
         keep = np.ones(len(block.last), bool)
         for at in starts:
-            head = block.cut(slice(at, at + _PADDING))
-            if any(rows.any() for rows in head.fields.values()):
+            first_steps = block.cut(slice(at, at + _PADDING))
+            if any(rows.any() for rows in first_steps.fields.values()):
                 continue
-            if len(head.last) == _PADDING:
+            if len(first_steps.last) == _PADDING:
                 keep[at : at + _PADDING] = False
-            elif not head.last.any():
+            elif not first_steps.last.any():
                 keep[at:] = False
-                undecided = head
+                undecided = first_steps
                 starts_episode = True
         yield block if keep.all() else block.cut(keep)
 

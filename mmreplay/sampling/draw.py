@@ -282,7 +282,7 @@ class _Identity:
 
 
 def identity(selector: object) -> object:
-    """A key for weak dictionaries that lives as long as `selector`, which itself may not be hashable."""
+    """A key for weak dictionaries that exists as long as `selector`, which itself may not be hashable."""
     return vars(selector).get("_identity") or vars(selector).setdefault("_identity", _Identity())
 
 

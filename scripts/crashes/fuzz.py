@@ -89,8 +89,8 @@ def mutate_file(name: str, data: bytes, rng: Random) -> bytes:
                     member, mutate_file(member, old.read(member), rng) if member == victim else old.read(member)
                 )
         return out.getvalue()
-    head = 112 if name == "live" else len(data)  # the words that are in use
-    return mutate_bytes(data[:head], rng) + data[head:]
+    used_bytes = 112 if name == "live" else len(data)  # the words that are in use
+    return mutate_bytes(data[:used_bytes], rng) + data[used_bytes:]
 
 
 def attempt(call: Callable[[], object], root: Path) -> str:
@@ -180,27 +180,27 @@ def case(folder: Path, target: str, seed: int) -> str:
 
 def confined(work: Callable[[], str]) -> tuple[int, str]:
     """Run `work` in a child under the caps. Returns its exit code, and its result or its traceback."""
-    source, sink = os.pipe()
+    read_end, write_end = os.pipe()
     if not (pid := os.fork()):
         try:
             size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (size + MEMORY, size + MEMORY))
             resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS + 1))
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            faulthandler.enable(sink, all_threads=False)
+            faulthandler.enable(write_end, all_threads=False)
             for number in (signal.SIGXCPU, signal.SIGALRM):
                 signal.signal(number, signal.SIG_DFL)
-                faulthandler.register(number, sink, all_threads=False, chain=True)
+                faulthandler.register(number, write_end, all_threads=False, chain=True)
             signal.alarm(WALL_SECONDS)
             warnings.simplefilter("ignore")
-            os.write(sink, work().encode())
+            os.write(write_end, work().encode())
             os._exit(0)
         except BaseException:
-            os.write(sink, traceback.format_exc().encode(errors="replace"))
+            os.write(write_end, traceback.format_exc().encode(errors="replace"))
         finally:
             os._exit(1)
-    os.close(sink)
-    with open(source, errors="replace") as pipe:
+    os.close(write_end)
+    with open(read_end, errors="replace") as pipe:
         text = pipe.read()
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), text
 
