@@ -87,7 +87,7 @@ def _scalar_packers(field: Field) -> dict[type, Callable[[Any], bytes]]:
     if field.shape not in ((), (1,)) or field.dtype.kind == "c":
         return {}
     if field.text:
-        return {str: encode_text}
+        return {str: lambda value: encode_text((value,))}
     dtype = field.dtype
     if dtype.kind == "b":
         flags = {False: b"\0", True: b"\1"}

@@ -133,7 +133,7 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
 def text_bytes(name: str, row: Array) -> bytes:
     """The plain bytes of one row of text."""
     try:
-        return encode_text(row.ravel())
+        return encode_text(row.flat)
     except UnicodeEncodeError as error:
         raise SchemaError(f"field {name!r} got text that is not valid Unicode: {error}") from None
 

@@ -18,6 +18,7 @@ from ..errors import Damage, DamageError
 from ..schema.field import Array
 from .damage import clip
 from .encodings.column import Bytes, runs
+from .encodings.raw import Raw
 from .layout import CHECK, LINKS, NEXT, PREV, PRIORITY, Layout
 
 PIECE_ROWS = 1024
@@ -127,15 +128,11 @@ def _recompute(layout: Layout, bounds: Array) -> list[int]:
     """The checksums of the pieces between `bounds`, except that a 0 may not have been turned into 1."""
     lo, hi = int(bounds[0]), int(bounds[-1])
     stored = [column.stored_bytes(column.row_bounds(bounds)) for column in layout.checked]
-    if len(bounds) - 1 == hi - lo and all(_is_evenly_spaced(offsets) for _, offsets in stored):
-        # Each step is a piece, as `add` makes them. Lay the columns side by side, and hash each step in one call.
+    if len(bounds) - 1 == hi - lo and all(isinstance(column, Raw) and not column.ends for column in layout.checked):
+        # Each step is a piece, as `add` makes them, and all have one size. So each can be hashed in a single call.
         rows = np.concatenate([np.frombuffer(data, np.uint8).reshape(hi - lo, -1) for data, _ in stored], axis=1)
         return list(map(xxh3_64_intdigest, rows.view(f"V{rows.shape[1]}").ravel().tolist(), range(lo, hi)))
     return checksums([(data, offsets.tolist()) for data, offsets in stored], bounds[:-1].tolist())
-
-
-def _is_evenly_spaced(offsets: Array) -> bool:
-    return bool((np.diff(offsets) == offsets[1]).all())
 
 
 def _damage_through_frames(layout: Layout, damage: list[Damage], first: int, stop: int) -> list[Damage]:
