@@ -66,8 +66,7 @@ def store(request, tmp_path):
 
 
 def test_each_encoding_and_each_feature_has_a_store():
-    expected = {f"1-{name}" for name in ENCODINGS} | {f"2-{name}" for name in features.known()}
-    assert expected <= {file.stem for file in STORES}
+    assert {*ENCODINGS, *features.known()} <= {file.stem.partition("-")[2] for file in STORES}
 
 
 @pytest.mark.parametrize("mode", ["r", "a"])
@@ -152,9 +151,10 @@ def test_the_format_page_is_enough_for_another_reader(store):
 
 
 if __name__ == "__main__":
-    for encoding in ENCODINGS:
-        with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(GOLDEN / f"1-{encoding}.zip", "x") as out:
+    for encoding in ENCODINGS.keys() - {file.stem.partition("-")[2] for file in STORES}:
+        with tempfile.TemporaryDirectory() as folder:
             finish(start(write, folder, encoding))
-            for file in sorted(Path(folder).rglob("*")):
-                if file.name != "reserve":  # random filler
-                    out.write(file, file.relative_to(folder), zipfile.ZIP_DEFLATED)
+            with zipfile.ZipFile(GOLDEN / f"{PlainReader(Path(folder)).meta['format']}-{encoding}.zip", "x") as out:
+                for file in sorted(Path(folder).rglob("*")):
+                    if file.name != "reserve":  # random filler
+                        out.write(file, file.relative_to(folder), zipfile.ZIP_DEFLATED)

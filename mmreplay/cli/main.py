@@ -81,7 +81,7 @@ def _old_and_new(text: str) -> tuple[str, str]:
 
 def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
     """Parse text such as "obs,next_obs=pool:0+zstd" into the names of the fields and the arguments of `Field`."""
-    problem = f"got {text!r}, expected FIELDS= and raw, zstd, lz4, pool or pool:AXIS, joined by +"
+    problem = f"got {text!r}, expected FIELDS= and raw, {', '.join(CODECS)}, pool or pool:AXIS, joined by +"
     fields, _, how = text.rpartition("=")
     if not fields:
         raise argparse.ArgumentTypeError(problem)
@@ -165,7 +165,8 @@ def _add_command(
             action="append",
             metavar="FIELDS=HOW",
             help="choose how to store some fields, as in obs,next_obs=pool:0+zstd. HOW is one or more of these, joined "
-            "by +: raw (no compression), zstd or lz4 (compress), pool (store repeated frames once), or pool:AXIS (the "
+            f"by +: raw (no compression), {' or '.join(CODECS)} (compress), pool (store repeated frames once), or "
+            "pool:AXIS (the "
             "same, for frames stacked along AXIS). Repeat the flag for other fields",
         )
     return add
@@ -203,7 +204,12 @@ def _add_inspection_commands(subparsers: Any) -> None:
         default="first_id",
         help="sort by this column, smallest first (default: first_id)",
     )
-    add("--head", type=_positive(int), metavar="N", help="show only the first N episodes, after sorting")
+    add(
+        "--head",
+        type=_positive(int),
+        metavar="N",
+        help="show only the first N episodes, after sorting; not with --tail",
+    )
     add(
         "--tail",
         type=_positive(int),
@@ -211,7 +217,7 @@ def _add_inspection_commands(subparsers: Any) -> None:
         help="show only the last N episodes, after sorting "
         f"(default: {commands.DEFAULT_EPISODES_SHOWN}, or all with --json)",
     )
-    add("--all", action="store_true", help="show every episode")
+    add("--all", action="store_true", help="show every episode; not with --head or --tail")
     add("--reward", metavar="FIELD", help="the field to sum for each episode's return (default: reward)")
 
     add = _add_command(

@@ -10,7 +10,7 @@ from .history import History
 
 @pytest.mark.parametrize("seed", range(12))
 def test_views_against_the_model(fast, seed):
-    history = History(fast / "store", seed, encoding := list(SCHEMAS)[seed % 4])
+    history = History(fast / "store", seed, encoding := list(SCHEMAS)[seed % len(SCHEMAS)])
     buf, per = history.buf, Prioritized(history.buf)
     for _ in range(4):
         history.grow(70)
