@@ -4,10 +4,11 @@ import math
 import struct
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from .field import Array
 
 _pack_length = struct.Struct("<I").pack
-_LAST_STRING = "end"
 
 
 def encode_text(strings: Iterable[str]) -> bytes:
@@ -26,9 +27,10 @@ def decode_text(rows: Sequence[bytes | memoryview], shape: tuple[int, ...]) -> A
     count = math.prod(shape)
     if any(len(row) < 4 + 4 * count or row[:4] != _pack_length(count) for row in rows):
         raise ValueError("it has the wrong number of strings")
-    # All rows are decoded in one call. The codec ignores bytes that are left over, so a known string goes last.
-    parts = [_pack_length(count * len(rows) + 1), *(row[4:] for row in rows), encode_text([_LAST_STRING])[4:]]
-    strings: Array = numcodecs.VLenUTF8().decode(b"".join(parts))
-    if strings[-1] != _LAST_STRING:
+    joined = b"".join([_pack_length(count * len(rows)), *(row[4:] for row in rows)])
+    strings: Array = numcodecs.VLenUTF8().decode(joined)
+    # That decoded all rows in one call, so a garbled length in one row could have shifted the strings of the others.
+    sizes = np.fromiter(map(len, map(str.encode, strings)), np.int64).reshape(len(rows), count)
+    if (4 + 4 * count + sizes.sum(axis=1)).tolist() != list(map(len, rows)):
         raise ValueError("the lengths of its strings do not add up")
-    return strings[:-1].reshape(len(rows), *shape)
+    return strings.reshape(len(rows), *shape)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ..errors import DamageError
+from ..errors import DamageError, FormatVersionError
 from ..schema.field import Array
 from . import meta as metafile
 from . import tail
@@ -160,8 +160,12 @@ class Appender:
             self._set_link(last, step)
 
     def end_episode(self, stream: Stream) -> None:
+        def unlink() -> None:
+            self._reload_if_told()
+            self._set_link(stream.last, 0)
+
         stream.position = 0
-        self._lock.run(lambda: self._set_link(stream.last, 0))
+        self._lock.run(unlink)
 
     def close_chunk_if_full(self) -> None:
         """Let go of a chunk that other writers have filled. Call this under the lock's mutex."""
@@ -194,18 +198,22 @@ class Appender:
             self._mapped = mapped
 
     def _prepare(self, step: int) -> None:
-        """Remove what a failed append left, reload if told to, keep pace with the commits, and make room for `step`."""
-        root, page = self.layout.root, self._page
-        raise_if_failed(root, page)
+        """Reload if told to, remove what a failed append left, keep pace with the commits, and make room for `step`."""
+        page = self._page
+        raise_if_failed(self.layout.root, page)
+        self._reload_if_told()
         self._trim()
-        if (epoch := page.writer_epoch) != self._known_epoch:
-            self.close_chunk()
-            self.meta = metafile.load(root)  # which raises if the store has gained a feature that is unknown here
-            self._known_epoch = epoch
+        self._reload_if_told()  # a trim tells all writers to, this one included
         if step >= self._reserved:
             self._pace(step)
             page.intent = step + 1
             self._reserved = self._chunk_of(step).reserve(step)
+
+    def _reload_if_told(self) -> None:
+        if (epoch := self._epoch[0]) != self._known_epoch:
+            self.close_chunk()
+            self.meta = metafile.load(self.layout.root)  # which raises if the store has gained an unknown feature
+            self._known_epoch = epoch
 
     def _chunk_of(self, step: int) -> OpenChunk:
         if not self._chunk or self._chunk.base != step - step % self.layout.split:
@@ -237,7 +245,8 @@ class Appender:
         for stream in streams:
             stream.reset()
         if first >= 0:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, FormatVersionError):
+                self._reload_if_told()
                 self._trim()
                 if self._page.cursor == first:
                     for last in lasts:

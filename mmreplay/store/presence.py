@@ -185,11 +185,12 @@ class Presence:
     def require_peers_marked(self, features: list[str]) -> None:
         """Call this before the store gains format features. Raises `BusyError` if a writer would not notice them.
 
-        A writer of release 0.1 would go on acknowledging steps, and fail to commit any of them.
+        A writer of release 0.1 would go on acknowledging steps, and fail to commit any of them. A later writer that
+        could not mark its file, because the disk was full, looks the same.
         """
         if any(not peer.is_marked and peer.token != self.token for peer in writers(self._root)):
             raise BusyError(
-                f"the features {features} need format 2, but a process with mmreplay 0.1 is writing to "
+                f"the features {features} need format 2, but a process that seems to run mmreplay 0.1 is writing to "
                 f"{self._root.path}, and that release cannot commit to such a store: close that writer first"
             )
 

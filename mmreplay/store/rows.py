@@ -106,7 +106,7 @@ class Columns:
         found, readers, pooled = {}, self._readers, self._pooled
         for name in names:
             found[name] = readers[name].take(ids, index, out[name] if out and name not in pooled else None)
-        if pooled:
+        if pooled and not pooled.isdisjoint(names):
             self._resolve_pools(ids, found, out, cold=self._cold_reads_left > 0)
         return found
 

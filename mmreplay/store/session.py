@@ -57,6 +57,7 @@ class Session:
             using_reserve(root, self._presence.become_writer)
             if not alive:  # only now, because readers that see the new epoch must find this writer
                 self.page.admit_first_writer(self._presence.token)
+            self._known_epoch = self.page.writer_epoch
             self.number = self.page.count_opening()
             self.lock = using_reserve(root, lambda: AppendLock(root, self.page, self._presence.token, self._check))
         except BaseException:
@@ -212,6 +213,11 @@ class Session:
 
     # Changing steps
 
+    def _reload_if_told(self) -> None:
+        if (epoch := self.page.writer_epoch_cell[0]) != self._known_epoch:
+            self.meta = metafile.load(self.root)  # which raises if the store has gained an unknown feature
+            self._known_epoch = epoch
+
     def _follow(self, columns: Columns) -> None:
         self._mutable = None  # if the move is interrupted, these columns must not be used again
         stop = self.stop
@@ -227,6 +233,7 @@ class Session:
         def change(ids: Array = ids, values: dict[str, Array] = values) -> None:
             self.root.require_in_place()
             raise_if_failed(self.root, self.page)
+            self._reload_if_told()
             if oldest < 0 or newest >= (stop := self.stop):
                 wrong = oldest if oldest < 0 else newest
                 path = self.root.path
@@ -255,7 +262,11 @@ class Session:
             self.page.raise_priority(values[PRIORITY].item(values[PRIORITY].argmax()))
 
     def raise_priority(self, priority: float) -> None:
-        self.lock.run(lambda: self.page.raise_priority(priority))
+        def change() -> None:
+            self._reload_if_told()
+            self.page.raise_priority(priority)
+
+        self.lock.run(change)
 
     # Leaving
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from mmreplay import Field, ReplayBuffer, copy, errors
+from mmreplay import Field, Prioritized, ReplayBuffer, copy, errors
 from mmreplay.buffer import Internals
 from mmreplay.store import features
 
@@ -91,16 +91,28 @@ def test_an_upgrade_is_for_good_and_open_handles_go_on(path):
     assert format_of(path) == (2, ["gzip"])
 
 
-def test_handles_that_lack_the_feature_stop_at_their_next_call(path):
-    writer, reader = ReplayBuffer(path), ReplayBuffer(path, mode="r")
-    writer.add(steps(0))
-    assert len(reader) == 1
+def test_handles_that_lack_the_feature_stop_at_their_next_call_and_change_nothing(path):
+    buf, reader = ReplayBuffer(path), ReplayBuffer(path, mode="r")
+    per, other = Prioritized(buf), buf.writer()
+    buf.add(steps(0))
+    other.add(steps(1))
+    per.update([0], [5])
+    assert len(reader) == 2
     in_child(require_as_a_newer_release, path)
-    calls = [lambda: writer.add(steps(1)), lambda: writer.extend(steps([1])), lambda: reader.sample(1), writer.close]
-    for call in calls:
+    buf._store.session.page.intent += 1  # as a newer writer leaves it if it dies in an append
+    before = contents(path)
+    writes = [
+        lambda: buf.add(steps(2)),
+        lambda: buf.extend(steps([2])),
+        lambda: per.update([0], [7]),
+        other.end_episode,
+    ]
+    for call in [*writes, lambda: Internals(buf).raise_initial_priority(9), lambda: reader.sample(1)]:
         with pytest.raises(errors.FormatVersionError, match="future"):
             call()
-    assert document(path)["stop"] == 1
+    assert {name: data for name, data in contents(path).items() if before.get(name) != data} == {}
+    with pytest.raises(errors.FormatVersionError, match="future"):
+        buf.close()
 
 
 def test_a_kill_at_each_point_of_an_upgrade(fast):

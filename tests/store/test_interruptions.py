@@ -1,5 +1,6 @@
 """Real signals at random moments, the garbage collector, and a folder that is deleted under its handles."""
 
+import contextlib
 import gc
 import random
 import shutil
@@ -8,9 +9,10 @@ import signal
 import pytest
 
 from mmreplay import Prioritized, ReplayBuffer, errors
+from mmreplay.store.system.flocks import LockFile
 
 from ..helpers import assert_whole, finish, numbers, start, steps
-from .faults import kill
+from .faults import AtLine, each_point, interrupt, kill
 
 STEP, BLOCK = steps(1), steps([1, 2, 3])
 CALLS = {
@@ -107,3 +109,16 @@ def test_the_largest_priority_survives_a_kill(path):
     assert process.exitcode == -9
     buf = ReplayBuffer(path)
     assert Prioritized(buf).priorities(buf.add(STEP)) == 100
+
+
+def test_ctrl_c_at_each_line_of_a_lock_file_leaves_the_commit_lock_free(fast):
+    def attempt(n):
+        with ReplayBuffer(fast / str(n)) as buf:
+            lock, point = buf._store.session.commit_lock, AtLine(n, interrupt, may_miss=True, within=[LockFile])
+            with contextlib.suppress(KeyboardInterrupt), point:
+                lock.run(lambda: None)
+            assert not lock.held
+            buf.flush()
+        return point.struck
+
+    each_point(attempt, least=30)

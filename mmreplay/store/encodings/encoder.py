@@ -34,16 +34,17 @@ RecentFrames = dict[str, dict[int, Frame]]
 """The frames of a stream's previous step, by pool and by hash."""
 
 
-def _places(layout: Layout, pool: Pool) -> list[int]:
-    """Where the members of a pool stand among the fields."""
-    return [at for at, name in enumerate(layout.fields) if name in pool.members]
+def _pools_with_places(layout: Layout) -> list[tuple[Pool, list[int]]]:
+    """Each pool, and where its members stand among the fields."""
+    place_of = {name: at for at, name in enumerate(layout.fields)}
+    return [(pool, [place_of[name] for name in pool.members]) for pool in layout.pools]
 
 
 class Encoder:
     def __init__(self, layout: Layout) -> None:
         columns = [layout.stepped[name] for name in layout.fields]
         self._encoded = [(at, one, encode) for at, one in enumerate(columns) if (encode := one.row_encoder())]
-        self._pools = [(pool, _places(layout, pool), pool.frames.row_encoder()) for pool in layout.pools]
+        self._pools = [(pool, places, pool.frames.row_encoder()) for pool, places in _pools_with_places(layout)]
         self.is_needed = bool(self._encoded or self._pools)
 
     def encode_step(self, rows: list[bytes], recent: RecentFrames) -> StepFrames:
@@ -103,7 +104,7 @@ class FrameWriter:
         writers: Mapping[str, ChunkWriter],
         open_writer: Callable[[Column, int], ChunkWriter],
     ) -> None:
-        self._pools = [(pool, _places(layout, pool)) for pool in layout.pools]
+        self._pools = _pools_with_places(layout)
         self._base, self._open_writer = base, open_writer
         self._ends = {}
         for pool in layout.pools:

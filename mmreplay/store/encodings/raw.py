@@ -253,9 +253,9 @@ class _UnmappedNumbers:
         self._writer, self._format = writer, struct.Struct(code)
 
     def __getitem__(self, row: int) -> Any:
-        data, file = bytearray(self._format.size), self._writer.open()
-        file.read_into(data, row * len(data))
-        return self._format.unpack(data)[0]
+        column = self._writer.column
+        row += self._writer.chunk * column.split
+        return column.read_range(row, row + 1).item()
 
     def __setitem__(self, row: int, number: float) -> None:
         self._writer[row] = self._format.pack(number)

@@ -70,7 +70,7 @@ class LockFile(File):
         """Unlock and close. Closing alone would leave the lock with a child that is being forked just now."""
         if self.fd >= 0:
             with contextlib.suppress(OSError):
-                self.unlock()
+                fcntl.flock(self.fd, fcntl.LOCK_UN)  # not `unlock`, which an interrupted `close` may have disabled
             self.close()
 
     def close(self, close: Any = os.close) -> None:

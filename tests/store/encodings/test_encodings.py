@@ -90,6 +90,31 @@ def test_text_of_any_length(path, codec):
     assert buf.get([0, 5])["pair"].tolist() == [["a", "bc"], ["é", ""]] and buf.schema["t"].dtype == str
 
 
+@pytest.mark.parametrize("garbled", [bytes(8), b"\3\0\0\0", b"\x0c\0\0\0", b"\xff" * 4, b"\4\0\0\0\xff"])
+def test_a_garbled_row_of_text_never_shifts_the_others(path, garbled):
+    with ReplayBuffer(path, split=4) as buf:
+        buf.extend(t=["move", "left", "", "end"])
+        buf.extend(t=["last"])
+    with open(chunk_file(path, "t", 0), "r+b") as file:
+        os.pwrite(file.fileno(), garbled, 4 * 16 + 4)  # after the index, and the first row's count
+    buf = ReplayBuffer(path, mode="r")
+    for ids in (range(4), [0, 2], [1, 0, 3]):
+        with pytest.raises(DamageError, match="id 0 of field 't'.*does not decode"):
+            buf.get(ids)
+    assert buf.get(range(1, 4))["t"].tolist() == ["left", "", "end"]
+
+
+def test_a_short_file_of_a_pools_ends_is_named_when_writing_without_maps(path):
+    buf = ReplayBuffer(path, schema={"x": Field(pool="p")})
+    buf.add(x=1)
+    buf._store.session._appender.use_maps(False)
+    buf.add(x=2)
+    buf.flush()
+    os.truncate(chunk_file(path, "_mmreplay/pools/p/end", 0), 8)
+    with pytest.raises(DamageError, match="pools/p/end.*is short"):
+        buf.add(x=3)
+
+
 @pytest.mark.parametrize("size", [1, 255, 256, 300, 65791, 65792, 3_000_000])
 def test_zstd_rows_of_each_header_form(path, size):
     buf, row = ReplayBuffer(path, schema={"x": Field(codec="zstd")}), np.arange(size).astype(np.uint8)
