@@ -1,4 +1,4 @@
-"""Stores that earlier releases wrote must open, whole. `python -m tests.test_golden` adds those of a new format."""
+"""Stores that earlier releases wrote must open, whole. `python -m tests.test_golden` adds those that are missing."""
 
 import json
 import os
@@ -47,7 +47,8 @@ def write(path, encoding):
     """Wrapped, from two writers, and killed with three steps after the commit."""
     image = Field(**ENCODINGS[encoding])
     schema = {"obs/image": image, "next_obs/image": image, "value": Field(mutable=True)}
-    buf = ReplayBuffer(path, 12, 8, schema={**schema, "note": Field(dtype=str, codec=image.codec)})
+    note = Field(dtype=str, codec=image.codec if image.codec in ("zstd", "lz4") else None)
+    buf = ReplayBuffer(path, 12, 8, schema={**schema, "note": note})
     buf.extend(steps(range(15)))
     buf.writer().extend(steps(range(15, 18)))
     Prioritized(buf).update([10, 12], [3, 0.5])

@@ -8,8 +8,9 @@ import release
 
 import mmreplay
 from mmreplay import Batch, Field, Prioritized, ReplayBuffer, copy, errors
+from mmreplay.store import features
 
-from .helpers import assert_same, assert_whole, create, numbers, steps, until
+from .helpers import SCHEMAS, assert_same, assert_whole, create, numbers, steps, until
 from .released import Released
 from .store.test_features import format_of, require
 
@@ -17,6 +18,12 @@ from .store.test_features import format_of, require
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return release.unpack(tmp_path_factory.mktemp("release")) or pytest.skip(release.ABSENT)
+
+
+@pytest.fixture(params=[name for name, schema in SCHEMAS.items() if not features.used_by(schema)])
+def encoding(request):
+    """Only those of format 1."""
+    return request.param
 
 
 @pytest.fixture

@@ -165,7 +165,7 @@ def _add_command(
             action="append",
             metavar="FIELDS=HOW",
             help="choose how to store some fields, as in obs,next_obs=pool:0+zstd. HOW is one or more of these, joined "
-            f"by +: raw (no compression), {' or '.join(CODECS)} (compress), pool (store repeated frames once), or "
+            f"by +: raw, a codec ({', '.join(CODECS)}), pool (store repeated frames once), or "
             "pool:AXIS (the "
             "same, for frames stacked along AXIS). Repeat the flag for other fields",
         )

@@ -11,7 +11,7 @@ import numpy as np
 from ..bulk.blocks import Block, block_rows
 from ..errors import DatasetError
 from ..schema.field import Array
-from .source import FLAGS, Column, Marker, Options, Source, is_within, top_level
+from .source import FLAGS, Marker, Options, Source, SourceArray, is_within, top_level
 
 # The names that datasets use for each field. Case is ignored, and a name may also have a plural "s".
 _USUAL_NAMES = {
@@ -121,7 +121,7 @@ def normalize(rows: dict[str, Array], array_names: dict[str, str]) -> None:
 
 
 def read_arrays(
-    columns: dict[str, Column],
+    columns: dict[str, SourceArray],
     options: Options,
     marker: Marker | None = None,
     stops: Array | None = None,
@@ -133,7 +133,7 @@ def read_arrays(
 
     Parameters
     ----------
-    columns : dict of Column
+    columns : dict of SourceArray
         The arrays, by the dataset's names for them. d3rlpy's "episode_terminals" is taken out of the dict.
     options : Options
         The options of the import.
@@ -167,10 +167,10 @@ class _BlockReader:
 
     def __init__(
         self,
-        columns: dict[str, Column],
+        columns: dict[str, SourceArray],
         fields: dict[str, str],
         stops: Array | None,
-        end_flags: Column | None,
+        end_flags: SourceArray | None,
         *,
         has_marker: bool,
     ) -> None:
@@ -209,7 +209,7 @@ class _BlockReader:
             raise DatasetError(f"its episode ends are {stops!r:.80}, expected rising integers")
         return int(stops[-1]) if len(stops) else 0
 
-    def _check_length(self, name: str, column: Column) -> None:
+    def _check_length(self, name: str, column: SourceArray) -> None:
         expected = self.count + 1 if name in self._with_final_obs else self.count
         if column.shape[0] != expected:
             raise DatasetError(

@@ -16,7 +16,7 @@ from ..schema.field import Array
 from ..schema.kinds import Text, kind_of
 from .arrays import read_arrays
 from .export import Export
-from .source import MARKER, ZIP_MAGIC, Column, Marker, Options, Source, starts_with
+from .source import MARKER, ZIP_MAGIC, Marker, Options, Source, SourceArray, starts_with
 
 _ENDS = "meta/episode_ends/"
 _CHUNK_KEY = re.compile(r"(c[./])?\d+([./]\d+)*")
@@ -55,8 +55,8 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     return source
 
 
-def _column(name: str, array: Any, path: Path, options: Options) -> Column:
-    """A `Column` that decodes each chunk only once, since a chunk may be many blocks long."""
+def _column(name: str, array: Any, path: Path, options: Options) -> SourceArray:
+    """A `SourceArray` that decodes each chunk only once, since a chunk may be many blocks long."""
     if options.excludes(name):
         cached = np.empty(0)
     else:
@@ -75,7 +75,7 @@ def _column(name: str, array: Any, path: Path, options: Options) -> Column:
             cached_start = lo
         return np.asarray(cached[lo - cached_start : hi - cached_start])
 
-    return Column(array.shape, array.dtype.itemsize, read)
+    return SourceArray(array.shape, array.dtype.itemsize, read)
 
 
 def _refuse_pickles(name: str, array: Any, options: Options) -> None:

@@ -16,7 +16,7 @@ from ..errors import DatasetError
 from ..schema.field import Array
 from .arrays import apply_time_limit, read_arrays
 from .npz import npy_column
-from .source import Column, Options, Source
+from .source import Options, Source, SourceArray
 
 _FILE_NAME = re.compile(r"(\$store\$_.+|add_count|invalid_range)_ckpt\.(\d+)\.gz")
 _RING_PREFIX = "$store$_"  # of the files that have a row for each slot of the ring
@@ -78,7 +78,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     return Source(blocks(), sum(map(len, spans.values())), derive_next=True)
 
 
-def _open(path: Path, options: Options, stack: ExitStack) -> Column:
+def _open(path: Path, options: Options, stack: ExitStack) -> SourceArray:
     file: Any = stack.enter_context(gzip.open(path))  # noqa: SIM115
     return npy_column(path.name, file, options.trust)
 
@@ -91,7 +91,7 @@ def _span(files: dict[str, Path], options: Options) -> range:
     return range(max(0, added - capacity), added)
 
 
-def _oldest_first(ring: Column, span: range) -> Column:
+def _oldest_first(ring: SourceArray, span: range) -> SourceArray:
     """The rows of a ring buffer that holds the steps `span`, in the order in which they were added."""
 
     def read(lo: int, hi: int) -> Array:
@@ -101,7 +101,7 @@ def _oldest_first(ring: Column, span: range) -> Column:
         wrapped = hi - lo - len(rows)
         return np.concatenate([rows, ring.read(0, wrapped)]) if wrapped else rows
 
-    return Column((min(len(span), ring.shape[0]), *ring.shape[1:]), ring.itemsize, read)
+    return SourceArray((min(len(span), ring.shape[0]), *ring.shape[1:]), ring.itemsize, read)
 
 
 def _without_padding(blocks: Iterator[Block]) -> Iterator[Block]:

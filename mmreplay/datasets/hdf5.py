@@ -8,7 +8,7 @@ import numpy as np
 from .._util.optional import require
 from ..errors import DatasetError
 from ..schema.field import Array
-from .source import Column
+from .source import SourceArray
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 _METADATA_CACHE_BYTES = 1 << 19  # by default, the cache grows to hundreds of megabytes in a file of many groups
@@ -41,10 +41,10 @@ def decoded(array: Any) -> Any:
     return array.asstr("utf-8") if require("h5py", "datasets").check_string_dtype(array.dtype) else array
 
 
-def column(array: Any) -> Column:
-    """A `Column` that reads an `h5py.Dataset`."""
+def column(array: Any) -> SourceArray:
+    """A `SourceArray` that reads an `h5py.Dataset`."""
     rows = decoded(array)
-    return Column(array.shape, array.dtype.itemsize, lambda lo, hi: rows[lo:hi])
+    return SourceArray(array.shape, array.dtype.itemsize, lambda lo, hi: rows[lo:hi])
 
 
 def write_rows(group: Any, name: str, length: int, at: int, rows: Array) -> None:

@@ -20,7 +20,7 @@ from ..schema.field import Array
 from . import hdf5
 from .arrays import as_flag, read_arrays
 from .parquet import to_numpy
-from .source import FLAGS, MARKER, Column, Marker, Options, Source, natural_order, top_level, with_top_renamed
+from .source import FLAGS, MARKER, Marker, Options, Source, SourceArray, natural_order, top_level, with_top_renamed
 
 ARRAY_NAMES = {
     "obs": "observations",
@@ -109,7 +109,7 @@ def _leaf_spaces(name: str, space: dict[str, Any]) -> dict[str, Any]:
 
 
 def _episode_blocks(
-    columns: dict[str, Column], spaces: dict[str, Any], options: Options, marker: Marker | None
+    columns: dict[str, SourceArray], spaces: dict[str, Any], options: Options, marker: Marker | None
 ) -> Iterator[Block]:
     """Yield the steps of one episode."""
     count = columns["rewards"].shape[0]
@@ -130,7 +130,7 @@ def _episode_blocks(
             yield Block({name: rows[name] for name in kept}, last)
 
 
-def _step_column(name: str, column: Column, spaces: dict[str, Any], count: int) -> Column:
+def _step_column(name: str, column: SourceArray, spaces: dict[str, Any], count: int) -> SourceArray:
     """Adapt an array of an episode of `count` steps: decode its JPEG images, and drop the info of the reset."""
     shape = tuple(spaces.get(name, {}).get("shape", ()))
     if len(shape) >= 2 and column.shape[1:] != shape:  # the space is of images, but the rows are not
@@ -138,36 +138,36 @@ def _step_column(name: str, column: Column, spaces: dict[str, Any], count: int) 
     if top_level(name) == "observations" and column.shape[0] != count + 1:
         raise DatasetError(f"{name!r} has {column.shape[0]} rows, expected {count + 1}: one more than the steps")
     if name.startswith("infos/") and column.shape[0] == count + 1:
-        return Column((count, *column.shape[1:]), column.itemsize, lambda lo, hi: column.read(lo + 1, hi + 1))
+        return SourceArray((count, *column.shape[1:]), column.itemsize, lambda lo, hi: column.read(lo + 1, hi + 1))
     return column
 
 
-def _decoded_jpegs(column: Column, shape: tuple[int, ...]) -> Column:
+def _decoded_jpegs(column: SourceArray, shape: tuple[int, ...]) -> SourceArray:
     def decode(lo: int, hi: int) -> Array:
         image = require("PIL.Image", "datasets")
         frames = [np.asarray(image.open(io.BytesIO(bytes(data)), formats=["JPEG"])) for data in column.read(lo, hi)]
         return np.stack(frames).reshape(-1, *shape)
 
-    return Column((column.shape[0], *shape), itemsize=1, read=decode)
+    return SourceArray((column.shape[0], *shape), itemsize=1, read=decode)
 
 
-def _hdf5_episode(group: Any) -> dict[str, Column]:
+def _hdf5_episode(group: Any) -> dict[str, SourceArray]:
     """The arrays of one episode. Minari names the parts of a Tuple "_index_0" and so on, and they become "0"."""
     arrays = hdf5.arrays_in(group)
     return {name.replace("/_index_", "/"): hdf5.column(array) for name, array in arrays.items() if array.shape}
 
 
-def _arrow_episode(folder: Path, data_format: str, spaces: dict[str, Any]) -> dict[str, Column]:
+def _arrow_episode(folder: Path, data_format: str, spaces: dict[str, Any]) -> dict[str, SourceArray]:
     """The arrays of one episode, which is read whole."""
     parts = sorted((str(file) for file in folder.glob("part-*")), key=natural_order)
     table = require("pyarrow.dataset", "datasets").dataset(parts, format=data_format).to_table()
-    columns: dict[str, Column] = {}
+    columns: dict[str, SourceArray] = {}
     for field in table.schema:
         columns.update(_arrow_columns(field.name, field, table[field.name].combine_chunks(), spaces))
     return columns
 
 
-def _arrow_columns(name: str, field: Any, values: Any, spaces: dict[str, Any]) -> Iterator[tuple[str, Column]]:
+def _arrow_columns(name: str, field: Any, values: Any, spaces: dict[str, Any]) -> Iterator[tuple[str, SourceArray]]:
     """Yield the flat name and the rows of an Arrow column, or of each leaf if it is a struct."""
     if str(field.type).startswith("struct"):
         for at, child in enumerate(field.type):
@@ -182,4 +182,4 @@ def _arrow_columns(name: str, field: Any, values: Any, spaces: dict[str, Any]) -
         shape = [int(length) for length in stated_shape.split(b",") if length]
     if shape is not None and rows.dtype != object:
         rows = rows.reshape(len(rows), *shape)
-    yield name, Column(rows.shape, rows.itemsize, lambda lo, hi: rows[lo:hi])
+    yield name, SourceArray(rows.shape, rows.itemsize, lambda lo, hi: rows[lo:hi])

@@ -16,11 +16,13 @@ from ..schema.field import Array
 from ..schema.kinds import Text, kind_of
 from .arrays import read_arrays
 from .export import Export
-from .source import MARKER, ZIP_MAGIC, Column, Marker, Options, Source, check_text, natural_order, starts_with
+from .source import MARKER, ZIP_MAGIC, Marker, Options, Source, SourceArray, check_text, natural_order, starts_with
 
 _STOPS = "episode_ends"
 _MARKER = f"__{MARKER}__"
-_EXCLUDED = Column((0,), 0, lambda lo, hi: np.empty(0))  # stands for an array that is not opened: it may be a pickle
+_EXCLUDED = SourceArray(
+    (0,), 0, lambda lo, hi: np.empty(0)
+)  # stands for an array that is not opened: it may be a pickle
 
 
 def detect(path: Path) -> bool:
@@ -81,8 +83,8 @@ def _read_file(path: Path, options: Options, stack: ExitStack, *, marks_all_ends
     return source
 
 
-def npy_column(name: str, file: IO[bytes], trust: bool) -> Column:
-    """A `Column` that reads an open .npy file. If the file is compressed, going back decompresses it from its start.
+def npy_column(name: str, file: IO[bytes], trust: bool) -> SourceArray:
+    """A `SourceArray` that reads an open .npy file. If the file is compressed, going back decompresses it from its start.
 
     An array that is pickled or in Fortran order is read whole. So is a single value, which any `read` then returns.
     """
@@ -100,7 +102,7 @@ def npy_column(name: str, file: IO[bytes], trust: bool) -> Column:
             is_text = whole.size > 0 and isinstance(whole.flat[0], str)
             if not is_text:
                 whole = np.array(whole.tolist())  # numpy works out the dtype and the shape of the objects
-        return Column(whole.shape, whole.itemsize, lambda lo, hi: whole[lo:hi] if shape else whole)
+        return SourceArray(whole.shape, whole.itemsize, lambda lo, hi: whole[lo:hi] if shape else whole)
 
     def read(lo: int, hi: int) -> Array:
         offset = data_offset + lo * row_bytes
@@ -113,7 +115,7 @@ def npy_column(name: str, file: IO[bytes], trust: bool) -> Column:
         rows = np.frombuffer(data, dtype).reshape(hi - lo, *shape[1:])
         return np.char.decode(rows, "utf-8") if dtype.kind == "S" else rows
 
-    return Column(shape, dtype.itemsize, read)
+    return SourceArray(shape, dtype.itemsize, read)
 
 
 def write(export: Export, path: Path) -> None:

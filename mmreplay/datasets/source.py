@@ -53,7 +53,7 @@ class Source:
     """Whether the blocks lack `next_obs`, and the import should make it from `obs`."""
 
 
-class Column(NamedTuple):
+class SourceArray(NamedTuple):
     """An array in a file, which is read a part at a time."""
 
     shape: tuple[int, ...]

@@ -34,7 +34,10 @@ def _sieves(steps: Steps) -> dict[Hashable, _Sieve]:
 
 
 def sift(steps: Steps, key: Hashable, find: Callable[[range], Array]) -> Array:
-    """The sorted live ids that pass the test named `key`. `find` gives those that a block of new steps adds."""
+    """The sorted live ids that pass the test named `key`. `find` gives those that a block of new steps adds.
+
+    Each step is tested only once, so the test must not depend on a mutable field.
+    """
     sieves = _sieves(steps)
     sieve = sieves.pop(key, None) or _Sieve()
     ids = sieve.catch_up(steps, find)

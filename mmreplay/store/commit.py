@@ -43,7 +43,9 @@ def commit(
     if change:
         new = change(new)
     changed = metafile.differ(new, old)
-    upgraded = len(new.requires) != page.feature_count  # by this commit, or by one whose process died before it told
+    upgraded = (
+        len(new.requires) != page.feature_count
+    )  # by this commit, or by one that was killed before it told anyone
     try:
         if old.fixed:
             _sync_steps(Layout(root, old), page, new.start, old.stop, stop, mutable)
@@ -79,10 +81,10 @@ def _sync_steps(layout: Layout, page: SharedPage, start: int, committed: int, st
     split, marks = layout.split, page.updates.marks()
     dirty_files, dirty_folders = set(), set()
     for chunk, first, after in runs(max(committed, start // split * split), stop, split):
-        spare_updates = not mutable and page.updates.needs_sync(marks, chunk)
+        skip_updated_rows = not mutable and page.updates.needs_sync(marks, chunk)
         for column, number, _ in layout.files(after):
             dirty_folders.add(column.name)
-            if spare_updates and column.mutable and column.name in layout.fields:
+            if skip_updated_rows and column.mutable and column.name in layout.fields:
                 # Only a flush promises to sync updated rows, and writing them at each commit would wear the disk.
                 with column.open(number, os.O_RDWR) as file:
                     file.advance_mtime()

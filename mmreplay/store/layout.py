@@ -9,7 +9,7 @@ import numpy as np
 from ..schema.field import BOOKKEEPING, DEFAULT_ENDS, INT64, Field
 from .encodings.codecs import encoding_of
 from .encodings.column import Column, runs
-from .encodings.pool import Pool, group_by_pool
+from .encodings.pool import Pool, frame_shape, group_by_pool
 from .encodings.raw import Raw
 from .meta import Meta, check_ends
 from .system.folder import Folder
@@ -78,6 +78,8 @@ def fix_schema(meta: Meta, fields: dict[str, Field]) -> Meta:
     """`meta` with the schema that the first step gave, and with the defaults that depend on that."""
     ends = tuple(name for name in DEFAULT_ENDS if name in fields) if meta.ends is None else meta.ends
     check_ends(ends, fields)
+    for name, field in fields.items():
+        encoding_of(field).require_storable(name, np.dtype(field.dtype), frame_shape(field))
     widest = max(math.prod(field.shape or ()) * np.dtype(field.dtype).itemsize for field in fields.values())
     split = default_split(meta.capacity, max(widest, 1))
     one_of_each_pool = [next(iter(members.values())) for members in group_by_pool(fields).values()]

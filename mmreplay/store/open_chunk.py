@@ -94,9 +94,9 @@ def _putter(count: int) -> Any:
 def _part(column: Column, rows: dict[str, Any], bounds: list[int]) -> Part:
     """What one column adds to the checksums of the pieces that `bounds` cut the steps into."""
     stored = rows[column.name]
-    if column.ends is not None:
-        ends = rows[column.ends.name]
-        rows_before = [0, *(ends - ends[-1] + len(stored)).tolist()]
+    if column.row_stops is not None:
+        stops = rows[column.row_stops.name]
+        rows_before = [0, *(stops - stops[-1] + len(stored)).tolist()]
         bounds = [rows_before[at] for at in bounds]
     if isinstance(stored, list):
         offsets = [0, *accumulate(map(len, stored))]

@@ -70,7 +70,10 @@ def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
             if key in asked or key in found:
                 found.setdefault(key, asked.setdefault(key, found.get(key)))
         if asked != found:
-            raise SchemaError(f"got {field} for the field {name!r}, but the store at {root} has {has}")
+            raise SchemaError(
+                f"got {field} for the field {name!r}, but the store at {root} has {has}; omit it to adopt that, or "
+                "use `copy` with schema= to store the steps in another way"
+            )
         fields[name] = Field(**found)
     ends = wanted.ends if stored.ends is None else stored.ends
     return replace(

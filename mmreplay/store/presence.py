@@ -4,7 +4,8 @@ Within one host, the lock shows whether a writer is alive. On many cluster files
 hosts, so those can go only by the touches. Two mounts of a network filesystem count as two hosts, since they share
 neither locks nor cached pages.
 
-A writer *marks* its file with the mount and the folder through which it sees the store. Release 0.1 leaves it empty.
+The file holds the writer's *location*: the mount and the folder through which it sees the store. Release 0.1 leaves the
+file empty.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ _LOCAL = "local"
 _LEAVING_SECONDS = 1.0  # a writer that is closing or dying releases its two locks one after the other
 
 
-def _place(root: Folder) -> list[str]:
+def _location(root: Folder) -> list[str]:
     """The mount through which this process sees the store, and the store's folder."""
     device, inode = root.identity
     return [_LOCAL if root.filesystem.local else str(device), str(inode)]
@@ -41,7 +42,7 @@ def _place(root: Folder) -> list[str]:
 
 def home(root: Folder) -> int:
     """A number that differs for every host, boot, mount and copy of a store."""
-    return xxh3_64_intdigest(" ".join([host(), *_place(root)]).encode()) >> 1
+    return xxh3_64_intdigest(" ".join([host(), *_location(root)]).encode()) >> 1
 
 
 class Peer(NamedTuple):
@@ -53,17 +54,17 @@ class Peer(NamedTuple):
     touched: float
     same_host: bool
     same_folder: bool | None
-    """False if the file was copied here with the rest of a store. None if the file is not marked."""
+    """False if the file was copied here with the rest of a store. None if the file is empty."""
     hard_linked: bool
     lock_may_be_hidden: bool
     """Whether the writer could be alive with a lock that does not show here."""
 
     @property
-    def is_marked(self) -> bool:
+    def has_location(self) -> bool:
         return self.same_folder is not None
 
     @property
-    def of_the_original(self) -> bool:
+    def writes_to_original(self) -> bool:
         """Whether this store is a copy made of hard links, and the writer has the original open."""
         return self.hard_linked and self.same_host and self.same_folder is False
 
@@ -71,7 +72,7 @@ class Peer(NamedTuple):
     def seems_alive(self) -> bool:
         """For a writer on another host, this trusts that the clocks agree. That is good enough for a reader."""
         if self.locked:
-            return not self.of_the_original
+            return not self.writes_to_original
         recent = abs(time.time() - self.touched) < SILENCE_SECONDS
         return recent and self.lock_may_be_hidden and self.same_folder is not False
 
@@ -93,14 +94,14 @@ def peers(root: Folder, stage: str = "writer") -> list[Peer]:
 
 
 def _examine(root: Folder, file: LockFile, name: str, where: str, token: int) -> Peer:
-    locked, status, (mount, folder) = file.is_locked(), os.fstat(file.fd), _place(root)
+    locked, status, (mount, folder) = file.is_locked(), os.fstat(file.fd), _location(root)
     place = os.pread(file.fd, 100, 0).decode("latin-1").split()
     if len(place) < 2:
         same_host, same_folder = where == host(), None
     else:
         same_host, same_folder = where == host() and place[0] == mount, place[1] == folder
-    # A store on a local filesystem can be served to other hosts. But if the mark of another host's writer shows no
-    # sign of that, its file just came along with a copy of the store.
+    # A store on a local filesystem can be served to other hosts. But if the file of another host's writer shows no
+    # sign of that, it just came along with a copy of the store.
     shared = not root.filesystem.local or bool(same_folder) or place[:1] not in ([], [_LOCAL])
     hard_linked, hidden = status.st_nlink > 1, shared and not same_host
     return Peer(name, token, locked, status.st_mtime, same_host, same_folder, hard_linked, hidden)
@@ -126,7 +127,7 @@ class Presence:
         self._file = LockFile(root.create, self._name)
         self._file.lock()
         try:
-            self._file.write(" ".join(_place(root)).encode(), 0)
+            self._file.write(" ".join(_location(root)).encode(), 0)
         except OSError as error:
             if error.errno not in NO_ROOM:
                 raise
@@ -143,13 +144,13 @@ class Presence:
         deadline = time.monotonic() + _LEAVING_SECONDS
         while True:
             found = peers(root)
-            alive = [peer for peer in found if peer.locked and not peer.of_the_original]
+            alive = [peer for peer in found if peer.locked and not peer.writes_to_original]
             if alive or not self._has_members():
                 break
             if time.monotonic() > deadline:
                 raise locks_deleted(root)
             time.sleep(0.01)
-        if any(peer.hard_linked and not peer.is_marked for peer in alive):
+        if any(peer.hard_linked and not peer.has_location for peer in alive):
             raise BusyError(
                 f"{root.path} shares its files with a copy made of hard links, and mmreplay 0.1 is writing to one of "
                 "the two: close that writer first"
@@ -182,13 +183,13 @@ class Presence:
         self._root.rename(self._name, name)
         self._name = name
 
-    def require_peers_marked(self, features: list[str]) -> None:
+    def require_no_old_writers(self, features: list[str]) -> None:
         """Call this before the store gains format features. Raises `BusyError` if a writer would not notice them.
 
         A writer of release 0.1 would go on acknowledging steps, and fail to commit any of them. A later writer that
-        could not mark its file, because the disk was full, looks the same.
+        had to leave its file empty, because the disk was full, looks the same.
         """
-        if any(not peer.is_marked and peer.token != self.token for peer in writers(self._root)):
+        if any(not peer.has_location and peer.token != self.token for peer in writers(self._root)):
             raise BusyError(
                 f"the features {features} need format 2, but a process that seems to run mmreplay 0.1 is writing to "
                 f"{self._root.path}, and that release cannot commit to such a store: close that writer first"

@@ -108,7 +108,7 @@ class Reader:
     def _catch_up(self) -> None:
         stop, epoch = self.page.cursor_cell[0], self.page.reader_epoch_cell[0]
         if epoch != self._epoch:
-            if not self._still_good(epoch):
+            if not self._maps_are_valid(epoch):
                 return self._reload()
             self._epoch, self._following, stop = epoch, True, self.page.cursor
         if not self._following:
@@ -120,7 +120,7 @@ class Reader:
             else:
                 self._move(stop)
 
-    def _still_good(self, epoch: int) -> bool:
+    def _maps_are_valid(self, epoch: int) -> bool:
         """Whether the maps are valid in that epoch: writers on this host only reopened the store."""
         if self._epoch is None or not only_reopened(self._epoch, epoch):
             return False
@@ -236,7 +236,7 @@ class Reader:
                         result = action()
                     finally:
                         self.busy = _IDLE
-                    if (epoch := self.page.reader_epoch_cell[0]) == self._epoch or self._still_good(epoch):
+                    if (epoch := self.page.reader_epoch_cell[0]) == self._epoch or self._maps_are_valid(epoch):
                         if self.undo:
                             self.undo = []
                         return result
@@ -244,7 +244,7 @@ class Reader:
                     self._epoch = None
                     raise
                 except OSError as error:
-                    self._raise_unless_it_has_passed(error)
+                    self._raise_unless_retryable(error)
                 finally:
                     while self.undo:
                         self.undo.pop()()
@@ -261,7 +261,7 @@ class Reader:
                 self.undo.pop()()
             raise
 
-    def _raise_unless_it_has_passed(self, error: OSError) -> None:
+    def _raise_unless_retryable(self, error: OSError) -> None:
         """Return if the error came only of a store that changed during the read, so that the read can be repeated."""
         if error.errno == errno.ESTALE:  # another host deleted the file in mid-read
             self._epoch = None

@@ -14,7 +14,7 @@ from .presence import Peer, home
 from .reserve import using_reserve
 from .system.folder import Folder
 
-_TRIM_LATER = -1  # an intent that equals no cursor
+_TRIM_LATER = -1  # as an intent it never equals the cursor, so the next append trims first
 
 
 def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
@@ -40,7 +40,7 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
     if layout and not installed:
         torn.require_whole(layout, meta, stop, dead, at_home)
         if stop != page.last_cursor():
-            tail.require_within_reach(layout, meta.stop)
+            tail.require_committed_files(layout, meta.stop)
         linked.claim_folders(layout)
     for peer in dead:
         root.remove(peer.name)

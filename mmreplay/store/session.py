@@ -160,7 +160,7 @@ class Session:
         def checked_change(old: Meta) -> Meta:
             new = change(old) if change else old
             if added := [name for name in new.requires if name not in old.requires]:
-                self._presence.require_peers_marked(added)
+                self._presence.require_no_old_writers(added)
             return new
 
         require_safe = self._require_safe_to_commit

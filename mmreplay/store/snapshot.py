@@ -1,9 +1,10 @@
 """Taking a snapshot of a store, and making a store a copy of one."""
 
+import contextlib
 import os
 from dataclasses import replace
 
-from ..errors import BusyError, StoreExistsError, StoreNotFoundError
+from ..errors import BusyError, DamageError, StoreExistsError, StoreNotFoundError
 from ..schema.field import BOOKKEEPING
 from . import meta as metafile
 from . import opening, staging
@@ -81,12 +82,15 @@ def _require_replaceable(root: Folder, path: str, overwrite: bool) -> None:
     target = Folder(path)
     if any(peer.locked for peer in writers(target)):
         raise _open_for_writing(path)
-    if not overwrite:
-        old = metafile.load(current(target))
-        if not old.snapshot or set(old.lineage).isdisjoint(metafile.load(current(root)).lineage):
-            raise StoreExistsError(
-                f"{path} is not a snapshot of {root.path}, or has steps of its own; overwrite=True replaces it"
-            )
+    if overwrite:
+        with contextlib.suppress(DamageError):
+            metafile.load(current(target))  # raises if it is too new, since its files could then not all be removed
+        return
+    old = metafile.load(current(target))
+    if not old.snapshot or set(old.lineage).isdisjoint(metafile.load(current(root)).lineage):
+        raise StoreExistsError(
+            f"{path} is not a snapshot of {root.path}, or has steps of its own; overwrite=True replaces it"
+        )
 
 
 def _stage_committed(session: Session, target: Folder, earlier: Folder | None) -> list[range]:
@@ -103,7 +107,7 @@ def _stage_as_read(
 ) -> list[range]:
     """Stage what a reader sees. A reader cannot keep chunks from being deleted, so it starts again if one is.
 
-    With a `lineage` to add, the result is a store in its own right. Without one, it is a snapshot.
+    A restore passes the `lineage` of the store that it replaces. With None, the result is marked as a snapshot.
     """
 
     def stage() -> list[range]:

@@ -44,7 +44,7 @@ class Store:
                 opening.agree(path, self.reader.meta, wanted)
             else:
                 if exists:  # check before taking any lock, so that a damaged or newer store is left untouched
-                    self._differs(mode, wanted)
+                    self._adds_declarations(mode, wanted)
                 lock = CommitLock(self.root)
                 lock.run(lambda: self._open(lock, mode, wanted))
         except BaseException:
@@ -68,7 +68,7 @@ class Store:
     def root(self) -> Folder:
         return self.reader.root
 
-    def _differs(self, mode: str, wanted: Meta) -> bool:
+    def _adds_declarations(self, mode: str, wanted: Meta) -> bool:
         """Whether `wanted` declares more than the store has. Raises if it contradicts the store."""
         stored = metafile.load(current(self.root))
         if mode == "x":
@@ -76,18 +76,18 @@ class Store:
         return opening.agree(self.path, stored, wanted) != stored
 
     def _open(self, lock: CommitLock, mode: str, wanted: Meta) -> None:
-        differs = False
+        declares_more = False
 
         def create_or_compare() -> None:
-            nonlocal differs
+            nonlocal declares_more
             self.root.require_in_place()
             if opening.is_store(self.path):
-                differs = self._differs(mode, wanted)
+                declares_more = self._adds_declarations(mode, wanted)
             else:
                 opening.create(self.root, wanted)
 
         self.session = Session(self.root, lock, self._wakeup.set, create_or_compare)
-        if differs:
+        if declares_more:
             self.session.commit_locked(change=lambda meta: opening.agree(self.path, meta, wanted))
 
     def writing(self) -> Session:

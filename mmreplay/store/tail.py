@@ -23,7 +23,7 @@ def sound_stop(layout: Layout, committed: int, cursor: int) -> int:
     return next((damage.ids.start for damage in scan(layout, committed, limit, through_frames=False)), limit)
 
 
-def require_within_reach(layout: Layout, committed: int) -> None:
+def require_committed_files(layout: Layout, committed: int) -> None:
     """Call this before dropping steps. No crash loses what a commit has synced, but an unmounted disk hides it."""
     chunk, rows = divmod(committed, layout.split)
     for column in layout.columns:

@@ -47,7 +47,7 @@ def documents(root: Folder, meta: Meta) -> dict[str, dict[str, Any]]:
     taken = {part for name in meta.fields for part in name.split("/")}
     nodes = {CONTROL: _array(Raw(root, CONTROL, 1, INT64), 0, "nothing", taken)}
     for column in Layout(root, meta).columns if meta.fixed else ():
-        first_axis = _unused("step" if column.ends is None else "frame", taken)
+        first_axis = _unused("step" if column.row_stops is None else "frame", taken)
         nodes[column.name] = _array(column, meta.stop * column.rows_per_step, first_axis, taken)
     group = {"zarr_format": 3, "node_type": "group", "attributes": {}}
     groups = sorted({name[:at] for name in nodes for at, letter in enumerate(name) if letter == "/"} | {BOOKKEEPING})

@@ -176,3 +176,15 @@ def test_a_garbled_name_of_a_feature_is_damage(path):
     file.write_text(file.read_text().replace("gzip", "gzap"))
     with pytest.raises(errors.DamageError, match="checksum"):
         ReplayBuffer(path)
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_snapshot_never_overwrites_a_store_that_is_too_new(path, count):
+    with ReplayBuffer(target := path.with_name("target")) as buf:
+        buf.add(x=1)
+    rewrite(target, format=2, requires=["future"])
+    before, buf = contents(target), ReplayBuffer(path)
+    buf.extend(steps(range(count)))
+    with pytest.raises(errors.FormatVersionError, match="future"):
+        buf.snapshot(target, overwrite=True)
+    assert contents(target) == before

@@ -42,6 +42,10 @@ class Encoding(ABC):
     needs_trim: ClassVar[bool] = False
     """Whether the rows of a failed append must be removed with `trim`. Otherwise the next append overwrites them."""
 
+    @classmethod  # noqa: B027 (most encodings take any rows)
+    def require_storable(cls, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+        """Raise `SchemaError`, naming the field, if such rows cannot be stored. It runs before the schema is fixed."""
+
     # Writing
 
     @property
@@ -95,7 +99,7 @@ class Encoding(ABC):
 
     @abstractmethod
     def zarr_codecs(self) -> list[dict[str, Any]]:
-        """The list `codecs` of the array's zarr.json."""
+        """The list `codecs` of the array's zarr.json. If zarr does not know one of them, it cannot open the store."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,7 +114,7 @@ class Column(Encoding):
     mutable: bool = False
     rows_per_step: int = 1
     """The most rows that a step can have. Chunk `k` owns that many files, from the number `k * rows_per_step` on."""
-    ends: "Column | None" = None
+    row_stops: "Column | None" = None
     """If the number of rows varies from step to step: a column with the number of the row after each step's last."""
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What zarr shows as the array's attributes."""
@@ -175,21 +179,21 @@ class Column(Encoding):
 
     def row_after(self, step: int) -> int:
         """The number after the last row that `step` has stored, or an earlier step of its chunk."""
-        if self.ends is None:
+        if self.row_stops is None:
             return step + 1
-        end, chunk = int(self.ends.read_range(step, step + 1)[0]), step // self.split
+        end, chunk = int(self.row_stops.read_range(step, step + 1)[0]), step // self.split
         if not chunk * self.split * self.rows_per_step < end <= (step + 1) * self.rows_per_step:
-            raise self.ends.damaged(chunk, "points outside its chunk", range(step, step + 1))
+            raise self.row_stops.damaged(chunk, "points outside its chunk", range(step, step + 1))
         return end
 
     def row_bounds(self, bounds: Array) -> Array:
-        """Turn ascending ids, which cut the steps of one chunk into runs, into the numbers that cut their rows."""
-        if self.ends is None:
+        """Convert boundaries between the steps of one chunk into boundaries between this column's rows."""
+        if self.row_stops is None:
             return bounds
         lo, hi = int(bounds[0]), int(bounds[-1])
-        rows = np.append(self.first_row(lo), self.ends.read_range(lo, hi)[bounds[1:] - lo - 1])
+        rows = np.append(self.first_row(lo), self.row_stops.read_range(lo, hi)[bounds[1:] - lo - 1])
         if (rows[1:] < rows[:-1]).any() or rows[-1] > hi * self.rows_per_step:
-            raise self.ends.damaged(lo // self.split, "points outside its chunk")
+            raise self.row_stops.damaged(lo // self.split, "points outside its chunk")
         return rows
 
 
@@ -218,7 +222,10 @@ class ChunkWriter(ABC):
         return self
 
     def reserve(self, lo: int, hi: int) -> int:
-        """Make sure that a full disk is no worse than an error for the rows `[lo, hi)`. Returns where that ends."""
+        """Allocate disk space for the rows `[lo, hi)`, if a write to them could otherwise end in SIGBUS.
+
+        Returns the number after the last row that may now be written.
+        """
         return self.column.split
 
     def open(self) -> File:

@@ -19,13 +19,16 @@ _MAX_TEXT_BYTES = 1 << 31
 class Compressed(Indexed):
     """The compressors trust the size that a row's header claims, and do not say if they fell short of it.
 
-    So that size is checked first: a garbled one could take all memory, or leave part of a row uninitialized.
+    So that size is checked first: a garbled one could take all memory, or leave part of a row uninitialized. For a
+    format that does not record the size, subclass `Indexed` instead, and limit the output while decompressing.
     """
 
     zarr_compressor: ClassVar[dict[str, Any]]
     """The compressor as zarr.json describes it."""
     best_ratio: ClassVar[int]
     """The most plain bytes that one stored byte can stand for."""
+    decode_errors: ClassVar[tuple[type[Exception], ...]] = (RuntimeError,)
+    """What the compressor raises for garbled bytes."""
 
     @staticmethod
     @abstractmethod
@@ -55,7 +58,7 @@ class Compressed(Indexed):
             rows = np.empty((len(stored), *self.shape), self.dtype)
             self.decompress_into(rows, stored)
             return rows
-        except (RuntimeError, IndexError, struct.error) as error:
+        except (IndexError, struct.error, *self.decode_errors) as error:
             raise ValueError(error) from None
 
     def _decompress_text(self, data: Bytes) -> bytes:

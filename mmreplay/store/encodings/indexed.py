@@ -36,7 +36,7 @@ class Indexed(Column):
     def decode_rows(self, stored: Sequence[Bytes]) -> Array:
         """Decode one or more rows, and raise `ValueError` if any is garbled.
 
-        A damaged schema may claim any shape, so take memory only once the stored bytes have confirmed it.
+        A damaged schema may claim any shape, so check the stored sizes against `shape` before allocating the result.
         """
 
     @abstractmethod

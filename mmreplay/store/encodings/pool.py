@@ -28,7 +28,7 @@ def group_by_pool(fields: Mapping[str, Field]) -> dict[str, dict[str, Field]]:
         if field.pool:
             pools.setdefault(field.pool, {})[name] = field
     for pool, members in pools.items():
-        frames = {name: (_frame_shape(field), str(field.dtype), field.codec) for name, field in members.items()}
+        frames = {name: (frame_shape(field), str(field.dtype), field.codec) for name, field in members.items()}
         if len(set(frames.values())) > 1:
             raise SchemaError(
                 f"the fields of pool {pool!r} have the frames {frames}, expected one shape, dtype and codec"
@@ -47,7 +47,8 @@ def _stack_shape(field: Field) -> tuple[int, ...]:
     return () if field.stack_axis is None else (field.shape[field.stack_axis],)
 
 
-def _frame_shape(field: Field) -> tuple[int, ...]:
+def frame_shape(field: Field) -> tuple[int, ...]:
+    """The shape of what the field's encoding stores: a frame if the field stacks frames, and otherwise a row."""
     assert field.shape is not None
     axes = list(field.shape)
     if field.stack_axis is not None:
@@ -65,9 +66,9 @@ class Pool:
         self.slices = [slice(*edges) for edges in pairwise([0, *accumulate(counts)])]
         """Which of a step's frames belong to each member."""
         self.ends = Raw(root, f"{group}/end", split, INT64)
-        dtype, shape = np.dtype(model.dtype), _frame_shape(model)
+        dtype, shape = np.dtype(model.dtype), frame_shape(model)
         self.frames = encoding_of(model)(
-            root, f"{group}/frames", split, dtype, shape, rows_per_step=sum(counts), ends=self.ends
+            root, f"{group}/frames", split, dtype, shape, rows_per_step=sum(counts), row_stops=self.ends
         )
         self.references = {}
         for member, field in members.items():

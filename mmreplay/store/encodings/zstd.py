@@ -33,5 +33,5 @@ class Zstd(Compressed):
         return size + 256 if length == 2 else size
 
     def decompress_into(self, rows: Array, stored: Sequence[Bytes]) -> None:
-        """In one call, because each call gives up the GIL, and may wait 5 ms to get it back."""
+        """Decode all rows in one call, because each call gives up the GIL and may wait 5 ms for it."""
         self.compressor().decode(b"".join(stored), as_bytes(rows))

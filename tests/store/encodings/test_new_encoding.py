@@ -5,7 +5,7 @@ import os
 import pytest
 import zarr
 
-from mmreplay import NStep, Prioritized, ReplayBuffer, Window, copy, errors, export_dataset, import_dataset
+from mmreplay import Field, NStep, Prioritized, ReplayBuffer, Window, copy, errors, export_dataset, import_dataset
 
 from ...helpers import assert_same, assert_whole, chunk_file, create, flip, in_child, numbers, steps
 from ..test_model import check_against_the_model
@@ -59,3 +59,19 @@ def test_its_tail_is_recovered_and_its_damage_found(path, encoding):
     with ReplayBuffer(path, mode="r") as buf, pytest.raises(errors.DamageError) as caught:
         buf.verify()
     assert all(damage.ids.stop <= 8 for damage in caught.value.damage)
+
+
+@pytest.mark.parametrize("options", [{}, {"pool": "p", "stack_axis": 0}])
+def test_rows_that_it_refuses_do_not_fix_the_schema(path, with_toys, options):
+    buf = ReplayBuffer(path, schema={"x": Field(codec="big-endian", **options)})
+    with pytest.raises(errors.SchemaError, match="'x' is bool"):
+        buf.add(x=[True, False])
+    assert buf.add(x=[1, 2, 3]) == 0 and buf.get(0)["x"].tolist() == [1, 2, 3]
+
+
+def test_the_errors_of_its_compressor_become_damage(path, with_toys):
+    with ReplayBuffer(path, split=1, schema={"x": Field(codec="gzip")}) as buf:
+        buf.add(x=range(100))
+    flip(chunk_file(path, "x", 0), 40)
+    with ReplayBuffer(path, mode="r") as buf, pytest.raises(errors.DamageError, match="id 0 of field 'x'"):
+        buf.get(0)

@@ -8,6 +8,7 @@ import zlib
 import numcodecs
 import numpy as np
 
+from mmreplay.errors import SchemaError
 from mmreplay.store.encodings.column import ChunkWriter, Column, RowReader, runs
 from mmreplay.store.encodings.compressed import Compressed
 
@@ -17,6 +18,7 @@ class Gzip(Compressed):
 
     zarr_compressor = {"name": "gzip", "configuration": {"level": 1}}  # noqa: RUF012
     best_ratio = 1032
+    decode_errors = (OSError, EOFError, zlib.error)
 
     @staticmethod
     @functools.cache
@@ -27,15 +29,14 @@ class Gzip(Compressed):
     def claimed_size(data):
         return struct.unpack("<I", data[-4:])[0]
 
-    def decode_rows(self, stored):
-        try:
-            return super().decode_rows(stored)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ValueError(error) from None
-
 
 class BigEndian(Column):
     """The whole protocol, with no help from the other encodings: numbers with their bytes in the opposite order."""
+
+    @classmethod
+    def require_storable(cls, name, dtype, shape):
+        if dtype.itemsize < 2:
+            raise SchemaError(f"field {name!r} is {dtype}, expected numbers of two bytes or more")
 
     @property
     def empty_size(self):
