@@ -20,9 +20,8 @@ from .source import MARKER, ZIP_MAGIC, Marker, Options, Source, SourceArray, che
 
 _STOPS = "episode_ends"
 _MARKER = f"__{MARKER}__"
-_EXCLUDED = SourceArray(
-    (0,), 0, lambda lo, hi: np.empty(0)
-)  # stands for an array that is not opened: it may be a pickle
+# Stands for an array that is not opened, because it may be a pickle.
+_EXCLUDED = SourceArray((0,), 0, lambda lo, hi: np.empty(0))
 
 
 def detect(path: Path) -> bool:
@@ -84,7 +83,7 @@ def _read_file(path: Path, options: Options, stack: ExitStack, *, marks_all_ends
 
 
 def npy_column(name: str, file: IO[bytes], trust: bool) -> SourceArray:
-    """A `SourceArray` that reads an open .npy file. If the file is compressed, going back decompresses it from its start.
+    """Reads an open .npy file. If the file is compressed, going back decompresses it from its start.
 
     An array that is pickled or in Fortran order is read whole. So is a single value, which any `read` then returns.
     """

@@ -50,6 +50,7 @@ class Compressed(Indexed):
         return encode
 
     def decode_rows(self, stored: Sequence[Bytes]) -> Array:
+        garbled: tuple[type[Exception], ...] = (IndexError, struct.error, *self.decode_errors)
         try:
             if self.is_text:
                 return decode_text([self._decompress_text(data) for data in stored], self.shape)
@@ -58,7 +59,7 @@ class Compressed(Indexed):
             rows = np.empty((len(stored), *self.shape), self.dtype)
             self.decompress_into(rows, stored)
             return rows
-        except (IndexError, struct.error, *self.decode_errors) as error:
+        except garbled as error:
             raise ValueError(error) from None
 
     def _decompress_text(self, data: Bytes) -> bytes:
