@@ -1,6 +1,8 @@
 """A crash-safe replay buffer for reinforcement learning, stored as zarr and read through mmap."""
 
+import importlib
 import sys
+from typing import TYPE_CHECKING
 
 if sys.platform == "win32":
     raise ImportError("mmreplay needs POSIX maps and file locks. On Windows, run it under WSL 2, on a Linux folder.")
@@ -13,8 +15,6 @@ from .analysis.stats import FieldStats
 from .batch import Batch
 from .buffer import ReplayBuffer
 from .bulk.copying import copy, merge
-from .datasets.load import import_dataset
-from .datasets.save import export_dataset
 from .mix import Mix
 from .prioritized import Prioritized
 from .sampling.draw import Draw, Selector, View
@@ -26,6 +26,22 @@ from .sampling.steps import Steps
 from .sampling.window import Window
 from .schema.field import Field
 from .writer import VectorWriter, Writer
+
+if TYPE_CHECKING:
+    from .datasets.load import import_dataset
+    from .datasets.save import export_dataset
+else:
+    # The dataset formats are many, so they are imported only when they are first asked for.
+    _LAZY = {"import_dataset": ".datasets.load", "export_dataset": ".datasets.save"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]
+
 
 # Pickles from release 0.1 look for functions and classes in these modules, which have moved.
 for _old, _new in (("analysis.copying", "bulk.copying"), ("prefetch", "_util.prefetch"), ("values", "schema.values")):

@@ -1,6 +1,6 @@
 """The dataset formats. To add one, write a module with the functions described here, and list it in `FORMATS`.
 
-`import mmreplay` imports every format's module, so a module must import optional packages only inside its functions.
+Every format's module is imported at once, so a module must import optional packages only inside its functions.
 """
 
 from contextlib import ExitStack
