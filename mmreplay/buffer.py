@@ -27,7 +27,7 @@ from .sampling import episodes
 from .sampling.draw import Selector, View
 from .sampling.sampler import Sampler
 from .sampling.steps import Steps
-from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, whole_number
+from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, step_count, whole_number
 from .schema.values import as_ids, conform_update, without_padding
 from .store.damage import describe
 from .store.layout import PRIORITY, default_split
@@ -103,10 +103,10 @@ class ReplayBuffer:
             raise ValueError(f"got mode={mode!r}, expected one of {MODES}")
         if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise ValueError(f"got seed={seed!r}, expected None or an integer of 0 or more")
-        split = None if split is None else whole_number(split, "split")
+        split = None if split is None else step_count(split, "split")
         if split is not None and split > MAX_SPLIT:
             raise ValueError(f"got split={split}, expected at most {MAX_SPLIT}")
-        capacity = None if capacity is None else whole_number(capacity, "capacity")
+        capacity = None if capacity is None else step_count(capacity, "capacity")
         self._start(Store(absolute(path), mode, Meta(capacity, split, end_names(ends), declare(schema or {}))), seed)
 
     def _start(self, store: Store, seed: int | None) -> None:

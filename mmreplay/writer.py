@@ -7,7 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from .errors import SchemaError
-from .schema.field import Array, flatten
+from .schema.field import Array
+from .schema.leaves import parts_of
 from .schema.values import as_array, as_ids, count_steps
 from .store.store import Store
 from .store.streams import Streams
@@ -118,8 +119,7 @@ class VectorWriter(_BaseWriter):
         SchemaError
             If a field is missing or unknown, or its values do not fit. Nothing is stored.
         """
-        self._store.writing()
-        leaves, picked = pick_steps(flatten(merged(steps, fields)), where, self._count)
+        leaves, picked = pick_steps(self._streams.leaves_of(merged(steps, fields)), where, self._count)
         ids = np.full(self._count, -1)
         if picked:
             stored = self._streams.append(leaves, len(picked), picked)
@@ -150,7 +150,7 @@ class VectorWriter(_BaseWriter):
         ValueError
             If `envs` or `ended` has another length than the steps, or names no environment.
         """
-        session, leaves, owners = self._store.writing(), flatten(steps), as_ids(envs)
+        session, leaves, owners = self._store.writing(), self._streams.leaves_of(steps), as_ids(envs)
         count = count_steps(leaves)
         if owners.shape != (count,) or (count and not 0 <= owners.min() <= owners.max() < self._count):
             raise ValueError(f"got envs={owners!r:.60}, expected {count} numbers below {self._count}")
@@ -187,6 +187,7 @@ def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[st
         return fields
     if not fields:
         return step
+    step = parts_of(step)
     if twice := fields.keys() & step:
         raise SchemaError(f"got the fields {sorted(twice)} twice, in the dict and as keywords")
     return {**step, **fields}

@@ -22,7 +22,7 @@ LAYERS = [
     "cli",
 ]
 # Private names that are not ours: those of named tuples, and hooks for which a library has no public name.
-FOREIGN = {"_asdict", "_replace", "_bump_mutation_revision"}
+FOREIGN = {"_asdict", "_fields", "_replace", "_bump_mutation_revision"}
 FOREIGN_IN = {"classic._pickles": {"_COMPRESSORS", "_Unpickler", "_buffered_read_file", "_detect_compressor"}}
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError, StoreNotFoundError
-from ..schema.field import BOOKKEEPING, Array, Field, whole_number
+from ..schema.field import BOOKKEEPING, Array, Field, step_count
 from ..schema.values import as_array
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -104,7 +104,7 @@ class Adapter:
         /,
         **notes: Any,
     ) -> None:
-        self._asked = None if capacity is None else whole_number(capacity, "capacity")
+        self._asked = None if capacity is None else step_count(capacity, "capacity")
         self._schema = dict(schema)
         to_close = weakref.WeakSet[ReplayBuffer]()
         if path is None:

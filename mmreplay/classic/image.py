@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from ..batch import Batch
 from ..errors import SchemaError
-from ..schema.field import Array, Field, nest, whole_number
+from ..schema.field import Array, Field, nest, step_count, whole_number
 from ..schema.kinds import kind_of
 from ._base import Adapter, AnyPath, global_rng, with_shape
 
@@ -76,7 +76,7 @@ class ReplayMemory(Adapter):
             state["misc"] = Field(misc_len, float_dtype)
         schema = {f"{group}/{name}": field for group in ("obs", "next_obs") for name, field in state.items()}
         schema.update(action=Field((), dtype), reward=Field((), float_dtype), terminated=Field((), bool))
-        super().__init__(path, whole_number(capacity, "capacity"), schema)
+        super().__init__(path, step_count(capacity, "capacity"), schema)
         self._shapes = {name: kind_of(field).shape for name, field in state.items()}
         # `_out` and `_sample` hold the same arrays, under the store's names and under the interface's.
         arrays = {name: np.zeros((batch_size, *kind_of(field).shape), field.dtype) for name, field in schema.items()}

@@ -8,7 +8,7 @@ import numpy as np
 from .._util.optional import require
 from ..batch import Batch
 from ..errors import DatasetError, NotEnoughStepsError, NotLiveError, SchemaError
-from ..schema.field import Field, whole_number
+from ..schema.field import Field, step_count, whole_number
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from ._base import Adapter, AnyPath, with_shape
@@ -102,7 +102,7 @@ class ReplayBuffer(Adapter):
         self._file = None if dir is None else Path(dir).expanduser().absolute()
         self._uniform = uniform
         self._trust = trust
-        super().__init__(path, whole_number(max_size, "max_size"), schema)
+        super().__init__(path, step_count(max_size, "max_size"), schema)
         if offline and not self.store.stop:
             try:
                 self.load_mem()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import DatasetError, SchemaError
-from ..schema.field import Array, whole_number
+from ..schema.field import Array, step_count
 from ._base import AnyPath, as_numbers, global_rng, is_checkpoint, with_shape
 from ._loose import Loose, chunk_length
 from ._old import read_split
@@ -53,8 +53,8 @@ class ReplayMemory(Loose):
     _interface = "split"
 
     def __init__(self, capacity: int, split: int = 100000, *, path: AnyPath | None = None) -> None:
-        capacity = whole_number(capacity, "capacity")
-        split = whole_number(split, "split")
+        capacity = step_count(capacity, "capacity")
+        split = step_count(split, "split")
         super().__init__(path, capacity, {}, chunk_length(split, capacity), split=split)
 
     def push(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._util.optional import require
 from ..errors import DatasetError, SchemaError
-from ..schema.field import Field, whole_number
+from ..schema.field import Field, step_count, whole_number
 from ._base import Adapter, AnyPath, global_rng, is_checkpoint, with_shape
 from ._old import TENSOR_FILES, read_tensor
 
@@ -54,7 +54,7 @@ class EfficientReplayMemory(Adapter):
         action_shape = (whole_number(action_size, "action_size"),)
         self._shapes = dict(zip(_FIELDS, (state_shape, action_shape, (), state_shape, ()), strict=True))
         schema = {name: Field(shape, np.float32) for name, shape in self._shapes.items()}
-        super().__init__(path, whole_number(capacity, "capacity"), {**schema, "done": Field((), bool)})
+        super().__init__(path, step_count(capacity, "capacity"), {**schema, "done": Field((), bool)})
 
     def __len__(self) -> int:
         """The number of live steps."""

@@ -187,6 +187,8 @@ def _walk(node: Mapping[str, Any], above: tuple[str, ...], leaves: dict[str, Any
         if len(parts) > MAX_DEPTH:
             raise SchemaError(f"field {name!r} is nested deeper than the limit of {MAX_DEPTH}")
         if type(value) is np.ndarray or not isinstance(value, Mapping):
+            if name in leaves:
+                raise SchemaError(f"got the field {name!r} twice, with a slash in its key and in nested dicts")
             leaves[name] = value
         elif value:
             _walk(value, parts, leaves, paths)
@@ -217,9 +219,15 @@ def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
     for name, field in declared.items():
         if not isinstance(field, Field):
             raise SchemaError(f"the schema has {field!r} for {name!r}, expected a mmreplay.Field")
-        for group in declared.keys() & {name[:at] for at, letter in enumerate(name) if letter == "/"}:
-            raise SchemaError(f"the schema has {group!r} as a field, and as a group of {name!r}")
+    require_no_field_is_a_group(declared)
     return declared
+
+
+def require_no_field_is_a_group(names: Collection[str]) -> None:
+    for name in names:
+        for group in (name[:at] for at, letter in enumerate(name) if letter == "/"):
+            if group in names:
+                raise SchemaError(f"got {group!r} as a field, and as a group of {name!r}; rename one of them")
 
 
 def spread(declared: Mapping[str, Field], names: Collection[str]) -> dict[str, Field]:
@@ -265,3 +273,9 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     if not least <= value < 1 << 62:
         raise ValueError(f"got {name}={value}, expected {least} or more, and less than 2**62")
     return int(value)
+
+
+def step_count(value: Any, name: str) -> int:
+    """`whole_number`, for a capacity or a split, which people often write as a float such as 1e6."""
+    is_whole_float = isinstance(value, float | np.floating) and float(value).is_integer()
+    return whole_number(int(value) if is_whole_float else value, name)

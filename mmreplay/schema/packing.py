@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .field import Field, flatten
+from .field import Field
+from .leaves import leaves_of
 from .text import encode_text
 from .values import check_names, conform, text_bytes
 
@@ -27,19 +28,20 @@ def pack(given):
         rows = [{rows}]
     except caught:
         rows = None
-    rows = rows or pack_leaves(schema, flatten(given))  # the slow path takes the rest, or says what is wrong
+    rows = rows or pack_leaves(schema, leaves_of(given))  # the slow path takes the rest, or says what is wrong
     return rows, {ended}
 """
 _CAUGHT = (LookupError, TypeError, AttributeError, OverflowError, RecursionError, ValueError, struct.error)
 
 
-def packer(schema: Mapping[str, Field], ends: Sequence[str]) -> Packer:
+def packer(schema: Mapping[str, Field], ends: Sequence[str], *, skips_empty_dicts: bool = False) -> Packer:
     """Generate a function for this schema, as `dataclasses` does. A loop over the fields would take 50% longer.
 
-    Only numbers go into the generated source. The names of fields reach it as variables.
+    Only numbers go into the generated source. The names of fields reach it as variables. For a schema without
+    groups, a step that has an empty dict takes the slow path, unless `skips_empty_dicts` is set.
     """
     namespace: dict[str, Any] = {"schema": schema, "ndarray": np.ndarray, "caught": _CAUGHT}
-    namespace.update(pack_leaves=pack_leaves, flatten=flatten, leaves=_leaves)
+    namespace.update(pack_leaves=pack_leaves, leaves_of=leaves_of, leaves=_leaves)
     rows, ended = [], []
     for at, (name, field) in enumerate(schema.items()):
         parts: dict[str, Any] = {"name": name, "dtype": None if field.text else field.dtype, "shape": field.shape}
@@ -50,7 +52,7 @@ def packer(schema: Mapping[str, Field], ends: Sequence[str]) -> Packer:
             namespace[f"false{at}"] = {np.array(zero).astype(field.dtype).tobytes() for zero in (0.0, -0.0)}
             ended.append(f"rows[{at}] not in false{at}")
     # A dict's subclass may make up a value for a key that it lacks, as `defaultdict` does.
-    nested = any("/" in name for name in schema)
+    nested = skips_empty_dicts or any("/" in name for name in schema)
     leaves = "leaves(given, '', {})" if nested else "given if type(given) is dict else dict(given.items())"
     exec(
         _PACK.format(leaves=leaves, count=len(rows), rows=", ".join(rows), ended=" or ".join(ended) or False), namespace
@@ -70,12 +72,12 @@ def _row(name: str, field: Field, value: Any) -> bytes:
 
 
 def _leaves(step: Mapping[str, Any], prefix: str, leaves: dict[str, Any]) -> dict[str, Any]:
-    """A faster `flatten`. It need not check the names, since they are then compared with those of the schema."""
+    """A faster `leaves_of`, for plain dicts. It does not check the names, which are compared with the schema's."""
     for key, value in step.items():
-        if "/" in key:
-            raise KeyError(key)
-        if isinstance(value, dict) and value:
+        if isinstance(value, dict):
             _leaves(value, f"{prefix}{key}/", leaves)
+        elif prefix + key in leaves:
+            raise KeyError(key)
         else:
             leaves[prefix + key] = value
     return leaves

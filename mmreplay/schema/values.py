@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SchemaError
-from .field import INT64, TEXT, Array, Field, spread
+from .field import INT64, TEXT, Array, Field, require_no_field_is_a_group, spread
 from .text import encode_text
 
 
@@ -61,6 +61,7 @@ def infer(leaves: Mapping[str, Any], declared: Mapping[str, Field], leading: int
     """The schema that a first step fixes. Its values have `leading` axes before those of a row."""
     if not leaves:
         raise SchemaError("got a step with no fields, expected at least one")
+    require_no_field_is_a_group(leaves)
     declared = spread(declared, leaves)
     check_names(leaves, {**leaves, **declared})
     schema = {}

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..schema.field import Array, Field, flatten
+from ..schema.field import Array, Field
+from ..schema.leaves import leaves_of, parts_of
 from ..schema.packing import pack_leaves, packer
 from ..schema.values import conform_steps, count_steps, ended_by, infer
 from .append import Appender
@@ -26,16 +27,19 @@ class Streams:
     def add(self, step: Mapping[str, Any]) -> int:
         """The fast path for a single step of stream 0. It writes the same bytes as `extend`."""
         if self._session is not self._store.session:
-            self._store.writing()
-            self._start(flatten(step), None)
+            self._start(step, None)
         rows, ended = self._pack(step)
         return self._appender.add(self._streams[0], rows, ended)
 
     def extend(self, steps: Mapping[str, Any]) -> range:
         """Store consecutive steps of stream 0."""
-        session, leaves = self._store.writing(), flatten(steps)
+        session, leaves = self._store.writing(), self.leaves_of(steps)
         count = count_steps(leaves)
         return self.append(leaves, count, [0]) if count else range(session.stop, session.stop)
+
+    def leaves_of(self, steps: Any) -> dict[str, Any]:
+        """Flatten several steps, for `append`."""
+        return leaves_of(steps, many=True, first=not self._store.writing().stop)
 
     def append(self, leaves: Mapping[str, Any], count: int, numbers: Sequence[int], cut: Array | None = None) -> range:
         """Store `count` steps. `numbers` has the stream of each step, or one stream for all.
@@ -64,8 +68,10 @@ class Streams:
             if self._streams[number].position:
                 self._appender.end_episode(self._streams[number])
 
-    def _start(self, leaves: Mapping[str, Any], count: int | None) -> None:
-        """Start the streams. `leaves` has `count` steps, or a single one for None, which fix a new store's schema."""
+    def _start(self, given: Any, count: int | None) -> None:
+        """Start the streams. `given` is `count` flat steps, or for None one step, which fix a new store's schema."""
+        session = self._store.writing()
+        leaves = leaves_of(given, first=not session.stop) if count is None else given
 
         def first_schema(declared: Mapping[str, Field]) -> dict[str, Field]:
             schema = infer(leaves, declared, leading=count is not None)
@@ -76,9 +82,9 @@ class Streams:
                 conform_steps(leaves, schema, count)
             return schema
 
-        session = self._store.writing()
         self._appender = session.appender(first_schema)
-        self._pack = packer(self._appender.layout.fields, self._appender.meta.ends or ())
+        fields, ends = self._appender.layout.fields, self._appender.meta.ends or ()
+        self._pack = packer(fields, ends, skips_empty_dicts=count is None and len(parts_of(given)) > len(leaves))
         self._streams, self._session = [Stream() for _ in range(self._count)], session
         while self.lost_steps:
             number, lost = self.lost_steps.popitem()

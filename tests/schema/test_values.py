@@ -80,7 +80,7 @@ def test_rounding_is_allowed_but_not_by_guessing(path):
         ({"a": [1, 2], "g": {"b": 1}, "c": 1}, "'c' is unknown"),
         ({"a": [1, 2], "g": {"b": 1, "c": 1}}, "'g/c' is unknown"),
         ({"a": [1, 2], "g": 1}, "'g/b' is missing"),
-        ({"a": [1, 2], "g/b": 1}, "slash"),
+        ({"a": [1, 2], "g/b": 1, "g": {"b": 2}}, "'g/b' twice"),
         ({"a": 1, "g": {"b": 1}}, r"'a' got the shape \(\), expected \(2,\)"),
         ({"a": np.ones((1, 2), int), "g": {"b": 1}}, r"\(1, 2\), expected \(2,\)"),
         ({"a": [[1], [2, 3]], "g": {"b": 1}}, "'a'.*makes no array"),
@@ -132,7 +132,8 @@ def test_limits(path):
         ({"x": np.broadcast_to(np.uint8(0), 1 << 40)}, "'x'.*limit of 1073741824 bytes"),
         ({"x": np.zeros((0, 3))}, "'x'.*length 1 or more"),
         ({"x": np.datetime64("2020-01-01")}, "'x'.*datetime64"),
-        ({"x": {}}, "empty dict"),
+        ({"x": {}}, "no fields"),
+        ({"x": 1, "x/y": 1}, "'x' as a field, and as a group"),
         ({}, "no fields"),
     ]:
         with pytest.raises(SchemaError, match=message):

@@ -21,7 +21,7 @@ from ...errors import ClosedError, NotLiveError, ReplayError
 from ...prioritized import Prioritized, priorities_of
 from ...sampling.draw import View
 from ...sampling.sampler import require_protocols, unravel
-from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, nest, whole_number
+from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, nest, step_count, whole_number
 from ...schema.values import as_ids, conform_update, without_padding
 from ...writer import merged
 from .calls import Cluster, on_node, this_node
@@ -119,7 +119,7 @@ class ShardedReplayBuffer:
             raise ValueError(f"got shards={shards}, expected fewer than {_SHARD_LIMIT}")
         if not 0 < timeout < _TIMEOUT_LIMIT:
             raise ValueError(f"got timeout={timeout}, expected seconds above 0 and below {_TIMEOUT_LIMIT:g}")
-        capacity = None if capacity is None else whole_number(capacity, "capacity")
+        capacity = None if capacity is None else step_count(capacity, "capacity")
         seed = None if seed is None else whole_number(seed, "seed", 0)
         options = {"split": split, "schema": declare(schema or {}), "ends": end_names(ends)}
         if not ray.is_initialized():

@@ -15,8 +15,9 @@ import numpy.typing as npt
 import ray
 
 from ...errors import ClosedError, ReplayError
-from ...schema.field import Array, Field, flatten, whole_number
+from ...schema.field import Array, Field, whole_number
 from ...schema.kinds import Text, kind_of
+from ...schema.leaves import leaves_of
 from ...schema.packing import Packer, packer
 from ...schema.values import check_names, conform, count_steps, ended_by, infer, text_bytes
 from ...store.meta import Meta
@@ -403,7 +404,7 @@ class ShardedWriter(_Streams):
 
     def _add_unpacked(self, step: Mapping[str, Any]) -> None:
         """Add a step as `extend` would. That fixes the schema, from which the fast path is then set up."""
-        steps, ended = self._check(flatten(step), ())
+        steps, ended = self._check(leaves_of(step), ())
         self._write(steps, ended)
         if self._pack is None and all(kind_of(field).has_fixed_size for field in self._layout.fields.values()):
             self._pack = packer(self._layout.fields, self._layout.ends or ())
@@ -425,7 +426,7 @@ class ShardedWriter(_Streams):
         ShardUnavailableError, OSError
             If this or an earlier call's steps cannot be delivered, as for `flush`.
         """
-        leaves = flatten(merged(steps, fields))
+        leaves = leaves_of(merged(steps, fields), many=True)
         count = count_steps(leaves)
         if count:
             checked, ended = self._check(leaves, (count,))
@@ -489,7 +490,7 @@ class ShardedVectorWriter(_Streams):
         ShardUnavailableError, OSError
             If this or an earlier call's steps cannot be delivered, as for `flush`.
         """
-        leaves, picked = pick_steps(flatten(merged(steps, fields)), where, self._num_envs)
+        leaves, picked = pick_steps(leaves_of(merged(steps, fields), many=True), where, self._num_envs)
         if not picked:
             return
         checked, ended = self._check(leaves, (len(picked),))

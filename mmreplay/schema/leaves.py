@@ -1,0 +1,91 @@
+"""From a step as the caller has structured it to its *leaves*: one value for each flat field name."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._util.warn import warn
+from ..errors import SchemaError
+from .field import MAX_DEPTH, Array, flatten
+from .values import as_array
+
+
+def leaves_of(step: Any, *, many: bool = False, first: bool = False) -> dict[str, Any]:
+    """Flatten one step, or with `many` several steps whose values have a leading axis.
+
+    A key may be a flat name such as "arm/joints", and an empty dict has no leaves. A dataclass stands for the dict of
+    its parts. So does a named tuple, unless it is a value whose parts stack into one array. For the `first` step of a
+    store, it warns if that stacking changes a dtype.
+    """
+    return flatten(_as_dicts(parts_of(step), "", many, first), paths=True)
+
+
+def parts_of(step: Any) -> Mapping[str, Any]:
+    """A step as a dict. Raises `SchemaError` if it has no named parts."""
+    if isinstance(step, Mapping):
+        return step
+    if _is_named_tuple(step):
+        return dict(zip(step._fields, step, strict=True))
+    if _is_dataclass(step):
+        return {part.name: getattr(step, part.name) for part in dataclasses.fields(step)}
+    raise SchemaError(f"got a {type(step).__name__}, expected a dict of fields, a named tuple or a dataclass")
+
+
+def _is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _is_dataclass(value: Any) -> bool:
+    """One that numpy can convert, such as a quantity with a unit, counts as an array."""
+    return dataclasses.is_dataclass(value) and not isinstance(value, type) and not hasattr(value, "__array__")
+
+
+def _as_dicts(parts: Mapping[str, Any], prefix: str, many: bool, first: bool) -> dict[str, Any]:
+    """Turn the groups among `parts` into plain dicts, and drop those that are empty."""
+    if prefix.count("/") > MAX_DEPTH:  # too deep, which `flatten` will say
+        return dict(parts)
+    tree = {}
+    for key, value in parts.items():
+        if type(value) is not np.ndarray:
+            name = f"{prefix}{key}"
+            if _is_named_tuple(value) and (stacked := _stacked(name, value, many, first)) is not None:
+                value = stacked
+            elif isinstance(value, Mapping) or _is_named_tuple(value) or _is_dataclass(value):
+                value = _as_dicts(parts_of(value), f"{name}/", many, first)
+                if not value:
+                    continue
+        tree[key] = value
+    return tree
+
+
+def _stacked(name: str, parts: Any, many: bool, first: bool) -> Any:
+    """A named tuple as one array, or None if its parts do not stack."""
+    if not parts or any(isinstance(part, Mapping) or _is_dataclass(part) or part is None for part in parts):
+        return None
+    arrays = [
+        _stacked(name, part, many, first) if _is_named_tuple(part) else as_array(f"{name}/{key}", part)
+        for key, part in zip(parts._fields, parts, strict=True)
+    ]
+    if any(array is None for array in arrays) or len({(one.shape, one.dtype == object) for one in arrays}) > 1:
+        return None
+    stacked = np.stack(arrays, axis=1 if many and arrays[0].ndim else 0)
+    if stacked.dtype.kind == "f" and any(_is_rounded(one, stacked.dtype) for one in arrays):
+        raise SchemaError(
+            f"field {name!r} got a named tuple with integers that {stacked.dtype} cannot hold; pass a dict"
+        )
+    changed = {
+        key: str(one.dtype) for key, one in zip(parts._fields, arrays, strict=True) if one.dtype != stacked.dtype
+    }
+    if first and changed:
+        warn(
+            f"field {name!r} got a named tuple whose parts are stored as one array of {stacked.dtype}, though "
+            f"{changed} had other dtypes. To store each part as a field of its own, pass its `_asdict()`"
+        )
+    return stacked
+
+
+def _is_rounded(array: Array, dtype: np.dtype[Any]) -> bool:
+    """Whether these are integers that would change as floats of this dtype."""
+    return array.dtype.kind in "iu" and list(map(int, array.astype(dtype).flat)) != array.ravel().tolist()
