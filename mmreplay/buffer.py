@@ -66,7 +66,7 @@ class ReplayBuffer:
     schema : dict, optional
         A `Field` for some or all of the fields. The first step fixes whatever this leaves open.
     ends : str or iterable of str, optional
-        The flags that end an episode. By default, those of `terminated`, `truncated` and `done` that the steps have.
+        The flags that end an episode. By default, those with usual names, such as `terminated`, `dones` or `timeouts`.
     mode : {"a", "x", "r+", "r"}
         "a" creates the store or resumes it, "x" only creates it, "r+" only resumes it, and "r" opens it read-only.
     seed : int, optional
@@ -338,7 +338,7 @@ class ReplayBuffer:
         Parameters
         ----------
         reward : str, optional
-            The field to sum for the returns. By default it is "reward", if there is one.
+            The field or group to sum for the returns. By default it is "reward", or one with another usual name.
 
         Returns
         -------
@@ -347,13 +347,15 @@ class ReplayBuffer:
 
             - "first_id" is the id of the episode's first step, and "last_id" that of its newest.
             - "length" and "return" count only its live steps. The return is NaN if there is no reward.
+            - If a reward is an array, so is a return. If it is a group, each member has a column such as "return/red",
+              and "return" is their total.
             - "end" is "terminated", "truncated", "cut short" or "open".
             - "expired" is true if its first steps are gone.
 
         Raises
         ------
         SchemaError
-            If `reward` names no field of one number for each step.
+            If `reward` names no field or group of real numbers.
         """
         return self._sampler.read(lambda steps: episodes.table(steps, reward))
 
@@ -670,9 +672,10 @@ class ReplayBuffer:
         Returns
         -------
         pandas.DataFrame
-            A row for each episode.
+            A row for each episode. If a return is an array, "return" is its total, and "return/0" its first element.
         """
-        frame: pandas.DataFrame = require("pandas", "analysis").DataFrame(self.episodes(reward=reward))
+        table = episodes.one_axis_each(self.episodes(reward=reward))
+        frame: pandas.DataFrame = require("pandas", "analysis").DataFrame(table)
         return frame
 
     def __repr__(self) -> str:

@@ -19,9 +19,10 @@ from .._util.optional import require
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import BLOCK_BYTES, in_order
 from ..errors import DamageError, NotLiveError
-from ..sampling.episodes import is_complete
+from ..sampling.episodes import is_complete, one_axis_each
 from ..schema.field import Array, Field
 from ..schema.kinds import kind_of
+from ..schema.meanings import FLAG_MEANINGS, meaning_of
 from . import frames
 from .stats import FieldStats
 from .summary import (
@@ -132,7 +133,7 @@ def _draw_histogram(counts: Array, edges: Array, axes: Any) -> None:
 
 def _histograms(buf: ReplayBuffer, stats: dict[str, FieldStats]) -> Iterator[str]:
     """Yield a histogram for each field of the rewards and the actions."""
-    names = [name for name in stats if name.split("/")[0] in ("reward", "action")]
+    names = [name for name in stats if meaning_of(name.split("/")[0]) in ("reward", "action")]
     edges = {}
     for name in names[:_MAX_HISTOGRAMS]:
         _, _, least, most = stats[name].overall()
@@ -206,7 +207,7 @@ def _find_warnings(stats: dict[str, FieldStats], table: dict[str, Array]) -> Ite
             yield f"{name} has {found.nan_count:,} NaN values, first at the ids {found.nan_ids}."
         if found.inf_count:
             yield f"{name} has {found.inf_count:,} infinite values, first at the ids {found.inf_ids}."
-        if found.steps > 1 and (found.min == found.max).all() and name not in ("terminated", "truncated"):
+        if found.steps > 1 and (found.min == found.max).all() and meaning_of(name) not in FLAG_MEANINGS:
             yield f"{name} never changes."
     if cut_short := np.count_nonzero(table["end"] == "cut short"):
         yield f"{cut_short:,} of {len(table['end']):,} episodes were cut short, by a reset, a restart or a kill."
@@ -224,7 +225,7 @@ def _examine(buf: ReplayBuffer, progress: bool | None) -> tuple[list[str], list[
         return warnings, [], {}
     if not len(buf):
         return ["There are no steps."], [], {}
-    table = buf.episodes()
+    table = one_axis_each(buf.episodes())
     stats = buf.stats(progress=progress)
     sections = _episode_sections(buf, table, stats)
     return list(_find_warnings(stats, table)), sections, stats

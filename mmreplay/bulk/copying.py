@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import heapq
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,13 +18,14 @@ from ..batch import Batch
 from ..buffer import ReplayBuffer, open_for_salvage
 from ..errors import DamageError, ReplayWarning, SchemaError
 from ..prioritized import Prioritized
-from ..schema.field import Array, Field, Names, declare, flatten, nest, select, spread
+from ..schema.field import Array, Field, Names, declare, end_names, flatten, nest, select, spread
+from ..schema.flags import renamed_ends
 from ..schema.kinds import step_bytes
 from ..schema.values import as_array, as_ids
-from ..writer import VectorWriter, streams_of
 from .blocks import block_rows
 from .output import new_store, retry_on_snapshots
 from .salvage import find_sound_episodes
+from .streams import find_continued, open_streams
 
 Chooser = npt.ArrayLike | Callable[[dict[str, Array]], npt.ArrayLike]
 """The "first_id"s of some episodes, or a function that is given the episode table and returns a mask."""
@@ -43,6 +43,7 @@ def copy(
     rename: Mapping[str, str] | None = None,
     derive: Mapping[str, Callable[[Batch], Any]] | None = None,
     episodes: Chooser | None = None,
+    ends: Names = None,
     salvage: bool = False,
     overwrite: bool = False,
     progress: bool | None = None,
@@ -73,6 +74,9 @@ def copy(
         Fields to add or replace. Each function is given a `Batch` of the source's steps, and returns a row for each.
     episodes : array of int or callable, optional
         The "first_id"s of the episodes to keep, or a function that is given the episode table and returns a mask.
+    ends : str or iterable of str, optional
+        The flags that end episodes in the new store, by their new names. They mend a store with the wrong ends:
+        episodes are split at these flags, and joined where only one of the source's flags had parted them.
     salvage : bool
         Whether to copy only the sound episodes of a damaged store. The copy's `attrs["salvage"]` says what was lost.
     overwrite : bool
@@ -96,7 +100,7 @@ def copy(
     ValueError
         If `episodes` names an unknown episode or returns no mask, or `path` is the source, holds it or lies in it.
     """
-    changes = _Changes(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage)
+    changes = _Changes(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage, end_names(ends))
     return _copy_stores([source], path, capacity, split, changes, overwrite, progress)
 
 
@@ -173,6 +177,7 @@ class _Changes:
     derive: Mapping[str, Callable[[Batch], Any]]
     episodes: Chooser | None
     salvage: bool
+    ends: tuple[str, ...] | None = None
     lists_sources: bool = False
     """Whether to write `attrs["sources"]`."""
 
@@ -197,10 +202,12 @@ class _Changes:
         return schema
 
     def new_ends(self, buf: ReplayBuffer, names: dict[str, str]) -> list[str] | None:
-        """The new names of the source's end flags that are copied or derived. None if it has not settled them yet."""
+        """By default, the new names of the source's ends that are copied or derived. None if it has none yet."""
+        if self.ends is not None:
+            return list(self.ends)
         if buf.ends is None:
             return None
-        return [names.get(name, name) for name in buf.ends if name in names or name in self.derive]
+        return renamed_ends(buf.ends, buf.schema, {name: name for name in self.derive} | names)
 
     def pick_episodes(self, buf: ReplayBuffer, table: dict[str, Array]) -> dict[str, Array]:
         """The rows of the episode table that `episodes` picks."""
@@ -305,7 +312,10 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, p
     table = changes.pick_episodes(source, table)
     if not len(table["length"]):
         return
-    writer, streams = _open_streams(source, target, table)
+    continued = np.full(len(table["length"]), -1) if changes.ends is None else find_continued(source, table)
+    writer, streams = open_streams(source, target, table, continued)
+    last_ids = table["last_id"].copy()
+    last_ids[continued[continued >= 0]] = -1  # only the new flags can end those
     names = changes.new_names(source)
     fields_to_read = list(source.schema if changes.derive else names)
     size = block_rows(step_bytes(source.schema, fields_to_read))
@@ -315,7 +325,7 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, p
             leaves = flatten(batch)
             steps = {new: leaves[name] for name, new in names.items()}
             steps.update({name: function(batch) for name, function in changes.derive.items()})
-            new_ids = writer.extend(nest(steps), streams[table_rows], ended=batch.ids == table["last_id"][table_rows])
+            new_ids = writer.extend(nest(steps), streams[table_rows], ended=batch.ids == last_ids[table_rows])
             Prioritized(target).update(new_ids, _priorities(source, batch.ids, changes.salvage))
             advance(len(new_ids))
 
@@ -339,36 +349,6 @@ def _blocks_of_ids(
                 yield block, table_rows  # a range is read faster than an array
             elif kept.any():
                 yield ids[kept], table_rows[kept]
-
-
-def _open_streams(source: ReplayBuffer, target: ReplayBuffer, table: dict[str, Array]) -> tuple[VectorWriter, Array]:
-    """Return a writer to `target`, and for each episode in `table`, the number of the stream to write it to."""
-    expired_steps = source.links(table["last_id"])["position"] + 1 - table["length"]
-    partly_expired = expired_steps > 0
-    streams = _assign_streams(table, partly_expired)
-    writer = target.vector_writer(int(streams.max()) + 1)
-    lost_steps = zip(streams[partly_expired].tolist(), expired_steps[partly_expired].tolist(), strict=True)
-    streams_of(writer).lost_steps = dict(lost_steps)
-    return writer, streams
-
-
-def _assign_streams(table: dict[str, Array], partly_expired: Array) -> Array:
-    """Give each episode the number of a stream, so that the episodes of one stream do not overlap in their ids.
-
-    The stream that has been free for longest is used again. A partly expired episode always gets a new stream, or it
-    would seem to continue the episode before it.
-    """
-    streams = []
-    in_use: list[tuple[int, int]] = []  # a heap of the last id and the number of each stream
-    episodes = zip(table["first_id"].tolist(), table["last_id"].tolist(), partly_expired.tolist(), strict=True)
-    for first_id, last_id, needs_new_stream in episodes:
-        if in_use and in_use[0][0] < first_id and not needs_new_stream:
-            _, stream = heapq.heappop(in_use)
-        else:
-            stream = len(in_use)
-        heapq.heappush(in_use, (last_id, stream))
-        streams.append(stream)
-    return np.array(streams)
 
 
 def _priorities(source: ReplayBuffer, ids: Array, salvage: bool) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from ..buffer import ReplayBuffer
 from ..errors import DamageError
 from ..schema.field import Array, flatten
-from ..schema.values import ended_by
+from ..schema.flags import Flags
 from ..store.layout import NEXT, PRIORITY
 
 _BLOCK_STEPS = 1 << 16
@@ -112,8 +112,8 @@ def _scan(buf: ReplayBuffer, runs: list[range], oldest_id: int) -> tuple[_Parts,
 
 
 def _has_end_flag(buf: ReplayBuffer, ids: range) -> Array:
-    ends = buf.ends or ()
-    return ended_by(flatten(buf.get(ids, fields=ends)), ends, len(ids))
+    flags = Flags(buf.schema, buf.ends or ())
+    return flags.ended(flatten(buf.get(ids, fields=flags.end_fields)), len(ids))
 
 
 def _join_by_episode(parts: _Parts) -> _Parts:

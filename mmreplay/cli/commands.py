@@ -19,7 +19,7 @@ from ..bulk.output import new_file
 from ..datasets.load import import_dataset
 from ..datasets.save import export_dataset
 from ..errors import Damage, DamageError, NotEnoughStepsError, StoreExistsError
-from ..sampling.episodes import is_complete
+from ..sampling.episodes import is_complete, one_axis_each
 from ..schema.field import Array, Field
 from ..store.opening import is_store
 from .printing import format_table, print_json
@@ -96,7 +96,7 @@ def episodes(args: Namespace) -> None:
     if bool(args.head) + bool(args.tail) + args.all > 1:
         raise ValueError("expected only one of --head, --tail and --all")
     with _open(args) as buf:
-        table = buf.episodes(reward=args.reward)
+        table = one_axis_each(buf.episodes(reward=args.reward))
     order = np.argsort(table[args.sort], kind="stable")
     if args.head:
         shown = order[: args.head]
@@ -173,6 +173,7 @@ def _store_options(args: Namespace) -> dict[str, Any]:
 
 def _episodes_to_copy(args: Namespace, table: dict[str, Array]) -> Array:
     """A mask of the episodes that pass --min-length, --episodes and --min-return."""
+    table = one_axis_each(table)
     mask: Array = table["length"] >= args.min_length
     if args.episodes:
         if unknown := sorted(set(args.episodes) - set(table["first_id"].tolist())):
@@ -197,6 +198,7 @@ def copy(args: Namespace) -> None:
         fields=args.fields,
         rename=dict(args.rename or ()),
         episodes=functools.partial(_episodes_to_copy, args),
+        ends=args.ends,
         salvage=args.salvage,
         **_store_options(args),
     )
@@ -251,7 +253,7 @@ def report(args: Namespace) -> None:
 
 def _find_episode(buf: ReplayBuffer, which: str) -> int:
     """The first id of the "best", "worst" or "last" episode. Complete episodes are preferred to all others."""
-    table = buf.episodes()
+    table = one_axis_each(buf.episodes())
     if not len(table["length"]):
         raise NotEnoughStepsError(f"{buf.path} has no episode to play")
     scores = {"best": table["return"], "worst": -table["return"], "last": table["last_id"]}[which]

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import re
 import signal
@@ -29,7 +30,7 @@ _MAX_NUMBER = 1e18  # it rules out infinity, and integers too large for an int64
 _RESEND_DELAY = 0.01  # seconds, for the finalizer to return
 
 _KEYWORDS_WITH_FLAGS = (
-    "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split"
+    "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split|ends"
 )
 # Such a keyword in a message of the library, with its value if that is Python's syntax: True, a list or a dict.
 _KEYWORD = re.compile(rf"\b({_KEYWORDS_WITH_FLAGS})=(True|\[[^]]*]|\{{[^}}]*}})?")
@@ -261,6 +262,7 @@ def _add_copying_commands(subparsers: Any) -> None:
     )
     add("--fields", **_FIELDS_FLAG)
     add("--rename", **_RENAME_FLAG)
+    add("--ends", type=_names, metavar="A,B", help="end episodes at these flags instead, to mend a store's wrong ends")
     add(
         "--episodes",
         type=_integers,
@@ -410,6 +412,8 @@ def _resend_lost_interrupt(unraisable: Any) -> None:
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # notes and names may have letters that the terminal lacks
     args = parser().parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as on Ctrl-C, an unfinished output is then removed
     sys.unraisablehook = _resend_lost_interrupt

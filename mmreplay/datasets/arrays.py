@@ -11,17 +11,10 @@ import numpy as np
 from ..bulk.blocks import Block, block_rows
 from ..errors import DatasetError
 from ..schema.field import Array
+from ..schema.meanings import SPELLINGS
 from .source import FLAGS, Marker, Options, Source, SourceArray, is_within, top_level
 
-# The names that datasets use for each field. Case is ignored, and a name may also have a plural "s".
-_USUAL_NAMES = {
-    "obs": ("obs", "ob", "observation"),
-    "next_obs": ("next_obs", "next_ob", "next_observation", "obs_next", "obs2", "new_obs"),
-    "action": ("action", "act"),
-    "reward": ("reward", "rew"),
-    "terminated": ("terminated", "terminal", "termination", "is_terminal"),
-    "truncated": ("truncated", "truncation", "timeout"),
-}
+_USUAL_NAMES = {field: words for field, words in SPELLINGS.items() if field != "done"}
 # These can mean other things too, so they count only if the dataset has none of the field's usual names.
 _FALLBACK_NAMES = {"obs": "state", "next_obs": "next_state", "terminated": "done"}
 _D3RLPY_ENDS = "episode_terminals"  # flags the last step of every episode, however it ended
@@ -158,8 +151,7 @@ def read_arrays(
     blocks = reader.blocks(options.episode_length, marks_all_ends)
     if marker is None:
         return Source(blocks, reader.count, derive_next=reader.derive_next)
-    ends = [fields[name] for name, field in marker.names.items() if field in marker.ends and name in fields]
-    return Source(blocks, reader.count, dict(marker.attrs), ends)
+    return Source(blocks, reader.count, dict(marker.attrs), marker.ends_after(fields))
 
 
 class _BlockReader:

@@ -10,6 +10,7 @@ from ..bulk.blocks import Block
 from ..bulk.by_episode import by_episode
 from ..errors import DatasetError
 from ..schema.field import Array
+from ..schema.flags import Flags, is_per_agent
 from .source import FLAGS, Marker, top_level
 
 
@@ -47,15 +48,13 @@ class Export:
 
         At least one of the two is set on the last step of each episode, and neither on any other step.
         """
-        episode = 0
+        episode, flags = 0, Flags(self.schema, (self._buf.ends or ()) if self.schema else ())
         for rows, last in self.blocks():
             ended = int(last.sum())
             terminated = np.zeros(len(last), bool)
             terminated[last] = self.table["end"][episode : episode + ended] == "terminated"
             episode += ended
-            truncated = ~terminated
-            if "truncated" in rows and rows["truncated"].size == len(last):  # a step may have both flags
-                truncated |= rows["truncated"].reshape(-1) != 0
+            truncated = ~terminated | flags.timed_out(rows, len(last))  # a step may have both flags
             yield Block({**rows, "terminated": terminated, "truncated": last & truncated}, last)
 
     def marker(self, name_of: Callable[[str], str], *, flagged: bool = False, taken: Iterable[str] = ()) -> Marker:
@@ -64,6 +63,12 @@ class Export:
         `flagged` says that the steps will come from `flagged_blocks`. `taken` has the names of the format's own arrays.
         Raises `DatasetError` if a name would be used twice.
         """
+        for flag in FLAGS if flagged else ():
+            if flag in map(top_level, self.schema) and is_per_agent(self.schema, flag):
+                raise DatasetError(
+                    f"field {flag!r} has a value for each agent, but this format has room for one. Export to Parquet "
+                    "or .npz, or copy the field under another name"
+                )
         fields = dict.fromkeys([*self.schema, *FLAGS] if flagged else self.schema)
         names = {}
         used = set(taken)

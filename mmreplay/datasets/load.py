@@ -1,6 +1,7 @@
 """Importing a dataset: finding its format, and writing its steps to a new store."""
 
 import contextlib
+import dataclasses
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,8 @@ from ..buffer import ReplayBuffer
 from ..bulk.blocks import Block
 from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
-from ..schema.field import BOOKKEEPING, nest, whole_number
+from ..schema.field import BOOKKEEPING, Array, Field, declare, nest, select, spread, whole_number
+from ..schema.meanings import find_reward
 from ..store.zarr_json import RESERVED_ATTRS
 from .formats import FORMATS
 from .source import FLAGS, Options, check_text, top_level
@@ -129,8 +131,9 @@ def import_dataset(
             if block is None:
                 raise DatasetError(f"cannot import {origin}: it has no steps")
             ends = [name for name in FLAGS if name in block.fields]
+        declared = _with_reward_dtypes(declare(schema or {}), block.fields if block else {})
         buf = stack.enter_context(
-            new_store(path, [origin], overwrite, schema=schema, capacity=capacity, split=split, ends=ends)
+            new_store(path, [origin], overwrite, schema=declared, capacity=capacity, split=split, ends=ends)
         )
         advance = stack.enter_context(bar("Importing", dataset.total, progress))
         writer = buf.vector_writer(1)  # only a vector writer can end episodes within a block where no flag is set
@@ -145,6 +148,16 @@ def import_dataset(
             block = next(blocks, None)
         _add_notes(buf, dataset.attrs)
     return ReplayBuffer(path, mode="r+")
+
+
+def _with_reward_dtypes(declared: dict[str, Field], rows: dict[str, Array]) -> dict[str, Field]:
+    """Declare the dtypes of integer rewards. A dataset has them on purpose, so the store need not warn of them."""
+    declared, reward = spread(declared, rows), find_reward(rows)
+    for name in select(rows, reward) if reward else ():
+        field = declared.get(name, Field())
+        if field.dtype is None and rows[name].dtype.kind in "biu":
+            declared[name] = dataclasses.replace(field, dtype=rows[name].dtype)
+    return declared
 
 
 def _find_dataset(source: Path, format: str | None) -> tuple[Path, str]:

@@ -49,8 +49,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
             rows = {name: to_numpy(name, table[name].combine_chunks()) for name in (*fields, _LAST)}
             yield Block({field: rows[name].reshape(-1, *shapes[name]) for name, field in fields.items()}, rows[_LAST])
 
-    ends = [fields[name] for name in marker.ends if name in fields]
-    return Source(blocks(), file.metadata.num_rows, marker.attrs, ends)
+    return Source(blocks(), file.metadata.num_rows, marker.attrs, marker.ends_after(fields))
 
 
 def to_numpy(name: str, values: Any) -> Array:

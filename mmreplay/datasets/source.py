@@ -13,6 +13,7 @@ import numpy as np
 from ..bulk.blocks import Block
 from ..errors import DatasetError
 from ..schema.field import Array, flatten
+from ..schema.flags import renamed_ends
 
 MARKER = "mmreplay"
 """The key under which an exported dataset keeps its `Marker`."""
@@ -75,6 +76,11 @@ class Marker(NamedTuple):
     def dumps(self) -> str:
         """The marker as JSON."""
         return json.dumps(self._asdict())
+
+    def ends_after(self, fields: Mapping[str, str]) -> list[str]:
+        """The ends of the new store, given the field that each of the arrays to import becomes."""
+        new_names = {field: fields[name] for name, field in self.names.items() if name in fields}
+        return renamed_ends(self.ends, self.names.values(), new_names)
 
     @staticmethod
     def loads(text: Any) -> "Marker | None":

@@ -88,7 +88,8 @@ class Draw:
         A selector may set this to a weight for each id that it returns.
     """
 
-    def __init__(self, steps: Steps, size: int, replace: bool, view: View | None) -> None:
+    def __init__(self, steps: Steps, size: int, replace: bool, view: View | None, selector: object = None) -> None:
+        self._selector = selector
         self.steps, self.size, self.replace, self.rng, self.view = steps, size, replace, steps.rng, view
         self.weights: Array | None = None
         self._fits: Callable[[Steps, Array], Array] | None = getattr(view, "fits", None)
@@ -253,8 +254,12 @@ class Draw:
             raise NotEnoughStepsError(f"cannot sample {asked} from {self.steps.path}: there are {count} {what}")
 
     def _require_fitting(self, count: int, candidates: int) -> None:
-        reason = None if count else getattr(self.view, "why_unfit", None)
-        self.require(count, f"of {candidates} steps at which {self.view} fits" + (f", as {reason}" if reason else ""))
+        what = f"of {candidates} steps at which {self.view} fits"
+        if candidates < len(self.steps):  # the view's own reason may not hold for the other steps
+            what += f", and {self._selector or 'the selector'} draws only from those {candidates}"
+        elif not count and (reason := getattr(self.view, "why_unfit", None)):
+            what += f", as {reason}"
+        self.require(count, what)
 
     def _live(self, candidates: range | Array) -> range | Array:
         self.steps.require_live(candidates)

@@ -1,14 +1,17 @@
 """Finding episodes from the links of their steps."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import Damage, DamageError, NotLiveError, SchemaError
 from ..schema.field import Array
+from ..schema.flags import Flags
 from ..schema.kinds import kind_of
-from ..schema.values import ended_by
+from ..schema.meanings import find_reward
 from ..store.layout import LINKS
+from .rewards import reward_fields
 from .steps import Steps
 from .walks import stretches
 
@@ -19,22 +22,8 @@ _TRUNCATED = 2
 
 _BLOCK_STEPS = 1 << 16  # links are read this many at a time
 _MAX_UNMERGED_BLOCKS = 256
+_MAX_REWARDS = 256  # of one step
 _LONG_RUN = 8  # if runs of one episode's steps are longer than this on average, they are summed run by run
-
-
-def _is_number_field(steps: Steps, name: str) -> bool:
-    field = steps.schema.get(name)
-    return field is not None and field.shape is not None and field.dtype is not None and kind_of(field).is_single_number
-
-
-def require_number_field(steps: Steps, name: str, argument: str) -> None:
-    """Raise `SchemaError` unless the field `name` has one real number for each step.
-
-    `argument` is the keyword with which the user named the field.
-    """
-    if not _is_number_field(steps, name):
-        found = steps.schema.get(name) or f"no such field among {list(steps.schema)}"
-        raise SchemaError(f"got {argument}={name!r}, expected a field with one number for each step, but found {found}")
 
 
 class _Parts(NamedTuple):
@@ -44,6 +33,7 @@ class _Parts(NamedTuple):
     """The id of the first step of the part's episode, which need not be in the part or be live."""
     lengths: Array
     returns: Array
+    """It has a second axis if a step has several rewards."""
     last_ids: Array
     """The id of the part's last step."""
     end_codes: Array
@@ -65,16 +55,15 @@ def table(steps: Steps, reward: str | None) -> dict[str, Array]:
     The steps are read in blocks. The episodes that start in a block are already in their final order, so only the
     *continuations*, which are the parts of episodes that started before their block, ever have to be sorted.
     """
-    reward_field = reward or "reward"
-    if reward is not None and len(steps):
-        require_number_field(steps, reward_field, "reward")
-    summed_field = reward_field if _is_number_field(steps, reward_field) else None
-
-    pieces_by_column = [[column] for column in _NO_PARTS]
-    continuations = [_NO_PARTS]  # the first item has all those that have been merged so far
+    rewards = _rewards_to_sum(steps, reward)
+    flags = Flags(steps.schema, steps.ends) if len(steps) else Flags({}, ())
+    width = sum(math.prod(kind_of(steps.schema[name]).shape) for name in rewards)
+    no_parts = _NO_PARTS._replace(returns=np.empty((0, width))) if width > 1 else _NO_PARTS
+    pieces_by_column = [[column] for column in no_parts]
+    continuations = [no_parts]  # the first item has all those that have been merged so far
     for first in range(steps.start, steps.stop, _BLOCK_STEPS):
         ids = range(first, min(first + _BLOCK_STEPS, steps.stop))
-        parts = _parts_in_block(steps, ids, summed_field)
+        parts = _parts_in_block(steps, ids, rewards, flags)
         starts_here = (parts.first_ids >= ids.start) & (parts.first_ids < ids.stop)
         for pieces, piece in zip(pieces_by_column, parts.pick(starts_here), strict=True):
             pieces.append(piece)
@@ -93,10 +82,62 @@ def table(steps: Steps, reward: str | None) -> dict[str, Array]:
         "first_id": episodes.first_ids,
         "last_id": episodes.last_ids,
         "length": episodes.lengths,
-        "return": episodes.returns,
+        **_return_columns(steps, reward, rewards, episodes.returns),
         "end": ENDS[episodes.end_codes],
         "expired": episodes.expired,
     }
+
+
+def _rewards_to_sum(steps: Steps, reward: str | None) -> tuple[str, ...]:
+    """The fields whose sums are the returns. Only a `reward` that the user has named must be usable."""
+    names = reward_fields(steps, reward) if len(steps) else ()
+    kinds = [kind_of(steps.schema[name]) for name in names]
+    if kinds and all(kind.is_real for kind in kinds) and sum(math.prod(kind.shape) for kind in kinds) <= _MAX_REWARDS:
+        return names
+    if reward is not None and len(steps):
+        found = steps.schema.get(reward) or f"no such field among {list(steps.schema)}"
+        raise SchemaError(
+            f"got reward={reward!r}, expected a field or a group with 1 to {_MAX_REWARDS} real numbers for each step, "
+            f"but found {found}"
+        )
+    return ()
+
+
+def _read_rewards(steps: Steps, ids: range, names: tuple[str, ...]) -> Array:
+    """A reward for each step, or a row of them if there are several."""
+    columns = [rows.reshape(len(ids), -1) for rows in steps.read(ids, names).values()]
+    rewards = columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1, dtype=float)
+    return rewards[:, 0] if rewards.shape[1] == 1 else rewards
+
+
+def _return_columns(steps: Steps, reward: str | None, names: tuple[str, ...], returns: Array) -> dict[str, Array]:
+    """The columns for the sums of the fields `names`. A group has one for each member, and their total as "return"."""
+    group = reward or find_reward(steps.schema) or ""
+    by_value = returns[:, None] if returns.ndim == 1 else returns
+    columns, first = {"return": _total(returns)}, 0
+    for name in names:
+        kind = kind_of(steps.schema[name])
+        shape = () if kind.is_single_number else kind.shape
+        stop = first + math.prod(shape)
+        columns[f"return{name.removeprefix(group)}"] = by_value[:, first:stop].reshape(len(returns), *shape)
+        first = stop
+    return columns
+
+
+def _total(returns: Array) -> Array:
+    with np.errstate(invalid="ignore"):
+        total: Array = returns if returns.ndim == 1 else returns.sum(axis=tuple(range(1, returns.ndim)))
+    return total
+
+
+def one_axis_each(table: dict[str, Array]) -> dict[str, Array]:
+    """The episode table with one axis in each column: a return that is an array becomes "return/0"... and a total."""
+    flat = {}
+    for name, column in table.items():
+        flat[name] = _total(column)
+        if column.ndim > 1:
+            flat.update({f"{name}/{at}": column[:, *index] for at, index in enumerate(np.ndindex(column.shape[1:]))})
+    return flat
 
 
 def is_complete(table: dict[str, Array]) -> Array:
@@ -135,14 +176,14 @@ def _add_continuations(columns: list[Array], continuations: _Parts) -> None:
     del episodes  # so that each old column is freed as soon as it is replaced below
     if not is_listed.all():  # an episode whose first step has expired has nothing but continuations
         for number, values in enumerate(continuations.pick(~is_listed)):
-            columns[number] = np.insert(columns[number], positions[~is_listed], values)
+            columns[number] = np.insert(columns[number], positions[~is_listed], values, axis=0)
 
 
-def _parts_in_block(steps: Steps, ids: range, reward: str | None) -> _Parts:
-    """The part of each episode that lies in `ids`, sorted by first id. Without `reward`, the returns are NaN."""
+def _parts_in_block(steps: Steps, ids: range, reward_names: tuple[str, ...], flags: Flags) -> _Parts:
+    """The part of each episode that lies in `ids`, sorted by first id. Without rewards, the returns are NaN."""
     links = steps.links(ids)
     episode_of_step = links["episode"]
-    rewards = steps.read(ids, (reward,))[reward].reshape(-1) if reward else None
+    rewards = _read_rewards(steps, ids, reward_names) if reward_names else None
     returns = None
     # A *run* is a series of consecutive steps of one episode. Offsets count from the start of the block.
     last_offsets = np.append(np.flatnonzero(episode_of_step[1:] != episode_of_step[:-1]), len(ids) - 1)
@@ -167,30 +208,24 @@ def _parts_in_block(steps: Steps, ids: range, reward: str | None) -> _Parts:
         last_offsets[bin_of_step] = np.arange(len(ids))  # where a bin repeats, the last assignment stays
         used_bins = np.flatnonzero(lengths)
         first_ids, lengths, last_offsets = first_id_of_bin[used_bins], lengths[used_bins], last_offsets[used_bins]
-        if rewards is not None:
+        if rewards is not None and rewards.ndim == 1:
             returns = np.bincount(bin_of_step, rewards)[used_bins]
+        elif rewards is not None:
+            returns = np.stack([np.bincount(bin_of_step, column)[used_bins] for column in rewards.T], axis=1)
     if returns is None:
         returns = np.full(len(first_ids), np.nan)
     last_ids = last_offsets + ids.start
     # In a copy, an episode that had lost its first steps starts at a position above 0.
     first_positions = links["position"].take(first_ids - ids.start, mode="clip")
     expired = (first_ids < ids.start) | (first_positions > 0)
-    end_codes = _end_codes(steps, last_ids).astype(np.int8)
+    end_codes = _end_codes(steps, last_ids, flags).astype(np.int8)
     return _merged([_Parts(first_ids, lengths, returns, last_ids, end_codes, expired)])
 
 
-def _end_codes(steps: Steps, last_ids: Array) -> Array:
+def _end_codes(steps: Steps, last_ids: Array, flags: Flags) -> Array:
     """Find how the episodes whose last steps are `last_ids` have ended, as indices into `ENDS`."""
-    schema = steps.schema
-    flag_names = [name for name in ("terminated", "truncated") if name in schema and schema[name].shape in ((), (1,))]
-    flags = {name: rows.reshape(-1) != 0 for name, rows in steps.read(last_ids, (*steps.ends, *flag_names)).items()}
-    ended = ended_by(flags, steps.ends, len(last_ids))
-    if "terminated" in flags:
-        terminated = flags["terminated"]
-    elif "truncated" in flags:
-        terminated = ~flags["truncated"]
-    else:
-        terminated = ended
+    rows = steps.read(last_ids, flags.fields)
+    ended, terminated = flags.ended(rows, len(last_ids)), flags.terminated(rows, len(last_ids))
     codes = np.where(ended, _TRUNCATED + terminated, _CUT_SHORT)  # "terminated" comes right after "truncated"
     if not ended.all():
         codes[~ended] = steps.is_open(last_ids[~ended])  # false is 0, "cut short", and true is 1, "open"

@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.warn import warn
 from ..errors import SchemaError
-from ..schema.field import DEFAULT_ENDS, Array, as_names, select, whole_number
+from ..schema.field import Array, as_names, select, whole_number
+from ..schema.flags import Flags, members_of
 from ..schema.kinds import kind_of
+from ..schema.meanings import hints_at_ends, is_next, is_opposite_of_done
 from ..schema.values import as_ids
-from .episodes import require_number_field
+from .rewards import reward_fields
 from .steps import Steps
 from .walks import stretches
 
@@ -25,10 +28,9 @@ class _Plan(NamedTuple):
     """The fields to read at the first step."""
     late: tuple[str, ...]
     """The fields to read at the last step."""
-    flags: tuple[str, ...]
-    """The flag of a termination, if there is one, and then the flag that overrules it, if there is one."""
-    dtype: np.dtype[Any]
-    """The dtype of the summed reward."""
+    flags: Flags
+    rewards: dict[str, np.dtype[Any]]
+    """The fields to sum, and the dtype of each sum."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,12 @@ class NStep:
     gamma : float
         The discount for each step, from 0 to 1.
     reward : str
-        The field to sum.
+        The field to sum, or a group of fields to sum each. The default also finds other usual names, such as `rewards`.
     last : sequence of str, optional
-        The fields or groups to take from the last step. By default, those named `next_*`.
+        The fields or groups to take from the last step. By default, those named as `next_obs` or `mask_next` are.
     terminal : str, optional
-        The flag that marks a termination. By default it is `terminated`, or else `done` unless `truncated` is set too.
+        The flag that marks a termination. No sum goes past it, even if it is not among the store's `ends`. By default
+        it is `terminated`, or else `done` unless `truncated` is set too; other usual names for these work as well.
 
     Raises
     ------
@@ -73,83 +76,99 @@ class NStep:
 
     def _plan(self, steps: Steps, fields: tuple[str, ...]) -> _Plan:
         schema, known = steps.schema, list(steps.schema)
-        if self.reward not in schema or not kind_of(schema[self.reward]).has_fixed_size:
+        rewards = reward_fields(steps, None if self.reward == "reward" else self.reward)
+        if not rewards:
             raise SchemaError(f"NStep finds no reward in {self.reward!r}: name one of {known} with reward=")
         if self.last is not None:
             last = select(schema, self.last)
         else:
-            last = tuple(name for name in schema if name.startswith(("next_", "next/")))
+            last = tuple(filter(is_next, schema))
             if not last:
                 raise SchemaError(
                     f"NStep finds no field named next_* in {known}: name those of the last step with last="
                 )
         flags = self._flags(steps)
-        for name in flags:
-            require_number_field(steps, name, "terminal")
-        late = {*last, *flags, *steps.ends, *DEFAULT_ENDS}
+        late = {*last, *flags.fields, *filter(is_opposite_of_done, schema)}
         return _Plan(
-            early=tuple(name for name in fields if name not in late and name != self.reward),
-            late=tuple({*flags, *(name for name in fields if name in late)}),
+            early=tuple(name for name in fields if name not in late and name not in rewards),
+            late=tuple({*flags.fields, *(name for name in fields if name in late)}),
             flags=flags,
-            dtype=np.promote_types(kind_of(schema[self.reward]).dtype, np.float32),
+            rewards={one: np.promote_types(kind_of(schema[one]).dtype, np.float32) for one in rewards if one in fields},
         )
 
-    def _flags(self, steps: Steps) -> tuple[str, ...]:
-        if self.terminal is not None or "terminated" in steps.schema:
-            return (self.terminal or "terminated",)
-        if not set(steps.ends) <= set(DEFAULT_ENDS):
+    def _flags(self, steps: Steps) -> Flags:
+        schema = steps.schema
+        if self.terminal is not None and not members_of(schema, self.terminal):
+            found = schema.get(self.terminal) or f"no such field among {list(schema)}"
+            raise SchemaError(
+                f"got terminal={self.terminal!r}, expected a field with one number for each step or agent, but found "
+                f"{found}"
+            )
+        flags = Flags(schema, steps.ends, self.terminal)
+        if flags.unclear:
             raise SchemaError(f"NStep cannot tell which of {list(steps.ends)} is a termination: name it with terminal=")
-        if "done" not in steps.schema:
-            return ()
-        return ("done", "truncated") if "truncated" in steps.schema else ("done",)
+        unused = [name for name in schema if hints_at_ends(name) and kind_of(schema[name]).is_single_number]
+        if unused and not flags.fields:
+            warn(
+                f"NStep finds no flag that ends episodes, so it may sum rewards across resets, though {unused} seem to "
+                "show where those are. Name the flag of a termination with terminal=, or `copy` the store with ends="
+            )
+        return flags
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
         key = (NStep, self.reward, self.last, self.terminal, fields)
-        early, late, flags, dtype = steps.cached(key, lambda: self._plan(steps, fields))
+        plan = steps.cached(key, lambda: self._plan(steps, fields))
         n = min(self.n, len(steps) or 1)
         walk = self._walk if n <= _SHORT else self._walk_far
-        lasts, discount, summed = walk(steps, ids, n, self.reward in fields)
-        rows = steps.read(ids, early) | steps.read(lasts, late)
-        if flags:
-            terminated = rows[flags[0]].reshape(-1).astype(bool, copy=False)
-            if len(flags) > 1:
-                terminated = terminated & (rows[flags[1]].reshape(-1) == 0)
-            discount[terminated] = 0
-        if summed is not None:
-            rows[self.reward] = summed.astype(dtype)
+        lasts, discount, sums = walk(steps, ids, n, plan)
+        rows = steps.read(ids, plan.early) | steps.read(lasts, plan.late)
+        discount[plan.flags.terminated(rows, len(lasts))] = 0
+        for name, dtype in plan.rewards.items():
+            rows[name] = sums[name].astype(dtype)
         return {name: rows[name] for name in fields}, {"discount": discount}
 
-    def _walk(self, steps: Steps, ids: Array, n: int, summing: bool) -> tuple[Array, Array, Array | None]:
-        """For each id, find the last step used, the discount, and if `summing` is true the sum of the rewards."""
+    def _walk(self, steps: Steps, ids: Array, n: int, plan: _Plan) -> tuple[Array, Array, dict[str, Array]]:
+        """For each id, find the last step used, the discount, and the sum of each reward."""
         chains, powers = steps.follow(ids, n), _powers(self.gamma, n)
-        discount, unused, summed = np.empty(len(chains), np.float32), None, None
+        if plan.flags.unlinked:
+            _cut_after_flags(steps, chains, plan.flags)
+        discount, unused, sums = np.empty(len(chains), np.float32), None, {}
         discount.fill(powers[-1])
         short = (chains[:, -1] < 0).nonzero()[0]
         if short.size:
             unused, cut = chains < 0, chains.take(short, 0)
             discount[short] = powers.take(cut.argmin(axis=1))
             chains[short] = np.maximum.accumulate(cut, axis=1)  # repeats the last step in place of each -1
-        if summing:
-            summed = _weighted_sum(self._rewards(steps, chains), unused, powers[:-1])
-        return chains[:, -1].copy(), discount, summed
+        for name in plan.rewards:
+            sums[name] = _weighted_sum(steps.read(chains, (name,))[name], unused, powers[:-1])
+        return chains[:, -1].copy(), discount, sums
 
-    def _walk_far(self, steps: Steps, ids: Array, n: int, summing: bool) -> tuple[Array, Array, Array | None]:
+    def _walk_far(self, steps: Steps, ids: Array, n: int, plan: _Plan) -> tuple[Array, Array, dict[str, Array]]:
         """`_walk`, a stretch at a time, so that the cost depends on the lengths of the episodes and not on `n`."""
         ids = as_ids(ids)
-        lasts, used, summed = ids.copy(), np.ones(len(ids)), None
-        if summing:
-            summed = _weighted_sum(self._rewards(steps, ids[:, None]), None, np.ones(1))
-        for rows, gone, chains in stretches(steps, ids, np.full(len(ids), n - 1)):
+        lasts, used, limits = ids.copy(), np.ones(len(ids)), np.full(len(ids), n - 1)
+        first_rewards = steps.read(ids[:, None], tuple(plan.rewards))
+        sums = {name: _weighted_sum(rewards, None, np.ones(1)) for name, rewards in first_rewards.items()}
+        for rows, gone, chains in stretches(steps, ids, limits):
+            if plan.flags.unlinked:
+                chains = np.column_stack([lasts[rows], chains])
+                _cut_after_flags(steps, chains, plan.flags)
+                chains = chains[:, 1:]
+                limits[rows[chains[:, -1] < 0]] = 0
             unused = chains < 0
             used[rows] += np.count_nonzero(~unused, axis=1)
             lasts[rows] = np.maximum(lasts[rows], chains.max(axis=1))
-            if summed is not None:
-                rewards = self._rewards(steps, np.where(unused, lasts[rows, None], chains))
-                summed[rows] += _weighted_sum(rewards, unused, self.gamma ** (gone + 1.0 + np.arange(chains.shape[1])))
-        return lasts, (self.gamma**used).astype(np.float32), summed
+            powers = self.gamma ** (gone + 1.0 + np.arange(chains.shape[1]))
+            for name, rewards in steps.read(np.where(unused, lasts[rows, None], chains), tuple(sums)).items():
+                sums[name][rows] += _weighted_sum(rewards, unused, powers)
+        return lasts, (self.gamma**used).astype(np.float32), sums
 
-    def _rewards(self, steps: Steps, ids: Array) -> Array:
-        return steps.read(ids, (self.reward,))[self.reward]
+
+def _cut_after_flags(steps: Steps, chains: Array, flags: Flags) -> None:
+    """Put -1 in each chain after its first flagged step. The links have done so only for the store's own ends."""
+    ids = np.maximum(chains[:, :-1], chains[:, :1])  # any live id will do in place of a -1
+    stopped = flags.stopped(steps.read(ids.ravel(), flags.fields), ids.size).reshape(ids.shape)
+    chains[:, 1:][np.logical_or.accumulate(stopped, axis=1)] = -1
 
 
 def _weighted_sum(rewards: Array, unused: Array | None, powers: Array) -> Array:

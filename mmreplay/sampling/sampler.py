@@ -83,7 +83,7 @@ class Sampler:
             ids = uniform(steps.rng, count, size)
             ids += steps.start
             return self._batch(steps, ids, fields, view, out)
-        draw = Draw(steps, size, replace, view)
+        draw = Draw(steps, size, replace, view, selector)
         if selector is None:
             ids = draw.evenly(range(steps.start, steps.stop))
         elif getattr(selector, "ids_are_final", False):

@@ -58,6 +58,9 @@ class Episodes:
         self._exclude = exclude
         self._key = (self._chosen.tobytes(), exclude)
 
+    def __repr__(self) -> str:
+        return f"Episodes({len(self._chosen)} first ids{', exclude=True' if self._exclude else ''})"
+
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
         self._require_first_ids(steps)

@@ -27,7 +27,6 @@ CODECS: list[str] = []
 """The valid values of `Field(codec=)`. `store/encodings/codecs.py` fills this in when the package is imported."""
 INT64 = np.dtype(np.int64)
 TEXT = np.dtype(str)
-DEFAULT_ENDS = ("terminated", "truncated", "done")
 
 _RESERVED = {BOOKKEEPING, "zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata"}
 

@@ -2,12 +2,13 @@
 
 import functools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .field import Field
+from .flags import Flags
 from .leaves import leaves_of
 from .text import encode_text
 from .values import check_names, conform, text_bytes
@@ -34,7 +35,7 @@ def pack(given):
 _CAUGHT = (LookupError, TypeError, AttributeError, OverflowError, RecursionError, ValueError, struct.error)
 
 
-def packer(schema: Mapping[str, Field], ends: Sequence[str], *, skips_empty_dicts: bool = False) -> Packer:
+def packer(schema: Mapping[str, Field], flags: Flags, *, skips_empty_dicts: bool = False) -> Packer:
     """Generate a function for this schema, as `dataclasses` does. A loop over the fields would take 50% longer.
 
     Only numbers go into the generated source. The names of fields reach it as variables. For a schema without
@@ -42,23 +43,38 @@ def packer(schema: Mapping[str, Field], ends: Sequence[str], *, skips_empty_dict
     """
     namespace: dict[str, Any] = {"schema": schema, "ndarray": np.ndarray, "caught": _CAUGHT}
     namespace.update(pack_leaves=pack_leaves, leaves_of=leaves_of, leaves=_leaves)
-    rows, ended = [], []
+    rows = []
     for at, (name, field) in enumerate(schema.items()):
         parts: dict[str, Any] = {"name": name, "dtype": None if field.text else field.dtype, "shape": field.shape}
         parts.update(by_type=_scalar_packers(field), row=functools.partial(_row, name, field))
         namespace.update({f"{part}{at}": value for part, value in parts.items()})
         rows.append((_SCALAR if parts["by_type"] else _ARRAY).format(at))
-        if name in ends:
-            namespace[f"false{at}"] = {np.array(zero).astype(field.dtype).tobytes() for zero in (0.0, -0.0)}
-            ended.append(f"rows[{at}] not in false{at}")
+    ended = _ended_source(schema, flags, namespace)
     # A dict's subclass may make up a value for a key that it lacks, as `defaultdict` does.
     nested = skips_empty_dicts or any("/" in name for name in schema)
     leaves = "leaves(given, '', {})" if nested else "given if type(given) is dict else dict(given.items())"
-    exec(
-        _PACK.format(leaves=leaves, count=len(rows), rows=", ".join(rows), ended=" or ".join(ended) or False), namespace
-    )
+    exec(_PACK.format(leaves=leaves, count=len(rows), rows=", ".join(rows), ended=ended), namespace)
     pack: Packer = namespace.pop("pack")
     return pack
+
+
+def _ended_source(schema: Mapping[str, Field], flags: Flags, namespace: dict[str, Any]) -> str:
+    """An expression that says whether `rows` end their episode. For the usual values, it only compares their bytes."""
+    places = {name: at for at, name in enumerate(schema) if name in flags.end_fields}
+
+    def ask_flags(rows: list[bytes]) -> bool:
+        values = {name: np.frombuffer(rows[at], schema[name].dtype) for name, at in places.items()}
+        flags.warn_of_nan(values)
+        return bool(flags.ended(values, 1)[0])
+
+    namespace["ask_flags"] = ask_flags
+    for name, at in places.items():
+        zeros = np.zeros(schema[name].shape or (), schema[name].dtype)
+        namespace[f"zero{at}"], namespace[f"one{at}"] = zeros.tobytes(), np.ones_like(zeros).tobytes()
+    any_is_not_zero = " or ".join(f"rows[{at}] != zero{at}" for at in places.values()) or "False"
+    # A field that is all ones settles it, unless it is only one agent's part of a flag.
+    any_is_one = "".join(f"rows[{at}] == one{at} or " for name, at in places.items() if name in flags.ends)
+    return f"({any_is_not_zero}) and ({any_is_one}ask_flags(rows))"
 
 
 def pack_leaves(schema: Mapping[str, Field], leaves: Mapping[str, Any]) -> list[bytes]:

@@ -1,13 +1,12 @@
 """From what a caller passes to exact arrays and bytes. A value that its field cannot hold is refused here."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..errors import SchemaError
-from .field import INT64, TEXT, Array, Field, require_no_field_is_a_group, spread
+from .field import INT64, Array, Field
 from .text import encode_text
 
 
@@ -22,7 +21,11 @@ def as_array(name: str, value: Any) -> Array:
             value = [as_array(name, item) for item in value]
         array = np.asarray(value, object) if _starts_with_text(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(value, list | tuple) and any(item is None for item in value):
+            raise _none_error(name) from None
         raise SchemaError(f"field {name!r} got a {type(value).__name__} that makes no array: {error}") from None
+    if _is_small_float(array.dtype):
+        return array.astype(np.float32)
     if array.dtype.kind in "UT":
         return np.asarray(value, object)
     if array.dtype.kind == "f" and isinstance(value, list | tuple) and array.size and np.abs(array).max() >= 2.0**53:
@@ -30,6 +33,11 @@ def as_array(name: str, value: Any) -> Array:
             if isinstance(item, int | np.integer) and int(float(item)) != int(item):
                 raise SchemaError(f"field {name!r} got {item} in a list that numpy rounds to floats; pass an array")
     return array
+
+
+def _is_small_float(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of the types that JAX adds to numpy, such as bfloat16. Those fit in a float32."""
+    return dtype.isbuiltin == 2 and np.can_cast(dtype, np.float32)
 
 
 def as_ids(ids: Any) -> Array:
@@ -57,37 +65,6 @@ def _starts_with_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def infer(leaves: Mapping[str, Any], declared: Mapping[str, Field], leading: int) -> dict[str, Field]:
-    """The schema that a first step fixes. Its values have `leading` axes before those of a row."""
-    if not leaves:
-        raise SchemaError("got a step with no fields, expected at least one")
-    require_no_field_is_a_group(leaves)
-    declared = spread(declared, leaves)
-    check_names(leaves, {**leaves, **declared})
-    schema = {}
-    for name, value in leaves.items():
-        field, array = declared.get(name, Field()), as_array(name, value)
-        dtype = array.dtype if field.dtype is None else field.dtype
-        if dtype.kind == "O":
-            if not isinstance(first := next(array.flat, None), str):
-                raise SchemaError(f"field {name!r} got {first!r:.60}, expected numbers that numpy can hold, or text")
-            dtype = TEXT
-        elif field.dtype is None and name == "reward" and _is_python_number(value, leading):
-            dtype = np.dtype(np.float32)
-        try:
-            shape = array.shape[leading:] if field.shape is None else field.shape
-            schema[name] = replace(field, shape=shape, dtype=dtype)
-        except SchemaError as error:
-            raise SchemaError(f"field {name!r}: {error}") from None
-    return schema
-
-
-def _is_python_number(value: Any, leading: int) -> bool:
-    if leading and isinstance(value, list | tuple):
-        return all(type(item) in (int, float) for item in value)
-    return type(value) in (int, float)
-
-
 def check_names(leaves: Mapping[str, Any], schema: Mapping[str, Any]) -> None:
     if leaves.keys() != schema.keys():
         problems = [f"field {name!r} is missing" for name in schema if name not in leaves]
@@ -101,6 +78,8 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     array = value if type(value) is np.ndarray and not field.text else as_array(name, value)
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
+            if array.dtype == object and any(item is None for item in array.flat):
+                raise _none_error(name)
             raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}")
         array = array.reshape(shape)
     if field.text:
@@ -111,9 +90,20 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     return array if array.dtype == field.dtype else _cast(name, array, field.dtype)
 
 
+def _none_error(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {name!r} got None, expected a value at every step. Where there is none, as for the next observation "
+        "after a termination, pass zeros of the field's shape"
+    )
+
+
 def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    if _is_small_float(array.dtype):
+        array = array.astype(np.float32)
     kind = array.dtype.kind
     if kind not in "biufc" or (kind == "c" and dtype.kind != "c"):
+        if array.dtype == object and any(item is None for item in array.flat):
+            raise _none_error(name)
         sample = array.ravel()[:1].tolist() or [None]
         raise SchemaError(f"field {name!r} got {sample[0]!r:.60} (dtype {array.dtype}), expected {dtype}")
     with np.errstate(all="ignore"):
@@ -127,7 +117,12 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
             if kind == "f" and dtype.kind != "b":  # the comparison above rounds the largest integers up
                 changed |= array >= np.float64(np.iinfo(dtype).max + 1)
     if changed.any():
-        raise SchemaError(f"field {name!r} got {array[changed][0]} (dtype {array.dtype}), which {dtype} cannot hold")
+        wider = np.promote_types(dtype, array.dtype)
+        raise SchemaError(
+            f"field {name!r} got {array[changed][0]} (dtype {array.dtype}), which {dtype} cannot hold. If the value is "
+            f'right, declare schema={{{name!r}: Field(dtype="{wider}")}} in a new store, or pass that to `copy` to '
+            "convert this one"
+        )
     return cast
 
 
@@ -179,11 +174,3 @@ def count_steps(leaves: Mapping[str, Any]) -> int:
     if len(set(lengths.values())) != 1:
         raise SchemaError(f"got leading axes of {lengths}, expected one length for all fields")
     return next(iter(lengths.values()))
-
-
-def ended_by(block: Mapping[str, Any], ends: Iterable[str], count: int) -> Array:
-    """A mask of the `count` steps in `block` at which any of the flags `ends` is set."""
-    ended = np.zeros(count, bool)
-    for name in ends:
-        np.logical_or(ended, block[name].reshape(count), out=ended)
-    return ended

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..schema.field import BOOKKEEPING, DEFAULT_ENDS, INT64, Field
+from ..schema.field import BOOKKEEPING, INT64, Field
+from . import features
 from .encodings.codecs import encoding_of
 from .encodings.column import Column, runs
 from .encodings.pool import Pool, frame_shape, group_by_pool
 from .encodings.raw import Raw
-from .meta import Meta, check_ends
+from .meta import Meta
 from .system.folder import Folder
 
 LINKS = f"{BOOKKEEPING}/links"
@@ -74,10 +75,8 @@ def default_split(capacity: int | None, row_bytes: int = 1) -> int:
     return max(1, min(split, CHUNK_BYTES // row_bytes))
 
 
-def fix_schema(meta: Meta, fields: dict[str, Field]) -> Meta:
-    """`meta` with the schema that the first step gave, and with the defaults that depend on that."""
-    ends = tuple(name for name in DEFAULT_ENDS if name in fields) if meta.ends is None else meta.ends
-    check_ends(ends, fields)
+def fix_schema(meta: Meta, fields: dict[str, Field], ends: tuple[str, ...]) -> Meta:
+    """`meta` with the schema and the ends that the first step has settled, and with all that depends on those."""
     for name, field in fields.items():
         encoding_of(field).require_storable(name, np.dtype(field.dtype), frame_shape(field))
     widest = max(math.prod(field.shape or ()) * np.dtype(field.dtype).itemsize for field in fields.values())
@@ -86,4 +85,5 @@ def fix_schema(meta: Meta, fields: dict[str, Field]) -> Meta:
     unpooled = [field for field in fields.values() if not field.pool]
     if index_bytes := sum(encoding_of(field).index_bytes for field in unpooled + one_of_each_pool):
         split = min(split, _INDEX_BYTES // index_bytes)
-    return replace(meta, fields=fields, ends=ends, split=meta.split or split, fixed=True)
+    requires = (*meta.requires, *features.of_new_store(fields, ends))
+    return replace(meta, fields=fields, ends=ends, split=meta.split or split, fixed=True, requires=requires)

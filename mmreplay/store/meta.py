@@ -8,8 +8,9 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from ..errors import DamageError, FormatVersionError, SchemaError
+from ..errors import DamageError, FormatVersionError
 from ..schema.field import BOOKKEEPING, Field, check_name, declare, whole_number
+from ..schema.flags import check_ends
 from . import features
 from .system.folder import CONTROL, Folder, control
 
@@ -41,10 +42,11 @@ class Meta:
     snapshot: bool = False
     attrs: dict[str, Any] = field(default_factory=dict)
     requires: tuple[str, ...] = ()
-    """The store's format features. Those that `fields` use are added here, so that no change can leave one out."""
+    """The store's format features. Those that `fields` and `ends` use are added here, so that none is left out."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "requires", tuple(sorted({*self.requires, *features.used_by(self.fields)})))
+        used = features.used_by(self.fields, (self.ends or ()) if self.fixed else ())
+        object.__setattr__(self, "requires", tuple(sorted({*self.requires, *used})))
 
     def start_at(self, stop: int) -> int:
         """The oldest live id, when the newest is `stop - 1`."""
@@ -133,7 +135,7 @@ def _parse(document: dict[str, Any]) -> Meta:
         all_known = all(one.shape is not None and one.dtype is not None for one in meta.fields.values())
         if not meta.fields or not all_known or meta.ends is None:
             raise ValueError("the schema is not complete")
-        check_ends(meta.ends, meta.fields)
+        check_ends(meta.fields, meta.ends)
     elif meta.stop:
         raise ValueError("there are steps, but the schema is not fixed")
     if set(meta.requires) != set(document.get("requires", ())):
@@ -150,13 +152,3 @@ def _require_chunks(root: Folder, meta: Meta) -> None:
     links = f"{BOOKKEEPING}/links"
     if not root.stat(f"{links}/c.{(meta.stop - 1) // meta.split}.0") and len(root.names(links)) < count // 2:
         raise ValueError(f"stop is {meta.stop}, but most of the {count} chunks before it do not exist")
-
-
-def check_ends(ends: tuple[str, ...], fields: dict[str, Field]) -> None:
-    for name in ends:
-        flag = fields.get(name)
-        if flag is None or flag.shape not in ((), (1,)) or flag.text or flag.pool or flag.codec:
-            raise SchemaError(
-                f"field {name!r} ends episodes, so it must be one raw flag for each step, but got "
-                f"{flag or 'no such field'}; ends= names the fields that end episodes, and may be empty"
-            )

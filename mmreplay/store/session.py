@@ -4,9 +4,11 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ..errors import BusyError, NotLiveError, StoreNotFoundError
-from ..schema.field import Array, Field
+from ..schema.field import Array
+from ..schema.first_step import settle
 from . import limits, tail
 from . import meta as metafile
 from .append import Appender
@@ -77,12 +79,12 @@ class Session:
     def stop(self) -> int:
         return self.page.cursor_cell[0]
 
-    def appender(self, infer: Callable[[Mapping[str, Field]], dict[str, Field]]) -> Appender:
-        """The appender of this session. If no writer has fixed the schema yet, `infer(declared)` gives it."""
+    def appender(self, leaves: Mapping[str, Any], leading: tuple[int, ...]) -> Appender:
+        """The appender of this session. If no writer has fixed the schema yet, these steps do so; see `settle`."""
 
         def fixed(meta: Meta) -> Meta:
             if not meta.fixed:
-                meta = fix_schema(meta, infer(meta.fields))
+                meta = fix_schema(meta, *settle(leaves, leading, meta.fields, meta.ends))
                 limits.require_storable(Layout(self.root, meta))
             return meta
 

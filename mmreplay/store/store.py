@@ -192,13 +192,26 @@ class Store:
         def checked() -> None:
             session.require_ours()
             if others := len(writers(self.root)) - 1:
-                raise BusyError(f"{name} is for the only writer, but {others} more have {self.path} open for writing")
+                raise BusyError(
+                    f"{name} is for the only writer, but {others} more have {self.path} open for writing"
+                    + self._other_writers_here()
+                )
             action(session)
 
         session = self.writing()
         with self._mutex, session.lock.mutex:
             session.commit_lock.run(checked)
         self.writing()
+
+    def _other_writers_here(self) -> str:
+        """The end of an error message, which says how many of the other writers are in this process."""
+        others = [store for store in list(self._all) if store is not self and store.session]
+        if count := sum(store.root.identity == self.root.identity for store in others):
+            return (
+                f", {count} of them in this process. An earlier buffer stays open for as long as a selector, a writer "
+                "or a wrapper refers to it: close it, or delete those"
+            )
+        return ", in other processes"
 
     def _leave(self, session: Session) -> None:
         """The next session has a new token and new streams, so every open episode ends here."""

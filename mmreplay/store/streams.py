@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..schema.field import Array, Field
+from ..schema.field import Array
+from ..schema.flags import Flags
 from ..schema.leaves import leaves_of, parts_of
-from ..schema.packing import pack_leaves, packer
-from ..schema.values import conform_steps, count_steps, ended_by, infer
+from ..schema.packing import packer
+from ..schema.values import conform_steps, count_steps
 from .append import Appender
 from .store import Store
 from .stream import Stream
@@ -50,7 +51,8 @@ class Streams:
             self._start(leaves, count)
         appender, streams = self._appender, [self._streams[number] for number in numbers]
         block = conform_steps(leaves, appender.layout.fields, count)
-        flagged = ended_by(block, appender.meta.ends or (), count)
+        self._flags.warn_of_nan(block)
+        flagged = self._flags.ended(block, count)
         if cut is None:
             return appender.extend(streams, block, flagged)
         ids = appender.extend(streams, block, flagged | cut)
@@ -72,19 +74,10 @@ class Streams:
         """Start the streams. `given` is `count` flat steps, or for None one step, which fix a new store's schema."""
         session = self._store.writing()
         leaves = leaves_of(given, first=not session.stop) if count is None else given
-
-        def first_schema(declared: Mapping[str, Field]) -> dict[str, Field]:
-            schema = infer(leaves, declared, leading=count is not None)
-            # Try the values now, because a step that is refused must not fix the schema.
-            if count is None:
-                pack_leaves(schema, leaves)
-            else:
-                conform_steps(leaves, schema, count)
-            return schema
-
-        self._appender = session.appender(first_schema)
-        fields, ends = self._appender.layout.fields, self._appender.meta.ends or ()
-        self._pack = packer(fields, ends, skips_empty_dicts=count is None and len(parts_of(given)) > len(leaves))
+        self._appender = session.appender(leaves, () if count is None else (count,))
+        fields = self._appender.layout.fields
+        self._flags = Flags(fields, self._appender.meta.ends or ())
+        self._pack = packer(fields, self._flags, skips_empty_dicts=count is None and len(parts_of(given)) > len(leaves))
         self._streams, self._session = [Stream() for _ in range(self._count)], session
         while self.lost_steps:
             number, lost = self.lost_steps.popitem()

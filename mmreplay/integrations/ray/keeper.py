@@ -260,11 +260,11 @@ class Keeper:
         self._resume_if_restarted()
         return self._shard_nodes
 
-    def layout(self, proposal: dict[str, Field] | None) -> Meta:
-        """Return the schema, split and ends of the shards. The first `proposal` of a schema fixes them for all."""
+    def layout(self, proposal: tuple[dict[str, Field], tuple[str, ...]] | None) -> Meta:
+        """Return the schema, split and ends of the shards. The first `proposal`, a schema and ends, fixes them."""
         self._resume_if_restarted()
         if proposal and not self._meta.fixed:
-            self._meta = fix_schema(self._meta, proposal)
+            self._meta = fix_schema(self._meta, *proposal)
         return self._meta
 
     def lease(self, node: str, overruns: dict[int, int], avoided: list[int]) -> tuple[int, Any, int] | None:

@@ -16,10 +16,12 @@ import ray
 
 from ...errors import ClosedError, ReplayError
 from ...schema.field import Array, Field, whole_number
+from ...schema.first_step import settle
+from ...schema.flags import Flags
 from ...schema.kinds import Text, kind_of
 from ...schema.leaves import leaves_of
 from ...schema.packing import Packer, packer
-from ...schema.values import check_names, conform, count_steps, ended_by, infer, text_bytes
+from ...schema.values import check_names, conform, count_steps, text_bytes
 from ...store.meta import Meta
 from ...writer import merged, pick_envs, pick_steps
 from .calls import Away, Cluster, ShardWarning, this_node
@@ -103,17 +105,18 @@ class _Streams:
         """Return the result of `_checked_steps`, and a mask of the steps at which a flag ends the episode."""
         self._require_open()
         if not self._layout.fixed:
-            self._layout = self._fetch_layout(leaves, leading)
+            layout = self._fetch_layout(leaves, leading)
+            self._flags, self._layout = Flags(layout.fields, layout.ends or ()), layout
         steps = _checked_steps(leaves, self._layout.fields, leading)
         count = leading[0] if leading else 1
-        return steps, ended_by(steps, self._layout.ends or (), count)
+        self._flags.warn_of_nan(steps)
+        return steps, self._flags.ended(steps, count)
 
     def _fetch_layout(self, leaves: Mapping[str, Any], leading: tuple[int, ...]) -> Meta:
         """Get the buffer's layout from the keeper. If no step has fixed it yet, propose the schema of these steps."""
         layout: Meta = self._cluster.ask_keeper("layout", None)
         if not layout.fixed:
-            proposal = infer(leaves, layout.fields, len(leading))
-            _checked_steps(leaves, proposal, leading)  # steps that are refused must not fix the schema
+            proposal = settle(leaves, leading, layout.fields, layout.ends)
             layout = self._cluster.ask_keeper("layout", proposal)
         return layout
 
@@ -407,7 +410,7 @@ class ShardedWriter(_Streams):
         steps, ended = self._check(leaves_of(step), ())
         self._write(steps, ended)
         if self._pack is None and all(kind_of(field).has_fixed_size for field in self._layout.fields.values()):
-            self._pack = packer(self._layout.fields, self._layout.ends or ())
+            self._pack = packer(self._layout.fields, self._flags)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Store consecutive steps. They are checked and copied now, and may be sent later, so no ids are returned.
