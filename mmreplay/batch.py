@@ -69,7 +69,7 @@ class Batch(dict[str, Any]):
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def to_dict(self, prefix: str = "") -> dict[str, Any]:
-        """Put the fields and the attributes into one plain dict, such as `jax.jit` takes.
+        """Put the fields and the attributes into one plain dict.
 
         Parameters
         ----------

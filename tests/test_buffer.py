@@ -118,8 +118,8 @@ def test_ends_are_named_and_stored(path):
     for last in (0.0, 2.0, -0.0, 0.0):
         buf.add(last=last, done=True)
     assert buf.ends == ("last",) and buf.links(buf.ids)["episode"].tolist() == [0, 1, 1, 3, 3]
-    with pytest.raises(errors.SchemaError, match=r"'done' ends episodes.*shape=\(2,\)"):
-        ReplayBuffer(path.with_name("agents")).add(done=[True, False])
+    with pytest.raises(errors.SchemaError, match=r"'done' ends episodes.*dtype='str'"):
+        ReplayBuffer(path.with_name("text")).add(done="yes")
 
 
 def test_mutable_fields(path):

@@ -76,7 +76,7 @@ def test_selectors_that_are_dropped_take_their_trees_along(path):
 def test_a_window_that_fits_nowhere_is_refused_after_little_work(fast, follows, view, selector):
     buf = episodes_of_1000(fast, 400 if view.across_episodes else 1, 400_000 if view.length < 10**5 else 200_400)
     selector = Prioritized(buf) if selector == "prioritized" else selector
-    with pytest.raises(NotEnoughStepsError, match="long enough"):
+    with pytest.raises(NotEnoughStepsError, match="long enough|draws only from"):
         buf.sample(32, view=view, selector=selector)
     assert sum(follows) < 8 * len(buf) and max(follows) < 300_000
 

@@ -26,7 +26,12 @@ ENCODINGS = {
     "pooled": {"pool": "p", "stack_axis": 0},
     "pooled-zstd": {"pool": "p", "stack_axis": -1, "codec": "zstd"},
 }
-STORES = sorted(GOLDEN.glob("*.zip"))
+# For the features that concern ends: the flags of six steps, of which the third terminates and the sixth times out.
+ENDS = {
+    "agents": {"terminated": {"red": [0, 1, 1, 0, 1, 1], "blue": [0, 0, 1, 0, 0, 0]}, "truncated": [0, 0, 0, 0, 0, 1]},
+    "time-outs": {"dones": [0, 0, 1, 0, 0, 1], "timeouts": [0, 0, 0, 0, 0, 1]},
+}
+STORES = {file.stem.partition("-")[2]: file for file in sorted(GOLDEN.glob("*.zip"))}
 
 
 def steps(ids):
@@ -59,15 +64,29 @@ def write(path, encoding):
     os._exit(0)
 
 
-@pytest.fixture(params=STORES, ids=lambda file: file.stem)
+def write_ends(path, name):
+    with ReplayBuffer(path, split=4) as buf:
+        buf.extend(ENDS[name])
+
+
+@pytest.fixture(params=ENCODINGS)
 def store(request, tmp_path):
-    with zipfile.ZipFile(request.param) as archive:
+    with zipfile.ZipFile(STORES[request.param]) as archive:
         archive.extractall(tmp_path)
     return tmp_path
 
 
 def test_each_encoding_and_each_feature_has_a_store():
-    assert {*ENCODINGS, *features.known()} <= {file.stem.partition("-")[2] for file in STORES}
+    assert features.known() <= {*ENCODINGS, *ENDS} == STORES.keys()
+
+
+@pytest.mark.parametrize("store", ENDS, indirect=True)
+def test_ends_of_format_2_keep_their_meaning(store, request):
+    with ReplayBuffer(store) as buf:
+        buf.extend(ENDS[request.node.callspec.params["store"]])
+        table = buf.episodes()
+        assert table["end"].tolist() == ["terminated", "truncated"] * 2 and buf.verify() == 12
+        assert table["length"].tolist() == [3] * 4
 
 
 @pytest.mark.parametrize("mode", ["r", "a"])
@@ -152,10 +171,10 @@ def test_the_format_page_is_enough_for_another_reader(store):
 
 
 if __name__ == "__main__":
-    for encoding in ENCODINGS.keys() - {file.stem.partition("-")[2] for file in STORES}:
+    for name in {*ENCODINGS, *ENDS} - STORES.keys():
         with tempfile.TemporaryDirectory() as folder:
-            finish(start(write, folder, encoding))
-            with zipfile.ZipFile(GOLDEN / f"{PlainReader(Path(folder)).meta['format']}-{encoding}.zip", "x") as out:
+            finish(start(write_ends if name in ENDS else write, folder, name))
+            with zipfile.ZipFile(GOLDEN / f"{PlainReader(Path(folder)).meta['format']}-{name}.zip", "x") as out:
                 for file in sorted(Path(folder).rglob("*")):
                     if file.name != "reserve":  # random filler
                         out.write(file, file.relative_to(folder), zipfile.ZIP_DEFLATED)

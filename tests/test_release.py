@@ -177,3 +177,33 @@ def test_a_released_writer_that_was_killed_does_not_hold_up_an_upgrade(old, path
     old.kill()
     require(buf, "gzip")
     assert format_of(path) == (2, ["gzip"]) and numbers(buf) == list(range(5))
+
+
+def test_its_stores_keep_their_ends(old, path):
+    flags = {"n": [0, 1, 2], "dones": [False, True, False], "timeouts": [False, True, False]}
+    old(f"buf = ReplayBuffer(path); buf.extend({flags}); buf.close()")
+    old(f"buf = ReplayBuffer(path + '-named', ends=['dones', 'timeouts']); buf.extend({flags}); buf.close()")
+    for name, ends, lengths in (("store", (), [3, 3]), ("store-named", ("dones", "timeouts"), [2, 1, 2, 1])):
+        with ReplayBuffer(path.with_name(name)) as buf:
+            buf.extend(flags)
+            assert buf.ends == ends and buf.episodes()["length"].tolist() == lengths
+        assert format_of(path.with_name(name)) == (1, "absent")
+
+
+def test_it_goes_on_with_other_names_of_ends_unless_it_would_misread_them(old, path):
+    with ReplayBuffer(path) as buf:
+        buf.extend(dones=[0, 1, 0])
+    assert old("buf = ReplayBuffer(path); buf.extend(dones=[1, 0]); buf.episodes()['length'].tolist()") == [2, 1, 1, 1]
+    for name, flags in (("a", {"dones": 0, "timeouts": 0}), ("b", {"done": [0, 0]})):
+        with ReplayBuffer(path.with_name(name)) as buf:
+            buf.add(flags)
+        with pytest.raises(errors.FormatVersionError):
+            old(f"ReplayBuffer({str(path.with_name(name))!r})")
+
+
+def test_copy_mends_the_episodes_that_nan_has_cut_there(old, path):
+    old("buf = ReplayBuffer(path); buf.extend(terminated=[float('nan'), 0, 0, 0, 1] * 3); buf.close()")
+    assert ReplayBuffer(path, mode="r").episodes()["length"].tolist() == [1, 4] * 3
+    with pytest.warns(errors.ReplayWarning, match="NaN"):
+        mended = copy(path, path.with_name("mended"), ends="terminated")
+    assert mended.episodes()["length"].tolist() == [5] * 3

@@ -11,6 +11,7 @@ from mmreplay import (
     Episodes,
     Field,
     Mix,
+    Newest,
     Prioritized,
     ReplayBuffer,
     Window,
@@ -155,3 +156,34 @@ def test_a_url_is_refused_before_anything_is_written(tmp_path, monkeypatch, url)
         with pytest.raises(ValueError, match="on this machine"):
             call(url)
     assert sorted(os.listdir()) == ["in.npz", "store"]
+
+
+def test_a_window_that_is_too_long_for_a_selectors_steps_names_the_selector(path):
+    buf = ReplayBuffer(path)
+    buf.extend(x=np.arange(500))
+    with pytest.raises(errors.NotEnoughStepsError, match=r"Newest\(count=64\) draws only from those 64") as caught:
+        buf.sample(4, selector=Newest(64), view=Window(100))
+    assert "long enough" not in str(caught.value)
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_none_is_named(path, shape):
+    buf, value = ReplayBuffer(path), np.zeros(shape)
+    calls = [lambda: buf.add(next_obs=None), lambda: buf.extend(next_obs=[value, None])]
+    for _ in range(2):  # as the first step, and as a later one
+        for call in calls:
+            with pytest.raises(errors.SchemaError, match="'next_obs' got None"):
+                call()
+        buf.add(next_obs=value)
+    assert len(buf) == 2
+
+
+def test_a_writer_that_an_old_selector_keeps_open_is_said_to_be_in_this_process(path):
+    buf = ReplayBuffer(path)
+    buf.snapshot(path.with_name("saved"))
+    selector = Prioritized(buf)
+    buf = ReplayBuffer(path)  # as when a notebook's cell is run again
+    with pytest.raises(errors.BusyError, match="1 of them in this process.*selector"):
+        buf.restore(path.with_name("saved"))
+    del selector
+    buf.restore(path.with_name("saved"))

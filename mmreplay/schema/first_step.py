@@ -12,7 +12,7 @@ from .field import TEXT, Field, require_no_field_is_a_group, spread
 from .flags import can_end_episodes, check_ends, is_per_agent, members_of
 from .kinds import kind_of
 from .meanings import FLAG_MEANINGS, find_reward, hints_at_ends, meaning_of, top_levels
-from .values import as_array, check_names, conform, text_bytes
+from .values import as_array, check_names, conform, require_no_none, text_bytes
 
 
 def settle(
@@ -45,6 +45,7 @@ def _infer(name: str, value: Any, declared: Field, leading_axes: int) -> Field:
     array = as_array(name, value)
     dtype = array.dtype if declared.dtype is None else declared.dtype
     if dtype.kind == "O":
+        require_no_none(name, array)
         if not isinstance(first := next(array.flat, None), str):
             raise SchemaError(f"field {name!r} got {first!r:.60}, expected numbers that numpy can hold, or text")
         dtype = TEXT

@@ -21,8 +21,7 @@ def as_array(name: str, value: Any) -> Array:
             value = [as_array(name, item) for item in value]
         array = np.asarray(value, object) if _starts_with_text(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        if isinstance(value, list | tuple) and any(item is None for item in value):
-            raise _none_error(name) from None
+        require_no_none(name, value)
         raise SchemaError(f"field {name!r} got a {type(value).__name__} that makes no array: {error}") from None
     if _is_small_float(array.dtype):
         return array.astype(np.float32)
@@ -78,8 +77,7 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     array = value if type(value) is np.ndarray and not field.text else as_array(name, value)
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
-            if array.dtype == object and any(item is None for item in array.flat):
-                raise _none_error(name)
+            require_no_none(name, array)
             raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}")
         array = array.reshape(shape)
     if field.text:
@@ -90,11 +88,15 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     return array if array.dtype == field.dtype else _cast(name, array, field.dtype)
 
 
-def _none_error(name: str) -> SchemaError:
-    return SchemaError(
-        f"field {name!r} got None, expected a value at every step. Where there is none, as for the next observation "
-        "after a termination, pass zeros of the field's shape"
-    )
+def require_no_none(name: str, values: Any) -> None:
+    """Call this where values are about to be refused, so that the error names the real cause."""
+    if isinstance(values, np.ndarray):
+        values = list(values.flat) if values.dtype == object else []
+    if isinstance(values, list | tuple) and any(item is None for item in values):
+        raise SchemaError(
+            f"field {name!r} got None, expected a value at every step. Where there is none, as for the next "
+            "observation after a termination, pass zeros of the field's shape"
+        ) from None
 
 
 def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
@@ -102,8 +104,7 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
         array = array.astype(np.float32)
     kind = array.dtype.kind
     if kind not in "biufc" or (kind == "c" and dtype.kind != "c"):
-        if array.dtype == object and any(item is None for item in array.flat):
-            raise _none_error(name)
+        require_no_none(name, array)
         sample = array.ravel()[:1].tolist() or [None]
         raise SchemaError(f"field {name!r} got {sample[0]!r:.60} (dtype {array.dtype}), expected {dtype}")
     with np.errstate(all="ignore"):

@@ -183,3 +183,17 @@ def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost():
             print(end.code)
     """
     assert python(code) == "130\n"
+
+
+def test_several_rewards_wrong_ends_and_a_terminal_without_accents(run, tmp_path, monkeypatch):
+    with ReplayBuffer(tmp_path / "agents", ends=()) as buf:
+        buf.extend(obs=np.arange(4.0), reward=[[1.0, t] for t in range(4)], dones=[0, 1, 0, 1])
+        buf.attrs["who"] = "Zoë"
+    run("copy", "agents", "mended", "--ends", "dones")
+    found = run("episodes", "mended", "--json")
+    assert [(row["return"], row["return/1"]) for row in found] == [(3, 1), (7, 5)]
+    assert run("copy", "mended", "best", "--min-return", "4", "--json")["steps"] == 2
+    run("report", "mended")
+    assert "Best" in (tmp_path / "report.html").read_text()
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "Zo\\xeb" in run("info", "agents")
