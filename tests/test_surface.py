@@ -13,7 +13,7 @@ from .helpers import ROOT, python
 LISTING = Path(__file__).with_name("surface.txt")
 ADAPTERS = [
     *(f"mmreplay.classic.{name}" for name in ("image", "keyed", "offline", "split", "tensor")),
-    *(f"mmreplay.integrations.{name}" for name in ("gymnasium", "jax", "ray", "sb3", "torch", "torchrl")),
+    *(f"mmreplay.integrations.{name}" for name in ("gymnasium", "jax", "pettingzoo", "ray", "sb3", "torch", "torchrl")),
 ]
 MODULES = ["mmreplay", "mmreplay.errors", *ADAPTERS]
 HANDED_OUT = {  # users do not construct these

@@ -1,19 +1,22 @@
 """Gymnasium wrappers that record every step.
 
-Wrappers get pickled with their attributes, so the names of those must stay as they are.
+Wrappers get pickled with their attributes, so the names of those must stay as they are, and a new attribute needs a
+value for older pickles.
 """
 
-from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._util.optional import require
+from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
-from ..schema.field import Array, Field
-from ..schema.kinds import kind_of
-from ..schema.values import conform
+from ..schema.values import as_array
+from ._recording import resets
+from ._recording.infos import InfoKeys, StepInfos, info_defaults, info_of_env
+from ._recording.resets import Mode
+from ._recording.spaces import as_reward, make_copier, set_row, types_needing_no_copy
 
 if TYPE_CHECKING:
     import gymnasium
@@ -22,8 +25,7 @@ else:
 
 __all__ = ["Record", "RecordVector"]
 
-InfoKeys = str | Iterable[str] | Mapping[str, Any]
-_REQUIRED = object()  # stands in for the default of an info key that has none
+_PLAIN_REWARDS = (int, np.float64, np.float32)
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -35,13 +37,16 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     Parameters
     ----------
     env : gymnasium.Env
-        The environment. Its spaces must be Box, Discrete, MultiDiscrete, MultiBinary or Text, or a Dict or Tuple of
-        those.
+        The environment. Its spaces must hold text or arrays of one shape, as Text, Box and Discrete do, or be a Dict
+        or Tuple of those.
     buffer : ReplayBuffer
         Where to store the steps.
     info : str, iterable of str or dict
         The keys of each step's info to store, in the group `info`. A dict gives each key a default, for the steps
         that lack it.
+    autoreset_mode : {"NextStep", "SameStep", "Disabled"} or AutoresetMode, optional
+        Whether the environment resets itself in the call of `step` after an episode's end, in the call that ends it, or
+        never. By default, Gymnasium's wrapper `Autoreset` and a final observation in the info are recognized.
 
     Attributes
     ----------
@@ -56,67 +61,134 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         If a space is of another kind.
     """
 
-    def __init__(self, env: "gymnasium.Env[Any, Any]", buffer: ReplayBuffer, info: InfoKeys = ()) -> None:
+    def __init__(
+        self,
+        env: "gymnasium.Env[Any, Any]",
+        buffer: ReplayBuffer,
+        info: InfoKeys = (),
+        *,
+        autoreset_mode: Mode | str | None = None,
+    ) -> None:
         super().__init__(env)
         self.buffer = buffer
         self.last_id = -1
-        self._copy_obs = _make_copier("obs", env.observation_space)
-        self._copy_action = _make_copier("action", env.action_space)
+        self._copy_obs = make_copier("obs", env.observation_space)
+        self._copy_action = make_copier("action", env.action_space)
         self._writer = buffer.writer()
-        self._info = _info_defaults(info)
-        self._plain_actions = _types_needing_no_copy(env.action_space.dtype, env.action_space.shape)
+        self._info = info_defaults(info)
+        self._plain_actions = types_needing_no_copy(env.action_space.dtype, env.action_space.shape)
         self._obs: Any = None  # the observation that the next step starts from
+        self._mode = resets.as_mode(autoreset_mode)
+        self._step_infos = StepInfos(self._info, wrapped=env is not env.unwrapped)
+        self._needs_reset = False  # whether an episode has ended, and the environment has not been reset since
+        self._warned = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        step_infos = StepInfos(state["_info"], wrapped=False)
+        step_infos.note_reset([state["_info"]])  # an older pickle does not say which keys a reset gives
+        vars(self).update({"_mode": None, "_step_infos": step_infos, "_needs_reset": False, "_warned": False} | state)
+
+    @property
+    def spec(self) -> "gymnasium.envs.registration.EnvSpec | None":  # type: ignore[override]
+        """The spec of the wrapped environment. An environment that is made from it does not record."""
+        return self.env.spec
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """As `gymnasium.Env.reset`. A reset in the middle of an episode cuts the recorded episode short."""
         self._obs = None
         self._writer.end_episode()
         obs, info = self.env.reset(seed=seed, options=options)
-        self._obs = self._copy_obs(obs)
+        self._begin_episode(obs, info)
         return obs, info
 
+    def _begin_episode(self, obs: Any, info: dict[str, Any]) -> None:
+        self._needs_reset = False
+        self._obs = self._copy_obs(obs)
+        self._step_infos.note_reset([info])
+
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        """As `gymnasium.Env.step`, and it stores the step.
+        """As `gymnasium.Env.step`, and it stores the step, unless the call only resets the environment.
 
         Raises
         ------
         gymnasium.error.ResetNeeded
-            If `reset` has not been called.
+            If `reset` has not been called, or not since an observation was refused.
         SchemaError
             If a value does not fit its space or the store, or the info lacks a key that has no default. The step is
             not stored. If the environment has already taken it, the recorded episode is cut short.
         """
         # This runs on every step, so the common types of action and reward are tested for here, to save calls.
         if self._obs is None:
-            raise gymnasium.error.ResetNeeded("Record needs a reset() before the first step, to learn the observation")
+            raise gymnasium.error.ResetNeeded("Record needs a reset() before this step, to learn the observation")
+        if self._needs_reset and self._next_call_resets():
+            return self._step_as_reset(action)
         recorded_action = action if type(action) in self._plain_actions else self._copy_action(action)
         result = self.env.step(action)
         obs, reward, terminated, truncated, info = result
+        previous, self._obs = self._obs, None  # if the new observation is refused, the old must not stand in for it
         try:
-            if type(reward) is not float and not (type(reward) is np.ndarray and reward.ndim):
-                reward = float(reward)  # a new store keeps Python floats as float32, whatever type the first one had
-            next_obs = self._copy_obs(obs)
+            self._obs = self._copy_obs(obs)
+            if type(reward) is not float:
+                reward = float(reward) if type(reward) in _PLAIN_REWARDS else as_reward(reward)
             step = {
-                "obs": self._obs,
+                "obs": previous,
                 "action": recorded_action,
                 "reward": reward,
-                "next_obs": next_obs,
+                "next_obs": self._obs,
                 "terminated": bool(terminated),
                 "truncated": bool(truncated),
             }
-            self._obs = next_obs
-            if self._info:
-                step["info"] = _select_info(info, self._info)
+            if terminated or truncated:
+                self._complete_last_step(step, info)
+            elif self._info:
+                step["info"] = self._step_infos.plain(info)
             self.last_id = self._writer.add(step)
-        except SchemaError:
-            self._writer.end_episode()  # the environment has moved on, so the episode would have a gap
+        except Exception:
+            self._cut_episode()  # the environment has moved on, so the episode would have a gap
             raise
         return result
 
-    def close(self) -> None:
-        """End the open episode, and close the environment. The buffer stays open."""
+    def _complete_last_step(self, step: dict[str, Any], info: dict[str, Any]) -> None:
+        """Give an episode's last step its true `next_obs` and info, in case the environment has been reset already."""
+        key = resets.final_key(info)
+        self._needs_reset = key is None or self._mode is Mode.NEXT_STEP
+        if key is not None:
+            step["next_obs"] = self._copy_obs(info[key])
+        elif self._mode is Mode.SAME_STEP:
+            raise resets.no_final_observation(info)
+        if self._info:
+            step["info"] = self._step_infos.plain(info) if key is None else self._step_infos.after_restart(info)
+
+    def _next_call_resets(self) -> bool:
+        """Whether a call of `step` that follows the end of an episode will only reset the environment."""
+        if self._mode is not None:
+            only_resets = self._mode is Mode.NEXT_STEP
+        else:
+            only_resets = resets.will_autoreset(self.env)
+            if not only_resets and not self._warned:
+                self._warned = True
+                warn(
+                    "got a call of `step` after the end of an episode, with no `reset` between them. It is stored as "
+                    "the first step of a new episode. Pass autoreset_mode='NextStep' if such a call only resets the "
+                    "environment, and 'Disabled' if it is a real step"
+                )
+        self._needs_reset = only_resets
+        return only_resets
+
+    def _step_as_reset(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        self._obs = None
+        self._writer.end_episode()
+        result = self.env.step(action)
+        self._begin_episode(result[0], result[4])
+        return result
+
+    def _cut_episode(self) -> None:
         if not self.buffer.closed:
             self._writer.end_episode()
+
+    def close(self) -> None:
+        """End the open episode, and close the environment. The buffer stays open."""
+        self._cut_episode()
         super().close()
 
 
@@ -135,6 +207,9 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     info : str, iterable of str or dict
         The keys of each step's info to store, in the group `info`. A dict gives each key a default, for the steps
         that lack it.
+    autoreset_mode : {"NextStep", "SameStep", "Disabled"} or AutoresetMode, optional
+        When the environments reset themselves. By default, it is what they declare. If they declare nothing, it is
+        "SameStep" if their info has final observations, and otherwise "NextStep", with a warning.
 
     Attributes
     ----------
@@ -147,33 +222,50 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     Raises
     ------
     SchemaError
-        If a space is of another kind.
+        If a space is of another kind, or a step of the vector covers only some of its environments.
     """
 
     def __init__(
-        self, envs: "gymnasium.vector.VectorEnv[Any, Any, Any]", buffer: ReplayBuffer, info: InfoKeys = ()
+        self,
+        envs: "gymnasium.vector.VectorEnv[Any, Any, Any]",
+        buffer: ReplayBuffer,
+        info: InfoKeys = (),
+        *,
+        autoreset_mode: Mode | str | None = None,
     ) -> None:
         super().__init__(envs)
+        _require_whole_steps(envs)
         count = envs.num_envs
-        self._mode = _autoreset_mode(envs)
+        self._mode = resets.as_mode(autoreset_mode) or resets.declared_mode(envs)
+        self._mode_is_settled = autoreset_mode is not None
+        self._final_checks = resets.FinalChecks()
         self.buffer = buffer
         self.last_ids = np.full(count, -1)
-        self._copy_obs = _make_copier("obs", envs.single_observation_space, (count,))
-        self._copy_final = _make_copier("obs", envs.single_observation_space)
-        self._copy_action = _make_copier("action", envs.single_action_space, (count,))
+        self._copy_obs = make_copier("obs", envs.single_observation_space, (count,))
+        self._copy_final = make_copier("obs", envs.single_observation_space)
+        self._copy_action = make_copier("action", envs.single_action_space, (count,))
         self._writer = buffer.vector_writer(count)
-        self._info = _info_defaults(info)
+        self._info = info_defaults(info)
         self._obs: Any = None  # the observations that the next step starts from
         self._ended = np.zeros(count, bool)  # the environments whose episodes ended at the last step
+        self._step_infos = StepInfos(self._info, wrapped=envs is not envs.unwrapped)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        step_infos = StepInfos(state["_info"], wrapped=False)
+        step_infos.note_reset([state["_info"]])  # an older pickle does not say which keys a reset gives
+        added = {"_step_infos": step_infos, "_mode_is_settled": False, "_final_checks": resets.FinalChecks()}
+        vars(self).update(added | state)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """As `VectorEnv.reset`. It cuts short the open episodes of the environments that are reset."""
         # The mask is read first, because the environment's `reset` removes it from the options.
         mask = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
         obs, info = self.env.reset(seed=seed, options=options)
+        self._obs = None
         self._writer.end_episode(mask)
-        self._obs = self._copy_obs(obs)
         self._ended = self._ended & ~mask
+        self._obs = self._copy_obs(obs)
+        self._step_infos.note_reset(info_of_env(info, env) for env in np.flatnonzero(mask).tolist() if self._info)
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -182,155 +274,75 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         Raises
         ------
         gymnasium.error.ResetNeeded
-            If `reset` has not been called.
+            If `reset` has not been called, or not since an observation was refused.
         SchemaError
             If a value does not fit its space or the store, or an info lacks a key that has no default. No step is
             stored. If the environments have already taken theirs, all recorded episodes are cut short.
         """
         if self._obs is None:
-            raise gymnasium.error.ResetNeeded("RecordVector needs a reset() before the first step")
-        modes = gymnasium.vector.AutoresetMode
+            raise gymnasium.error.ResetNeeded("RecordVector needs a reset() before this step")
         recorded_actions = self._copy_action(actions)
         result = self.env.step(actions)
         new_obs, rewards, terminated, truncated, infos = result
-        # In NEXT_STEP mode, the call after an episode's end only resets that environment.
-        stepped = ~self._ended if self._mode is modes.NEXT_STEP else np.ones(self.num_envs, bool)
-        self._ended = np.logical_or(terminated, truncated)
-        # In SAME_STEP mode, it has been reset already, and its last observation and info are in `infos`.
-        restarted = self._ended & (self._mode is modes.SAME_STEP)
+        obs, self._obs = self._obs, None  # if the new observations are refused, the old must not stand in for them
         try:
-            obs = self._obs
-            self._obs = self._copy_obs(new_obs)
-            next_obs = self._copy_obs(new_obs) if restarted.any() else self._obs
-            for env in np.flatnonzero(restarted).tolist():
-                _set_row(next_obs, env, self._copy_final(infos["final_obs"][env]))
+            # In NEXT_STEP mode, the call after an episode's end only resets that environment.
+            stepped = ~self._ended if self._mode is Mode.NEXT_STEP else np.ones(self.num_envs, bool)
+            self._ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated)).ravel()
+            self._obs = next_obs = self._copy_obs(new_obs)
+            restarted = np.zeros(self.num_envs, bool)
+            if finals := self._final_observations(infos):
+                next_obs = self._copy_obs(new_obs)
+                for env, final in finals.items():
+                    set_row(next_obs, env, self._copy_final(final))
+                    restarted[env] = True
+                self._final_checks.check(self.env, finals, obs, next_obs, self._obs)
             step = {
                 "obs": obs,
                 "action": recorded_actions,
-                "reward": rewards.tolist(),  # a new store keeps Python floats as float32, as for `Record`
+                "reward": as_array("reward", rewards).astype(float).tolist(),  # a new store keeps these as float32
                 "next_obs": next_obs,
                 "terminated": terminated,
                 "truncated": truncated,
             }
             if self._info and stepped.any():
-                step["info"] = self._info_rows(infos, stepped, restarted)
+                step["info"] = self._step_infos.rows(infos, stepped, restarted)
             self.last_ids = self._writer.add(step, where=stepped)
-        except SchemaError:
-            self._writer.end_episode()  # the environments have moved on, so the episodes would have a gap
+        except Exception:
+            self._cut_episodes()  # the environments have moved on, so the episodes would have a gap
             raise
         return result
 
-    def _info_rows(self, infos: Mapping[str, Any], stepped: Array, restarted: Array) -> Any:
-        """The group `info` of a step, with a row for each environment."""
-        selected = {}
-        for env in np.flatnonzero(stepped).tolist():
-            source = infos.get("final_info", {}) if restarted[env] else infos
-            selected[env] = _select_info(_info_of_env(source, env), self._info)
-        filler = next(iter(selected.values()))  # for the environments that took no step, whose rows are not stored
-        return _stack_dicts([selected.get(env, filler) for env in range(self.num_envs)])
+    def _final_observations(self, infos: Any) -> dict[int, Any]:
+        """The last observation of each environment that ended an episode and was reset, both within this step."""
+        ended = self._ended.nonzero()[0].tolist()
+        if not ended:
+            return {}
+        finals = resets.final_observations(self.env.single_observation_space, infos, ended)
+        if not self._mode_is_settled:
+            self._mode = resets.settle_mode(self.env, self._mode, bool(finals))
+            self._mode_is_settled = True
+        if self._mode is Mode.SAME_STEP and len(finals) < len(ended):
+            raise resets.no_final_observation(info_of_env(infos, min(set(ended) - set(finals))))
+        return finals
+
+    def _cut_episodes(self) -> None:
+        if not self.buffer.closed:
+            self._writer.end_episode()
 
     def close(self, **options: Any) -> None:
         """End the open episodes, and close the environments with `options`. The buffer stays open."""
-        if not self.buffer.closed:
-            self._writer.end_episode()
+        self._cut_episodes()
         super().close(**options)
 
 
-def _autoreset_mode(envs: "gymnasium.vector.VectorEnv[Any, Any, Any]") -> "gymnasium.vector.AutoresetMode":
-    modes = gymnasium.vector.AutoresetMode
-    # The attribute comes first because, before Gymnasium 1.4, all instances share one `metadata`.
-    mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode", modes.NEXT_STEP)
-    return modes(mode)
-
-
-# Observations and actions
-
-
-def _make_copier(name: str, space: "gymnasium.Space[Any]", leading: tuple[int, ...] = ()) -> Callable[[Any], Any]:
-    """Make a function that copies a value of `space`, and casts it to the space's dtypes.
-
-    The copy is needed because environments reuse their arrays. `leading` gives the axes before those of the space, and
-    `name` is the field's name in error messages.
-    """
-    spaces = gymnasium.spaces
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        keys: Any = space.spaces.keys() if isinstance(space, spaces.Dict) else range(len(space))
-        parts = [(key, str(key), _make_copier(f"{name}/{key}", space[key], leading)) for key in keys]
-        return lambda value: {part_name: copy_part(value[key]) for key, part_name, copy_part in parts}
-    if isinstance(space, spaces.Text):
-        field = Field((), str)
-    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        field = Field(space.shape, space.dtype)
-    else:
+def _require_whole_steps(envs: "gymnasium.vector.VectorEnv[Any, Any, Any]") -> None:
+    """Refuse the asynchronous mode of ale-py and EnvPool, in which a step returns whichever environments are ready."""
+    batch_size = getattr(envs.unwrapped, "batch_size", None)
+    shape = getattr(getattr(envs.unwrapped, "observation_space", None), "shape", None)
+    if shape and shape[0] == batch_size != envs.num_envs:
         raise SchemaError(
-            f"{name!r} has the space {space}, expected Box, Discrete, MultiDiscrete, MultiBinary, Text, "
-            "or a Dict or Tuple of them"
+            f"got a vector that steps batch_size={batch_size} of its {envs.num_envs} environments at a time, expected "
+            "one that steps all: RecordVector does not support the asynchronous mode. Make it without `batch_size`, "
+            "or store its steps with `VectorWriter.extend`, which takes the number of each step's environment"
         )
-    dtype = field.dtype  # not the kind's dtype, with which an object array would pass as text unchecked
-    shape = leading + kind_of(field).shape
-    immutable_types = _types_needing_no_copy(dtype, shape)
-
-    def copy(value: Any) -> Any:
-        # This runs on every step, so the usual values skip `conform`.
-        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
-            return value.copy()
-        if type(value) in immutable_types:
-            return value
-        return conform(name, field, value, leading).copy()
-
-    return copy
-
-
-def _types_needing_no_copy(dtype: object, shape: object) -> tuple[type, ...]:
-    """The immutable types whose values can be recorded as they are, for a space of this dtype and shape."""
-    return (int, np.int64) if dtype == np.int64 and shape == () else ()
-
-
-def _set_row(rows: Any, env: int, value: Any) -> None:
-    """Overwrite one environment's row in an array, or in each array of nested dicts."""
-    if isinstance(rows, dict):
-        for key, part in rows.items():
-            _set_row(part, env, value[key])
-    else:
-        rows[env, ...] = value
-
-
-# Infos
-
-
-def _info_defaults(info: InfoKeys) -> dict[str, Any]:
-    """Turn the argument `info` into a dict from each key to its default, or to `_REQUIRED`."""
-    if isinstance(info, Mapping):
-        return dict(info)
-    keys = [info] if isinstance(info, str) else info
-    return dict.fromkeys(keys, _REQUIRED)
-
-
-def _select_info(info: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """Take the keys that are to be stored from one step's info."""
-    selected = {key: info.get(key, default) for key, default in defaults.items()}
-    for key, value in selected.items():
-        if value is _REQUIRED:
-            raise SchemaError(
-                f"got a step whose info has the keys {list(info)}, expected {key!r} too; "
-                f"pass info={{{key!r}: default}} to allow steps without it"
-            )
-    return selected
-
-
-def _info_of_env(infos: Mapping[str, Any], env: int) -> dict[str, Any]:
-    """Take one environment's info out of a vector's, where the mask "_key" says which environments have "key"."""
-    info = {}
-    for key, values in infos.items():
-        if key.startswith("_") and key[1:] in infos:  # it is a mask
-            continue
-        if f"_{key}" not in infos or infos[f"_{key}"][env]:
-            info[key] = _info_of_env(values, env) if isinstance(values, Mapping) else values[env]
-    return info
-
-
-def _stack_dicts(rows: list[Any]) -> Any:
-    """Turn a list of nested dicts into nested dicts of lists."""
-    if not isinstance(rows[0], Mapping):
-        return rows
-    return {key: _stack_dicts([row[key] for row in rows]) for key in rows[0]}

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import gymnasium
@@ -5,9 +6,10 @@ import numpy as np
 import pytest
 import release
 from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
 
 from mmreplay import Field, ReplayBuffer
-from mmreplay.errors import SchemaError
+from mmreplay.errors import ReplayWarning, SchemaError
 from mmreplay.integrations.gymnasium import Record, RecordVector
 
 from ..helpers import assert_same, python
@@ -120,9 +122,93 @@ def test_mistakes(path):
     assert not len(buf)
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_copy_still_requires_its_info_keys(path, duplicate):
+    buf = ReplayBuffer(path)
+    one = duplicate(Record(Counter(3), buf, info="won"))
+    two = duplicate(RecordVector(gymnasium.make_vec("CartPole-v1", 2), buf, info="won"))
+    for env, action in [(one, (0, [0])), (two, np.array([0, 1]))]:
+        env.reset()
+        with pytest.raises(SchemaError, match="expected 'won'"):
+            env.step(action)
+
+
+class Given(gymnasium.Env):
+    """Returns the given observations, one after the other."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, *observations):
+        self.observation_space, self.observations = space, iter(observations)
+
+    def reset(self, *, seed=None, options=None):
+        return next(self.observations), {}
+
+    def step(self, action):
+        return next(self.observations), 0, False, False, {}
+
+
+def test_keys_with_slashes_and_spaces_of_other_classes(path):
+    space = spaces.Dict(
+        {"arm/pos": spaces.Space((2,), np.int8), "arm/vel": spaces.Discrete(9), "mission": spaces.Space(dtype=str)}
+    )
+    values = [{"arm/pos": [n, n], "arm/vel": n, "mission": "go" * n} for n in range(3)]
+    env = Record(Given(space, *values), buf := ReplayBuffer(path))
+    env.reset(), env.step(0), env.step(0)
+    envs = RecordVector(gymnasium.vector.SyncVectorEnv([lambda: Given(space, *values)]), buf)
+    envs.reset(), envs.step([0]), envs.step([0])
+    stored = buf.get(buf.ids)["next_obs"]
+    assert stored["mission"].tolist() == ["go", "gogo"] * 2
+    assert_same(stored["arm"], {"pos": np.int8([[1, 1], [2, 2]] * 2), "vel": np.array([1, 2] * 2)})
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [
+        (spaces.Dict(a=spaces.Discrete(2)), {"a": 1, "extra": 0}),
+        (spaces.Tuple([spaces.Discrete(2)]), (1, "extra")),
+        (spaces.Dict(inner=spaces.Dict(a=spaces.Discrete(2))), {"inner": {"a": 1, "extra": 0}}),
+    ],
+)
+def test_a_part_that_the_space_lacks_is_warned_of_once(path, space, value):
+    env = Record(Given(space, *[value] * 3), buf := ReplayBuffer(path))
+    with pytest.warns(ReplayWarning, match="'obs.*'extra'.*not stored") as caught:
+        env.reset(), env.step(0), env.step(0)
+    assert len(caught) == 1 and caught[0].filename == __file__ and len(buf) == 2
+
+
+def test_an_old_observation_never_stands_in_for_one_that_was_refused(path):
+    values = [{"a": 0}, {"a": 1}, {"b": 2}, {"a": 3}, {"a": 4}]
+    env = Record(Given(spaces.Dict(a=spaces.Discrete(9)), *values), buf := ReplayBuffer(path))
+    env.reset(), env.step(0)
+    with pytest.raises(SchemaError, match=r"'obs' got the keys \['b'\], expected .*\['a'\]"):
+        env.step(0)
+    assert buf.episodes()["end"].tolist() != ["open"]
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        env.step(0)
+    env.reset(), env.step(0)
+    assert buf.get(buf.ids)["obs"]["a"].tolist() == [0, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+def test_the_spec_makes_an_environment_that_does_not_record(path):
+    env = Record(gymnasium.make("CartPole-v1", max_episode_steps=7), buf := ReplayBuffer(path))
+    for spec in (env.spec, gymnasium.wrappers.ClipReward(env, 0, 1).spec):
+        again = gymnasium.make(gymnasium.envs.registration.EnvSpec.from_json(spec.to_json()))
+        again.reset(), again.step(0)
+        assert again.spec.max_episode_steps == 7 and not len(buf)
+    check_env(env, skip_render_check=True)
+
+
 @pytest.mark.parametrize(
     ("module", "package"),
-    [("gymnasium", "gymnasium"), ("torch", "torch"), ("sb3", "stable_baselines3"), ("torchrl", "torchrl")],
+    [
+        ("gymnasium", "gymnasium"),
+        ("pettingzoo", "pettingzoo"),
+        ("torch", "torch"),
+        ("sb3", "stable_baselines3"),
+        ("torchrl", "torchrl"),
+    ],
 )
 def test_a_missing_package_names_its_extra(module, package):
     code = f"""
@@ -146,3 +232,8 @@ def test_recorders_that_the_release_pickled_go_on(tmp_path, path):
     observations = [one.step(0)[0], *two.step([0, 1])[0]]
     buf = ReplayBuffer(path, mode="r")
     np.testing.assert_array_equal(buf.get(buf.ids)["next_obs"], observations)
+    while not one.step(0)[2]:
+        pass
+    for _ in range(12):
+        two.step([0, 1])
+    assert buf.episodes()["end"].tolist().count("terminated") == 3

@@ -1,0 +1,1 @@
+"""What the recorders for Gymnasium and PettingZoo are made of."""
