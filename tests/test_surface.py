@@ -12,7 +12,7 @@ from .helpers import ROOT, python
 
 LISTING = Path(__file__).with_name("surface.txt")
 ADAPTERS = [
-    *(f"mmreplay.classic.{name}" for name in ("image", "keyed", "offline", "split", "tensor")),
+    *(f"mmreplay.classic.{name}" for name in ("image", "keyed", "offline", "seeded", "split", "tensor")),
     *(f"mmreplay.integrations.{name}" for name in ("gymnasium", "jax", "pettingzoo", "ray", "sb3", "torch", "torchrl")),
 ]
 MODULES = ["mmreplay", "mmreplay.errors", *ADAPTERS]

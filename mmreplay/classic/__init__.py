@@ -1,1 +1,1 @@
-"""Drop-in replacements for five common hand-written replay buffers: split, keyed, image, tensor and offline."""
+"""Drop-in replacements for six common hand-written replay buffers: split, seeded, keyed, image, tensor and offline."""

@@ -1,59 +1,25 @@
-"""What the five adapters share: opening the store, keeping notes in it, and replacing its contents atomically."""
+"""What the adapters share: opening the store, keeping notes in it, copying it, and replacing it atomically."""
 
-import atexit
 import contextlib
 import os
 import random
-import shutil
-import tempfile
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from .._util.paths import absolute
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError, StoreNotFoundError
 from ..schema.field import BOOKKEEPING, Array, Field, step_count
 from ..schema.values import as_array
+from . import _temporary
+from ._contents import NOTES, Contents, push_count, read_contents
+from ._copies import Parcel
 
 AnyPath: TypeAlias = str | os.PathLike[str]
-NOTES = "classic"
-"""The key in a store's `attrs` under which an adapter keeps its notes."""
-
-
-def _is_in_memory(folder: str) -> bool:
-    """Whether the folder's file system is held in RAM. False if that cannot be found out."""
-    try:
-        mounts = [line.split() for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
-    except OSError:
-        return False
-    file_systems = {Path(mount[1].replace("\\040", " ")): mount[2] for mount in mounts}  # \040 is an escaped space
-    resolved = Path(folder).resolve()
-    for ancestor in (resolved, *resolved.parents):
-        if ancestor in file_systems:
-            return file_systems[ancestor] in ("tmpfs", "ramfs")
-    return False
-
-
-def _make_temporary_folder() -> str:
-    """Create a folder on a disk. The usual place for temporary files is often in RAM, which a store may outgrow."""
-    parents = [tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache"), os.path.expanduser("~"), "."]
-    for parent in parents:
-        with contextlib.suppress(OSError):
-            if not _is_in_memory(parent):
-                return os.path.abspath(tempfile.mkdtemp(prefix="mmreplay-", dir=parent))
-    raise OSError(f"none of {parents} is a writable folder on a disk: pass path=, or set TMPDIR")
-
-
-def _remove_temporary_folder(folder: str, owner_pid: int, buffers: Iterable[ReplayBuffer]) -> None:
-    if os.getpid() != owner_pid:  # a forked child inherits the exit handler, and its parent still needs the folder
-        return
-    with contextlib.suppress(OSError):
-        for buffer in buffers:
-            buffer.close()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def global_rng() -> np.random.Generator:
@@ -85,15 +51,18 @@ def with_shape(name: str, value: Any, shape: tuple[int, ...]) -> Array:
 class Adapter:
     """The base of the classic interfaces.
 
-    All steps are in the store, so an adapter pickles as the store's path and keeps working after a fork.
+    All steps are in the store, so an adapter keeps working after a fork. `_copies.py` says how it is pickled.
 
     The store's notes always have "interface", the name of the interface that wrote it, and "asked", the capacity that
     was passed to the constructor. Loading a checkpoint or old files may give the store another capacity than that.
+    A store that was rebuilt also has "offset": the number of pushes less the store's `stop`.
     """
 
     _interface: ClassVar[str]
     _has_fixed_schema: ClassVar[bool] = True
     """Whether the constructor's arguments determine the whole schema."""
+    _loads_capacity: ClassVar[bool] = False
+    """Whether loading a checkpoint brings back its capacity too."""
 
     def __init__(
         self,
@@ -106,18 +75,35 @@ class Adapter:
     ) -> None:
         self._asked = None if capacity is None else step_count(capacity, "capacity")
         self._schema = dict(schema)
-        to_close = weakref.WeakSet[ReplayBuffer]()
         if path is None:
-            folder = _make_temporary_folder()
-            atexit.register(_remove_temporary_folder, folder, os.getpid(), to_close)
-            path = os.path.join(folder, "store")
+            path = _temporary.new_path()
+        else:
+            resolved = Path(absolute(path)).resolve()
+            _temporary.keep(resolved)
+            _temporary.sweep(resolved.parent)  # a kill during a rewrite leaves a store there
         resumed = self._resume(path)
         if resumed is not None:
-            self.store = resumed
+            self.store = _temporary.track(resumed)
             return
-        self.store = ReplayBuffer(path, self._asked, split, schema=self._schema)
-        to_close.add(self.store)
+        self.store = _temporary.track(ReplayBuffer(path, self._asked, split, schema=self._schema))
         self.store.attrs[NOTES] = self._initial_notes(notes)
+
+    def __copy__(self) -> Self:
+        """A shallow copy shares the store, as that of an original shares its list or its arrays."""
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # `__getstate__` would be simpler, but a script's own subclass may replace that.
+        reduced = super().__reduce_ex__(protocol)
+        if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+            return reduced
+        return (*reduced[:2], self._pickled_state(reduced[2]), *reduced[3:])
+
+    def _pickled_state(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What to pickle or deep-copy in the place of `state`."""
+        return {name: Parcel(value.path) if value is self.store else value for name, value in state.items()}
 
     def _resume(self, path: AnyPath) -> ReplayBuffer | None:
         """Open the store at `path` for writing. Returns None if there is none, or it has never been used."""
@@ -158,21 +144,52 @@ class Adapter:
     def _update_notes(self, **notes: Any) -> None:
         self.store.attrs[NOTES] = {**self._notes(), **notes}
 
+    def _push_count(self) -> int:
+        return push_count(self.store)
+
+    def _save_over_old_file(self, target: Path) -> None:
+        """Save a checkpoint. A file that is in its way is renamed, with ".old" added."""
+        if not target.is_file():
+            self.store.snapshot(target, overwrite=True)
+            return
+        staged = f"{target}.new"  # the old file stays in place until the checkpoint is complete
+        self.store.snapshot(staged, overwrite=True)
+        os.replace(target, f"{target}.old")
+        os.rename(staged, target)
+
     def _restore(self, path: AnyPath) -> None:
         """Replace the store's contents by those of the checkpoint at `path`."""
         with ReplayBuffer(path, mode="r") as checkpoint:
             notes = self._require_compatible(checkpoint)
-        self.store.restore(path)
+            contents = self._adapted(checkpoint)
+            if contents is not None:
+                checkpoint.verify()
+                self._replace(contents)
+        if contents is None:
+            self.store.restore(path)
         if notes["asked"] != self._asked:
             self._update_notes(asked=self._asked)
 
+    def _adapted(self, checkpoint: ReplayBuffer) -> Contents | None:
+        """What to load in the place of a checkpoint, or None to take it as it is."""
+        if self._loads_capacity or checkpoint.capacity == self._asked:
+            return None
+        contents = replace(read_contents(checkpoint), capacity=self._asked, split=None)
+        if self._asked is None or len(checkpoint) < self._asked:
+            contents.pushes = len(checkpoint)  # a ring that is not full has its steps in its first slots
+        return contents
+
+    def _replace(self, contents: Contents) -> None:
+        """Replace the store's contents. If that fails, nothing changes."""
+        with _temporary.scratch_for(self.store.path) as scratch:
+            contents.write(scratch)
+            self.store.restore(scratch, verify=False)
+
     @contextlib.contextmanager
-    def _replacing(self, capacity: int | None, split: int | None = None, /, **notes: Any) -> Iterator[ReplayBuffer]:
+    def _replacing(self, capacity: int | None) -> Iterator[ReplayBuffer]:
         """Yield an empty buffer to fill. Its contents replace the store's, unless the `with` block raises."""
-        beside = self.store.path.parent
-        parent = beside if os.access(beside, os.W_OK) else None
-        with tempfile.TemporaryDirectory(prefix=".mmreplay-", dir=parent) as folder:
-            with ReplayBuffer(f"{folder}/new", capacity, split, schema=self._schema) as new:
-                new.attrs[NOTES] = self._initial_notes(notes)
+        with _temporary.scratch_for(self.store.path) as scratch:
+            with ReplayBuffer(scratch, capacity, schema=self._schema) as new:
+                new.attrs[NOTES] = self._initial_notes({})
                 yield new
-            self.store.restore(f"{folder}/new", verify=False)
+            self.store.restore(scratch, verify=False)

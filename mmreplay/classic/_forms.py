@@ -97,7 +97,7 @@ def _array_and_code(name: str, value: Any) -> tuple[Array, int] | None:
     return array, code | container
 
 
-def _would_round(array: Array, dtype: Any) -> bool:
+def would_round(array: Array, dtype: Any) -> bool:
     """Whether `array` has integers that may be rounded in `dtype`, to which numpy has promoted its own."""
     if array.dtype.kind not in "iu" or array.itemsize < 8 or np.dtype(dtype).kind in "iu":
         return False
@@ -148,7 +148,7 @@ def _widen_numbers(form: Form | None, array: Array, name: str) -> Form:
     if form.kind != "numbers" or form.shape != array.shape:
         return Form(name, "json")
     dtype = np.result_type(form.dtype, array.dtype)
-    return replace(form, dtype=dtype.name, exact=form.exact or _would_round(array, dtype))
+    return replace(form, dtype=dtype.name, exact=form.exact or would_round(array, dtype))
 
 
 def widen(form: Form | None, value: Any, name: str = "") -> Form:
@@ -198,7 +198,7 @@ def _encode_into(form: Form, value: Any, row: dict[str, Any], codes: list[int]) 
         if array.dtype != form.dtype:
             if not np.can_cast(array.dtype, form.dtype):
                 raise Misfit
-            if not form.exact and _would_round(array, form.dtype):
+            if not form.exact and would_round(array, form.dtype):
                 raise Misfit
         row[name] = array.astype(form.dtype, copy=False)
         if form.exact:
@@ -236,25 +236,21 @@ class Rows:
         self._parts = dict(form.parts)
         self._stored = stored
         numeric_names = [leaf.name for leaf in form.leaves() if leaf.kind == "numbers"]
-        self._codes = dict(zip(numeric_names, stored[TYPES].T, strict=True))
-
-    def steps(self) -> list[dict[str, Any]]:
-        """Each step as it was given."""
-        values_by_key = [self.values(key) for key in self._parts]
-        return [dict(zip(self._parts, step, strict=True)) for step in zip(*values_by_key, strict=True)]
+        self.codes = dict(zip(numeric_names, stored[TYPES].T, strict=True))
+        """The type code in each step, by the name of each part that has numbers."""
 
     def values(self, key: str) -> list[Any]:
         """The value of `key` in each step, as it was given."""
-        return self._decode(self._parts[key])
+        return self.decode(self._parts[key])
 
     def stacked(self, key: str) -> Array:
         """The same as `np.stack(self.values(key))`, or an object array with one axis if the values are ragged."""
         form = self._parts[key]
         if form.kind == "numbers":
-            codes = set(self._codes[form.name].tolist())
+            codes = set(self.codes[form.name].tolist())
             dtype = np.result_type(*(_DTYPES[code & _DTYPE_MASK] for code in codes))
             return self._cast(form, dtype, slice(None))
-        values = self._decode(form)
+        values = self.decode(form)
         try:
             return np.stack(values)
         except ValueError:
@@ -267,15 +263,26 @@ class Rows:
             rows = rows.real  # numpy warns of a cast from complex numbers to real ones
         return rows.astype(dtype, copy=False)
 
-    def _decode(self, form: Form) -> list[Any]:
+    def integers(self, form: Form) -> Array:
+        """The rows that a part with numbers has, or would have, under `EXACT`."""
+        if form.exact:
+            return self._stored[f"{EXACT}/{form.name}"]
+        is_integer = np.array([dtype.kind in "biu" for dtype in _DTYPES])[self.codes[form.name] & _DTYPE_MASK]
+        rows = self._stored[form.name].real
+        integers = np.zeros(rows.shape, np.int64)
+        integers[is_integer] = rows[is_integer]
+        return integers
+
+    def decode(self, form: Form) -> list[Any]:
+        """The value of one part of the form in each step, as it was given."""
         if form.kind == "dict":
-            parts = [(key, self._decode(part)) for key, part in form.parts]
+            parts = [(key, self.decode(part)) for key, part in form.parts]
             return [{key: values[index] for key, values in parts} for index in range(len(self._stored[TYPES]))]
         if form.kind != "numbers":
             parse = _PARSERS[form.kind]
             return [parse(text) for text in self._stored[form.name]]
         values = []
-        for index, code in enumerate(self._codes[form.name].tolist()):
+        for index, code in enumerate(self.codes[form.name].tolist()):
             # With the ellipsis, a single number stays an array.
             row = self._cast(form, _DTYPES[code & _DTYPE_MASK], slice(index, index + 1))[0, ...]
             if code & _PYTHON:

@@ -1,5 +1,6 @@
 """Reading and checking *old files*: the files that the original hand-written classes saved."""
 
+import collections
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from ._pickles import load_joblib, load_npy, load_pickle, reading
 TENSOR_FILES = {name: f"{name}_imitations.dat" for name in ("state", "action", "reward", "next_state", "mask")}
 OFFLINE_KEYS = ("state", "action", "reward", "nstate", "done")
 
-_SPLIT_STEP_LENGTH = 5  # state, action, reward, next state, done
+_TUPLE_STEP_LENGTH = 5  # state, action, reward, next state, done
 _KEYED_STEP_LENGTH = 4  # state, action, next state, done
 
 
@@ -59,7 +60,7 @@ def _read_split_file(path: Path, trust: bool) -> dict[str, Any]:
     loaded = load_joblib(path, trust)
     with reading(path):
         part = _require_dict(loaded, ("buffer", "start_buffer", "num", "capacity", "split"))
-        part["buffer"] = _require_tuples(part["buffer"], _SPLIT_STEP_LENGTH)
+        part["buffer"] = _require_tuples(part["buffer"], _TUPLE_STEP_LENGTH)
         for key, least in (("num", 0), ("capacity", 1), ("split", 1)):
             part[key] = whole_number(part[key], key, least)
     return part
@@ -102,6 +103,15 @@ def read_split(body: str, ext: str, trust: bool) -> Ring:
         slots += part["buffer"]
     oldest = pushes % capacity if pushes > capacity else 0
     return Ring(slots[oldest:] + slots[:oldest], capacity, pushes, split)
+
+
+def read_seeded(path: Path, trust: bool) -> list[Any]:
+    """Read a file of the seeded interface. The steps are in the order of their slots, as it has no position."""
+    loaded = load_pickle(path, trust)
+    with reading(path):
+        if not isinstance(loaded, list | collections.deque):
+            raise DatasetError(f"it holds a {type(loaded).__name__}, expected a list of steps")
+        return _require_tuples(loaded, _TUPLE_STEP_LENGTH)
 
 
 def read_keyed(path: Path, trust: bool) -> Ring:

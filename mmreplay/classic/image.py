@@ -78,10 +78,18 @@ class ReplayMemory(Adapter):
         schema.update(action=Field((), dtype), reward=Field((), float_dtype), terminated=Field((), bool))
         super().__init__(path, step_count(capacity, "capacity"), schema)
         self._shapes = {name: kind_of(field).shape for name, field in state.items()}
-        # `_out` and `_sample` hold the same arrays, under the store's names and under the interface's.
-        arrays = {name: np.zeros((batch_size, *kind_of(field).shape), field.dtype) for name, field in schema.items()}
+        self._make_batch()
+
+    def _make_batch(self) -> None:
+        """Make `_out` and `_sample`, which hold the same arrays, under the store's names and under the interface's."""
+        size = self._batch_size
+        arrays = {name: np.zeros((size, *kind_of(field).shape), field.dtype) for name, field in self._schema.items()}
         self._out = Batch(nest(arrays))
         self._sample = {key: arrays[name] for key, name in _FIELD_OF_KEY.items() if name in arrays}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_batch()  # joblib loads an array that occurs twice as two arrays, and may make them read-only
 
     def _state_fields(self, name: str, state: Sequence[Any] | None) -> dict[str, Array]:
         """Turn the argument `name`, which is `[image]` or `[image, misc]`, into a group of fields."""

@@ -1,7 +1,5 @@
 """A ring buffer of steps whose states are dicts."""
 
-import os
-import random
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +9,10 @@ import numpy as np
 from .._util.paths import local_text
 from ..errors import DatasetError, NotEnoughStepsError, SchemaError
 from ..schema.field import Array, Field
-from ._base import AnyPath, as_numbers, global_rng, is_checkpoint, with_shape
+from ._base import AnyPath, as_numbers, is_checkpoint, with_shape
+from ._flags import ENDED
 from ._forms import Form
-from ._loose import Loose
+from ._loose import Loose, own_seeds
 from ._old import read_keyed
 
 
@@ -38,7 +37,8 @@ def _make_step(
 
 def _done_shape(done: Any) -> tuple[int, ...]:
     """The shape in which to store `done`, given that of the first step."""
-    return (1,) if as_numbers("done", done).shape == (1,) else ()
+    first = as_numbers("done", done)
+    return first.shape if first.size > 1 or first.ndim == 1 else ()
 
 
 def _convert_old_steps(old_steps: list[Any]) -> list[dict[str, Any]]:
@@ -79,6 +79,7 @@ class ReplayBuffer(Loose):
     """
 
     _interface = "keyed"
+    _loads_capacity = True
 
     def __init__(
         self,
@@ -88,11 +89,7 @@ class ReplayBuffer(Loose):
         *,
         path: AnyPath | None = None,
     ) -> None:
-        self._rng = None
-        if seed is not None:
-            # `random.Random` takes seeds that numpy refuses, such as negative ones, but not numpy's integers.
-            seed = int(seed) if isinstance(seed, np.integer) else seed
-            self._rng = np.random.default_rng(random.Random(seed).getrandbits(128))
+        self._seeds = own_seeds(seed)
         self._folder = None if chkpt_dir is None else Path(local_text(chkpt_dir)).expanduser()
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -115,14 +112,14 @@ class ReplayBuffer(Loose):
             The action, which may be any such value.
         current_state : dict
             The state after the action.
-        done : bool or number
-            Any value but 0 ends the episode.
+        done : bool, number or array_like
+            Any value but 0 ends the episode. If it has a value for each agent, the episode ends when all of them do.
 
         Raises
         ------
         SchemaError
-            If a state is not a dict or lacks a stored key, if `done` is not one number, or if a value has a type that
-            cannot be stored. Nothing is stored.
+            If a state is not a dict or lacks a stored key, if `done` has another shape than at first, or if a value has
+            a type that cannot be stored. Nothing is stored.
         BusyError
             If the store has to be rewritten while another buffer has it open for writing.
         """
@@ -172,13 +169,13 @@ class ReplayBuffer(Loose):
         NotEnoughStepsError
             If fewer than `batch_size` steps are live.
         """
-        rows = self._sample(batch_size, self._rng or global_rng())
+        rows = self._sample(batch_size)
         states = np.fromiter(rows.values("obs"), object)
         next_states = np.fromiter(rows.values("next_obs"), object)
         return states, rows.stacked("action"), next_states, rows.stacked("done")
 
     def terminate(self) -> None:
-        """Set `done` on the newest step, and end its episode.
+        """Set `done` on the newest step, for all agents, and end its episode.
 
         Raises
         ------
@@ -188,7 +185,8 @@ class ReplayBuffer(Loose):
         ids = self.store.ids
         if not ids:
             raise NotEnoughStepsError(f"cannot terminate the newest step of {self.store.path}: it is empty")
-        self.store.update(ids[-1], done=1)
+        flags = self.store.get(ids[-1], fields={"done", ENDED} & self.store.schema.keys())
+        self.store.update(ids[-1], {name: np.ones_like(value) for name, value in flags.items()})
         self.store.end_episode()
 
     def reset(self) -> None:
@@ -224,14 +222,7 @@ class ReplayBuffer(Loose):
         DamageError
             If the steps to be saved are damaged.
         """
-        target = self._checkpoint_path(num)
-        if not target.is_file():
-            self.store.snapshot(target, overwrite=True)
-            return
-        staged = f"{target}.new"  # the old file stays in place until the checkpoint is complete
-        self.store.snapshot(staged, overwrite=True)
-        os.replace(target, f"{target}.old")
-        os.rename(staged, target)
+        self._save_over_old_file(self._checkpoint_path(num))
 
     def load(self, num: int | str, *, trust: bool = False) -> None:
         """Replace the steps and the capacity by those of `memory_{num}` in `chkpt_dir`. A failed load changes nothing.

@@ -12,6 +12,7 @@ from ..schema.field import Field, step_count, whole_number
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from ._base import Adapter, AnyPath, with_shape
+from ._contents import id_offset
 from ._old import OFFLINE_KEYS, read_offline
 
 if TYPE_CHECKING:
@@ -268,7 +269,7 @@ class ReplayBuffer(Adapter):
         unused = (slots < 0) | (slots >= len(live))
         if unused.any():
             raise NotLiveError(f"shuffle_index has the slot {slots[unused][0]}, expected one of the {len(live)} in use")
-        ids = live.start + (slots - live.start) % self.mem_size
+        ids = live.start + (slots - live.start - id_offset(self.store)) % self.mem_size
         return _as_tensors(self.store.get(ids))
 
     def sample_buffer_nextaction_consequtive(self, sequence_size: int) -> tuple[torch.Tensor, ...]:
@@ -336,4 +337,4 @@ class ReplayBuffer(Adapter):
     @property
     def mem_cntr(self) -> int:
         """How many steps were ever stored. `load_mem` sets it to the number of steps in the file."""
-        return self.store.stop
+        return self._push_count()

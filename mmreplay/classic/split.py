@@ -1,30 +1,32 @@
 """A ring buffer of 5-tuples, whose checkpoints are written in splits of a fixed number of steps."""
 
-from collections.abc import Sequence
-from typing import Any
-
-from ..errors import DatasetError, SchemaError
-from ..schema.field import Array, step_count
-from ._base import AnyPath, as_numbers, global_rng, is_checkpoint, with_shape
-from ._loose import Loose, chunk_length
+from .._util.warn import warn
+from ..schema.field import step_count
+from ._base import AnyPath, is_checkpoint
+from ._loose import chunk_length
 from ._old import read_split
+from ._tuples import Tuples
 
-_FIELDS = ("obs", "action", "reward", "next_obs", "done")
-
-
-def _make_step(values: Sequence[Any], shapes: dict[str, tuple[int, ...]]) -> dict[str, Array]:
-    """Name the values, and give each its shape from `shapes`. A shape that is not there yet is added to `shapes`."""
-    step = {}
-    for name, value in zip(_FIELDS, values, strict=True):
-        if name not in shapes:
-            first = as_numbers(name, value)
-            # `done` has to be one number. Expecting the shape () makes `with_shape` refuse more.
-            shapes[name] = () if name == "done" and first.size > 1 else first.shape
-        step[name] = with_shape(name, value, shapes[name])
-    return step
+_MANY_SPLITS = 100
+_SMALL_SPLIT = 1000
+_IF_A_SEED = "If it is meant as a seed, import ReplayMemory from mmreplay.classic.seeded"
 
 
-class ReplayMemory(Loose):
+def _checked_split(given: int, capacity: int) -> int:
+    """Check `split`. A common class of the same name takes a seed in its place."""
+    try:
+        split = step_count(given, "split")
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{error}. {_IF_A_SEED}") from None
+    if capacity > _MANY_SPLITS * split and (split < _SMALL_SPLIT or capacity % split):
+        warn(
+            f"got split={split}, which cuts a capacity of {capacity} into {-(-capacity // split)} splits of several "
+            f"files each. {_IF_A_SEED}. Otherwise pass a split of {_SMALL_SPLIT} or more that divides the capacity"
+        )
+    return split
+
+
+class ReplayMemory(Tuples):
     """A ring buffer of steps `(state, action, reward, next_state, done)`, each part a number or an array.
 
     Parameters
@@ -48,60 +50,20 @@ class ReplayMemory(Loose):
         If the store at `path` was not written through this interface, or has another capacity.
     ValueError
         If `capacity` or `split` is less than 1.
+
+    Warns
+    -----
+    ReplayWarning
+        If `split` looks like a seed, which `mmreplay.classic.seeded.ReplayMemory` takes in its place.
     """
 
     _interface = "split"
+    _loads_capacity = True
 
     def __init__(self, capacity: int, split: int = 100000, *, path: AnyPath | None = None) -> None:
         capacity = step_count(capacity, "capacity")
-        split = step_count(split, "split")
+        split = _checked_split(split, capacity)
         super().__init__(path, capacity, {}, chunk_length(split, capacity), split=split)
-
-    def push(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any) -> None:
-        """Store one step.
-
-        The first step fixes the shapes, but not the dtypes. If a value does not fit the dtype of its field, the store
-        is first rewritten with a wider one.
-
-        Parameters
-        ----------
-        state, action, reward, next_state : array_like
-            Numbers, or arrays of them. A shape may differ from that in the first step only by axes of length 1.
-        done : bool or number
-            Any value but 0 ends the episode.
-
-        Raises
-        ------
-        SchemaError
-            If a value is not numeric, or has another shape. Nothing is stored.
-        BusyError
-            If the store has to be rewritten while another buffer has it open for writing.
-        """
-        form = self._form()
-        shapes = {name: part.shape for name, part in form.parts} if form else {}
-        self._push(_make_step((state, action, reward, next_state, done), shapes))
-
-    def sample(self, batch_size: int) -> tuple[Array, Array, Array, Array, Array]:
-        """Draw steps without replacement. The draw follows `random.seed`.
-
-        Parameters
-        ----------
-        batch_size : int
-            The number of steps.
-
-        Returns
-        -------
-        state, action, reward, next_state, done : ndarray
-            The values that were pushed, joined as `np.stack` would join them.
-
-        Raises
-        ------
-        NotEnoughStepsError
-            If fewer than `batch_size` steps are live.
-        """
-        rows = self._sample(batch_size, global_rng())
-        state, action, reward, next_state, done = map(rows.stacked, _FIELDS)
-        return state, action, reward, next_state, done
 
     def save(self, filename_body: AnyPath, filename_ext: str, verbose: bool = True) -> None:
         """Save a checkpoint as the folder `{filename_body}.{filename_ext}`.
@@ -163,17 +125,7 @@ class ReplayMemory(Loose):
             self._restore(source)
             return
         ring = read_split(str(filename_body), filename_ext, trust)
-        shapes: dict[str, tuple[int, ...]] = {}
-        try:
-            steps = [_make_step(step, shapes) for step in ring.steps]
-            self._replace_steps(steps, ring.capacity, ring.pushes, split=ring.split)
-        except SchemaError as error:
-            raise DatasetError(f"cannot load {filename_body}_*.{filename_ext}: {error}") from None
-
-    @property
-    def capacity(self) -> int:
-        """The most steps that can be live."""
-        return self.store.capacity or 0
+        self._load_ring(ring, f"{filename_body}_*.{filename_ext}", split=ring.split)
 
     @property
     def split(self) -> int:
@@ -184,8 +136,3 @@ class ReplayMemory(Loose):
     def num(self) -> int:
         """How many steps were ever pushed."""
         return self._push_count()
-
-    @property
-    def position(self) -> int:
-        """The slot of the ring that the next step goes into."""
-        return self.num % self.capacity

@@ -126,9 +126,9 @@ class EfficientReplayMemory(Adapter):
     def load_memory(self, name: AnyPath, *, trust: bool = False) -> None:
         """Replace the steps by saved ones. A failed load changes nothing.
 
-        It reads the checkpoint `name`, and takes its capacity too. If there is none, it reads the files
-        `*_imitations.dat` that the original class saved in the working folder, and keeps its own capacity. If there
-        are none of those either, it prints a message and changes nothing.
+        It reads the checkpoint `name`. If there is none, it reads the files `*_imitations.dat` that the original class
+        saved in the working folder. If there are none of those either, it prints a message and changes nothing. The
+        memory keeps its own capacity, and takes the newest steps that fit.
 
         Parameters
         ----------
@@ -176,5 +176,5 @@ class EfficientReplayMemory(Adapter):
     @property
     def position(self) -> int:
         """The slot of the ring that holds the newest step, or -1 before the first step."""
-        stop = self.store.stop
-        return (stop - 1) % self.max_capacity if stop else -1
+        pushes = self._push_count()
+        return (pushes - 1) % self.max_capacity if pushes else -1

@@ -20,6 +20,7 @@ from .arrays import field_names, normalize
 from .source import Options, Source, natural_order
 
 _SPLIT_FILE = re.compile(r"(?P<body>.*)_(?:0|[1-9]\d*)\.(?P<ext>.+)")
+_PICKLED_LIST = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?\]", re.DOTALL)  # the protocol, perhaps a frame, and a list
 _READ_BYTES = 1 << 14
 _OVERLAP_BYTES = 32  # more than a pickled key takes, so that one is found even if it spans two reads
 _PICKLE_MAGIC = b"\x80"
@@ -65,7 +66,14 @@ def _save_of(path: Path) -> _Save | None:
         return _Save("split", path.with_name(f"{match['body']}_0.{match['ext']}"))
     if path.name.startswith("memory_") and _is_pickle_with_key(path, "capacity"):
         return _Save("keyed", path)
+    if path.name.startswith("sac_buffer_") and _is_pickled_list(path):
+        return _Save("seeded", path)
     return None
+
+
+def _is_pickled_list(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return _PICKLED_LIST.match(file.read(_READ_BYTES)) is not None
 
 
 def _is_pickle_with_key(path: Path, key: str) -> bool:
@@ -114,12 +122,14 @@ def _decompressed(path: Path) -> Iterator[bytes]:
 def read(path: Path, options: Options, stack: contextlib.ExitStack) -> Source:
     """Read a save. `path` is any one of its files, or a folder that has no other save."""
     saves = _find_saves(path)
+    if not saves and path.is_file() and _is_pickled_list(path):  # `save_buffer` takes any name
+        saves = [_Save("seeded", path)]
     if len(saves) > 1:
         raise DatasetError(f"it holds several saves, {[save.path.name for save in saves[:5]]}: pass the path of one")
     if not saves:
         raise DatasetError(
             "it is damaged, or is not an old file of a classic buffer: expected {body}_{i}.{ext}, memory_{num}, "
-            "*_imitations.dat, or a .npy of one dict"
+            "sac_buffer_*, *_imitations.dat, or a .npy of one dict"
         )
     rows = _as_fields(_read_save(saves[0], options), options)
     count = len(next(iter(rows.values())))
@@ -139,15 +149,25 @@ def _as_fields(arrays: dict[str, Array], options: Options) -> dict[str, Array]:
     if not rows:
         raise DatasetError("it has no steps, or exclude= leaves out all of their fields")
     if "terminated" not in rows and "mask" in rows:
-        rows["terminated"] = rows["mask"] == 0
+        mask = rows["mask"]
+        rows["terminated"] = _for_all_agents(mask == 0)
         array_names["terminated"] = array_names["mask"]
-        if np.isin(rows["mask"], (0, 1)).all():  # other values, such as discounts, say more than the flag does
+        # Other values, such as discounts, say more than the flag does, and so does a mask for each agent.
+        if mask.size == len(mask) and np.isin(mask, (0, 1)).all():
             del rows["mask"]
+    elif "terminated" in rows and rows["terminated"].size > len(rows["terminated"]):
+        rows["agent_done"] = rows["terminated"]
+        rows["terminated"] = _for_all_agents(rows["agent_done"] != 0)
     normalize(rows, array_names)
     caller_chose_flag = "terminated" in options.rename.values() or "mask" in options.rename.values()
     if array_names.get("terminated") == "done" and not caller_chose_flag:
         _refuse_inverted_done(rows)
     return rows
+
+
+def _for_all_agents(flags: Array) -> Array:
+    """Whether all of each step's flags are set."""
+    return np.asarray(flags.all(axis=tuple(range(1, flags.ndim))))
 
 
 def _refuse_inverted_done(rows: dict[str, Array]) -> None:
@@ -175,6 +195,8 @@ def _read_save(save: _Save, options: Options) -> dict[str, Array]:
         return _stack_steps(("state", "action", "next_state", "done"), steps)
     if save.interface == "split":
         return _read_split(save.path, options)
+    if save.interface == "seeded":
+        return _stack_tuples(_old.read_seeded(save.path, options.trust), options)
     return _read_offline(save.path, options)
 
 
@@ -182,9 +204,12 @@ def _read_split(path: Path, options: Options) -> dict[str, Array]:
     match = _SPLIT_FILE.fullmatch(path.name)
     assert match is not None
     body = str(path.parent / f"{match['body']}_").removesuffix("_")  # pathlib would drop a body of "" or "."
-    ring = _old.read_split(body, match["ext"], options.trust)
+    return _stack_tuples(_old.read_split(body, match["ext"], options.trust).steps, options)
+
+
+def _stack_tuples(tuples: list[Any], options: Options) -> dict[str, Array]:
     names = ("state", "action", "reward", "next_state", "done")
-    steps = [[as_array(name, value) for name, value in zip(names, step, strict=True)] for step in ring.steps]
+    steps = [[as_array(name, value) for name, value in zip(names, step, strict=True)] for step in tuples]
     for at, name in enumerate(names):
         shapes = {step[at].shape for step in steps}
         if len(shapes) > 1 and not options.excludes(name):

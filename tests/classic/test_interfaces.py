@@ -2,17 +2,21 @@ import datetime
 import os
 import pickle
 import random
+import sys
 
 import numpy as np
 import pytest
 import torch
 
-from mmreplay.classic import image, keyed, offline, split, tensor
+from mmreplay import import_dataset
+from mmreplay.classic import image, keyed, offline, seeded, split, tensor
 from mmreplay.errors import DatasetError, NotEnoughStepsError, SchemaError
 
 from ..helpers import python
 from . import old
 from .old import step
+
+pytestmark = pytest.mark.usefixtures("in_memory")
 
 
 def assert_holds(memory, model):
@@ -246,3 +250,76 @@ def test_a_rewrite_keeps_the_episodes():
             memory.terminate()
     assert memory.store.episodes()["length"].tolist()[:2] == [2, 2]
     assert sorted(memory.sample(7)[1].tolist()) == [0.5] + [1] * 6
+
+
+def agents_step(n):
+    return *step(n)[:4], [n % 3 >= agent for agent in range(3)]
+
+
+def test_a_done_for_each_agent(path, tmp_path):
+    memory, model = split.ReplayMemory(20, path=path), [agents_step(n) for n in range(7)]
+    model[5] = (*model[5][:4], np.ones(3))  # this widens `done` at the end of an episode
+    for one in model:
+        memory.push(*one)
+    assert_holds(memory, model)
+    table = memory.store.episodes()
+    assert table["length"].tolist() == [3, 3, 1] and table["end"].tolist() == ["terminated", "terminated", "open"]
+    with pytest.raises(SchemaError, match="'done' got the shape"):
+        memory.push(*step(0))
+    old.write_split(tmp_path, make=agents_step)
+    memory.load(tmp_path / "memory", "pkl")
+    assert_holds(memory, [agents_step(n) for n in range(6, 18)])
+    with import_dataset(tmp_path / "memory_0.pkl", tmp_path / "imported") as buf:
+        assert buf.episodes()["length"].tolist() == memory.store.episodes()["length"].tolist() == [3] * 4
+
+
+def test_keyed_with_a_done_for_each_agent():
+    memory = keyed.ReplayBuffer()
+    for n in range(5):
+        memory.push({"n": n}, n, {"n": n}, agents_step(n)[4])
+    memory.terminate()
+    _, actions, _, done = memory.sample(5)
+    assert done[actions.argsort()].sum(axis=1).tolist() == [1, 2, 3, 1, 3]
+    assert memory.store.episodes()["end"].tolist() == ["terminated"] * 2
+    memory.reset()
+    memory.push({}, 0, {}, True)
+
+
+@pytest.mark.parametrize(("capacity", "kept", "position"), [(1000, 10, 9), (4, 4, 0)])
+def test_tensor_keeps_its_own_capacity(tmp_path, capacity, kept, position):
+    memory = tensor.EfficientReplayMemory(10, 3, 1)
+    for n in range(13):
+        memory.push(*step(n))
+    memory.save_memory(tmp_path / "saved")
+    memory = tensor.EfficientReplayMemory(capacity, 3, 1)
+    memory.load_memory(tmp_path / "saved")
+    assert (memory.max_capacity, len(memory), memory.position) == (capacity, kept, position)
+    assert memory.store.get(memory.store.ids)["obs"][:, 0].tolist() == list(range(13 - kept, 13))
+
+
+def test_a_rewrite_runs_no_python_for_each_step(tmp_path):
+    def calls(count):
+        (tmp_path / "old").write_bytes(pickle.dumps([(n, n, n, n, False) for n in range(count)]))
+        memory, events = seeded.ReplayMemory(10_000), []
+        memory.load_buffer(tmp_path / "old")
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            memory.push(0, 0.5, 0, 0, False)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(2010) < calls(10) + 2000
+
+
+def test_any_series_of_types_comes_back_as_given():
+    values = [True, 3, 2**60 + 1, np.uint64(2**63 + 1), np.float32(0.5), 1.5, 2j, "a", {"x": 1}, {"x": 0.5}, [1, 2]]
+    rng = random.Random(0)
+    for _ in range(6):
+        memory, given = keyed.ReplayBuffer(), [sorted(rng.sample(range(len(values)), 5)) for _ in range(3)]
+        memory.store.attrs["mine"] = 1
+        states = [{"n": n, **{f"v{at}": values[one[n]] for at, one in enumerate(given)}} for n in range(5)]
+        for state in states:
+            memory.push(state, 0, state, False)
+        assert repr(sorted(memory.sample(5)[0], key=lambda state: state["n"])) == repr(states)
+        assert memory.store.attrs["mine"] == 1
