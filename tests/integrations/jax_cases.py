@@ -21,7 +21,7 @@ def buf(path):
     return buf
 
 
-@pytest.mark.parametrize("through", [jax.jit(lambda x: x), jax.vmap(lambda x: x), jax.device_put, to_device])
+@pytest.mark.parametrize("through", [jax.jit(lambda x: x), jax.jit(jax.vmap(lambda x: x)), jax.device_put, to_device])
 @pytest.mark.parametrize("view", [None, NStep(3), Window(4, pad=True)], ids=str)
 def test_a_batch_keeps_its_attributes(buf, through, view):
     batch = buf.sample(8, view=view, selector=Prioritized(buf))

@@ -6,7 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, RayTaskError
+from ray.exceptions import (
+    ActorDiedError,
+    ActorUnschedulableError,
+    RayError,
+    RaySystemError,
+    RayTaskError,
+    UnserializableException,
+)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...errors import ClosedError, ReplayError
@@ -53,6 +60,8 @@ def result_of(call: Any, deadline: float) -> Any:
         return ray.get(call, timeout=max(deadline - time.monotonic(), _MIN_WAIT_SECONDS))
     except RayTaskError as error:
         raise error.cause from None
+    except (UnserializableException, RaySystemError) as error:  # the actor has answered, so it is not away
+        raise ReplayError(f"the result or the error of a remote call cannot be unpickled here: {error}") from None
     except RayError as error:
         lines = str(error).strip().splitlines() or [""]
         is_permanent = isinstance(error, ActorDiedError | ActorUnschedulableError)

@@ -18,6 +18,7 @@ from mmreplay.errors import (
     ClosedError,
     NotEnoughStepsError,
     NotLiveError,
+    ReplayError,
     SchemaError,
     StoreExistsError,
     StoreNotFoundError,
@@ -57,6 +58,21 @@ def eventually(condition):
             time.sleep(0.1)
 
 
+class OddError(Exception):
+    def __init__(self, code, reason):  # pickle calls this with the one argument below
+        super().__init__(f"{code}: {reason}")
+
+
+class Failing:
+    def __init__(self, in_result=False):
+        self.in_result = in_result
+
+    def read(self, steps, ids, fields):
+        if self.in_result:
+            return {"x": np.full(len(ids), OddError(1, "no"), object)}, {}
+        raise OddError(1, "no")
+
+
 def sampling(folder):
     buf = ShardedReplayBuffer("$DISK/s", capacity=1000, schema=SCHEMAS[ENCODING], seed=0, timeout=120)
     with pytest.raises(NotEnoughStepsError, match="0 steps"):
@@ -90,6 +106,10 @@ def sampling(folder):
     assert [len(one["n"]) for one in buf.batches(5, count=3, fields="n", copy=False)] == [5, 5, 5]
     with pytest.raises(SchemaError, match="unknown field 'x'"):
         next(buf.batches(5, fields="x"))
+    for view in (Failing(), Failing(in_result=True)):
+        with pytest.raises(ReplayError, match="cannot be unpickled") as caught:
+            buf.sample(4, view=view)
+        assert type(caught.value) is ReplayError and "OddError" in str(caught.value)
     with pytest.raises(TypeError, match="expected None or a Prioritized"):
         buf.sample(1, selector=Newest(3))
 
@@ -122,11 +142,11 @@ def writing(folder):
     root = folder / "shared/w"  # which both nodes see
     with ShardedReplayBuffer(root, shards=3, capacity=300, schema={"value": Field(mutable=True)}) as buf:
         with pytest.raises(SchemaError, match="'done' ends episodes"):
-            buf.add(value=0.0, done=[1, 2])
+            buf.add(value=0.0, done="yes")
         value = np.zeros(())
         for n in range(290):  # one writer fills all shards
             value[...] = n
-            buf.add(value=value, done=n % 5 == 4)
+            buf.add(value=value, done=n % 5 == 4, info={})
         with pytest.raises(SchemaError, match="'value' got the shape"):
             buf.add(value=[1, 2], done=False)
         buf.flush()
