@@ -16,15 +16,17 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from mmreplay import Field, ReplayBuffer
-from mmreplay.errors import BusyError, NotEnoughStepsError, SchemaError, StoreNotFoundError
+from mmreplay.errors import BusyError, NotEnoughStepsError, ReplayWarning, SchemaError, StoreNotFoundError
 from mmreplay.integrations.sb3 import DiskReplayBuffer
 
 from ..helpers import ROOT, contents, python
+from ..released import Released
 
 torch.set_num_threads(1)
 
 VECTOR, IMAGE = spaces.Box(-1, 1, (3,)), spaces.Box(0, 255, (4, 6, 6), np.uint8)
 MIXED = spaces.Dict(image=IMAGE, vector=VECTOR, choice=spaces.Discrete(5))
+SLASHED = spaces.Dict({"arm/joints/pos": VECTOR, "arm/grip": spaces.Discrete(2), "goal": VECTOR})
 PIXELS = Field(pool="frames", stack_axis=0, codec="zstd")
 
 
@@ -83,11 +85,12 @@ def stored(path):
         (spaces.MultiBinary(4), spaces.MultiBinary(2), 1, {"n_steps": 5, "gamma": 0.5}),
         (IMAGE, VECTOR, 2, {"schema": {"obs": PIXELS, "next_obs": PIXELS}}),
         (MIXED, VECTOR, 3, {"schema": {"obs/image": Field(codec="lz4")}}),
+        (SLASHED, VECTOR, 2, {"schema": {"obs/arm/joints/pos": Field(codec="lz4")}}),
     ],
 )
 def test_batches_are_those_of_sb3(tmp_path, observations, actions, n_envs, options):
     arguments = (40, observations, actions, "cpu", n_envs)
-    kind = buffers.DictReplayBuffer if observations is MIXED else buffers.ReplayBuffer
+    kind = buffers.DictReplayBuffer if isinstance(observations, spaces.Dict) else buffers.ReplayBuffer
     kind = buffers.NStepReplayBuffer if "n_steps" in options else kind
     theirs = kind(*arguments, **{name: value for name, value in options.items() if name != "schema"})
     ours = DiskReplayBuffer(*arguments, path=tmp_path / "b", **options)
@@ -109,7 +112,7 @@ def test_batches_are_those_of_sb3(tmp_path, observations, actions, n_envs, optio
     [
         (DQN, VECTOR, spaces.Discrete(3), 1, 1),
         (SAC, VECTOR, spaces.Box(-3, 5, (2,)), 2, 3),
-        (TD3, spaces.Dict(a=VECTOR, b=spaces.Box(-1, 1, (2,))), VECTOR, 2, 1),
+        (TD3, spaces.Dict({"a": VECTOR, "arm/b": spaces.Box(-1, 1, (2,))}), VECTOR, 2, 1),
     ],
 )
 def test_training_gives_the_same_weights(tmp_path, algorithm, observations, actions, n_envs, n_steps):
@@ -211,6 +214,103 @@ def test_resuming_with_more_environments(tmp_path):
     buffer = counter(path, n_envs=3)
     buffer.add(np.arange(1, 4), np.arange(2, 5), np.zeros(3), np.zeros(3), np.zeros(3), [{}] * 3)
     assert buffer.sample(500).observations.unique().tolist() == [0, 1, 2, 3]
+
+
+def count_together(buffer, times):
+    """Add steps whose observation is their number, with the environments taking turns."""
+    zeros = np.zeros(buffer.n_envs)
+    for n in np.arange(times * buffer.n_envs).reshape(times, -1):
+        buffer.add(n, n + buffer.n_envs, zeros, zeros, zeros, [{}] * buffer.n_envs)
+    return buffer
+
+
+@pytest.mark.parametrize("runs", [(3, 1, 1, 7), (7, 2, 3), (1, 3, 1)])
+def test_resuming_with_any_number_of_environments(tmp_path, runs):
+    capacity = 20 // runs[0] * runs[0]
+    for n_envs in runs:
+        buffer = count_together(counter(path := tmp_path / "b", 2e1, n_envs=n_envs), 25)
+        assert buffer.full and buffer.size() == buffer.buffer_size == capacity // n_envs
+        assert buffer.sample(2000).observations.unique().tolist() == list(range(25 * n_envs))[-capacity:]
+        buffer.close()
+    with pytest.raises(SchemaError, match="capacity"):
+        count(counter(path, 22), [0])
+
+
+@pytest.mark.slow
+def test_a_store_and_a_pickle_of_the_release_resume_with_fewer_environments(tmp_path):
+    import release  # only pytest finds it, and another test imports this module in a script
+
+    old, path = Released(release.unpack(tmp_path / "release") or pytest.skip(release.ABSENT)), tmp_path / "a"
+    try:
+        old("from gymnasium.spaces import Discrete; from mmreplay.integrations.sb3 import DiskReplayBuffer; None")
+        old(f"b = DiskReplayBuffer(1000, Discrete(1000), Discrete(2), 'cpu', 3, path={str(path)!r}); None")
+        old("[b.add([n] * 3, [n + 1] * 3, [0] * 3, [0] * 3, [0] * 3, [{}] * 3) for n in range(2)]")
+        (tmp_path / "saved.pkl").write_bytes(old("saved = pickle.dumps(b); b.close(); saved"))
+    finally:
+        old.kill()
+    with pytest.raises(SchemaError, match="capacity"):
+        count(counter(path, 1500), [7])
+    for number in (7, 8):
+        count(counter(path, 1000), [number]).close()
+    model = model_of(DQN, Noise(spaces.Discrete(1000), spaces.Discrete(2)), tmp_path / "b")
+    model.load_replay_buffer(tmp_path / "saved")
+    count(model.replay_buffer, [9]).close()
+    assert stored(path) == [0, 0, 0, 1, 1, 1, 7, 8] and stored(tmp_path / "b") == [0, 0, 0, 1, 1, 1, 9]
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_a_model_goes_on_from_another_runs_pickle_in_its_own_store(tmp_path, n_envs):
+    first = model_of(DQN, make_vec_env("CartPole-v1", n_envs), tmp_path / "a", buffer_size=1e2).learn(12)
+    first.save_replay_buffer(tmp_path / "saved")
+    first.learn(12).replay_buffer.close()
+    before = contents(tmp_path / "a"), contents(tmp_path / "a.checkpoints")
+    second = model_of(DQN, "CartPole-v1", tmp_path / "b", buffer_size=100)
+    second.load_replay_buffer(tmp_path / "saved")
+    assert second.replay_buffer.size() == 12 and not (tmp_path / "b").exists()
+    second.learn(120).save_replay_buffer(tmp_path / "later")
+    second.replay_buffer.close()
+    assert (contents(tmp_path / "a"), contents(tmp_path / "a.checkpoints")) == before
+    assert second.replay_buffer.full and len(list(tmp_path.glob("b.checkpoints/saved-132-*"))) == 1
+    second.load_replay_buffer(tmp_path / "saved")
+    with pytest.warns(ReplayWarning, match="had moved on"):
+        second.learn(4).replay_buffer.close()
+    assert stored(tmp_path / "b")[:-4] == stored(tmp_path / "a")[:12]
+    assert pickle.loads((tmp_path / "saved.pkl").read_bytes()).path == first.replay_buffer.path
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_the_loop_of_cleanrl(tmp_path, n_envs):
+    def make():
+        return gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1", max_episode_steps=12))
+
+    envs = gymnasium.vector.SyncVectorEnv([make] * n_envs, autoreset_mode="SameStep")
+    arguments = (100, envs.single_observation_space, envs.single_action_space, "cpu", n_envs)
+    theirs = buffers.ReplayBuffer(*arguments, handle_timeout_termination=False)
+    ours = DiskReplayBuffer(*arguments, handle_timeout_termination=False, path=tmp_path / "b")
+    obs, _ = envs.reset(seed=0)
+    envs.action_space.seed(0)
+    for _ in range(60):
+        actions = envs.action_space.sample()
+        next_obs, rewards, terminations, truncations, infos = envs.step(actions)
+        real_next_obs = next_obs.copy()
+        for env in np.flatnonzero(truncations):
+            real_next_obs[env] = infos["final_obs"][env]
+        for buffer in (ours, theirs):
+            buffer.add(obs, real_next_obs, actions, rewards, terminations, infos)
+        obs = next_obs
+    assert_same_batches(ours, theirs)
+    with ReplayBuffer(ours.path, mode="r") as store:
+        assert store.episodes()["length"].max() == 12
+
+
+def test_time_outs_in_a_dict_of_infos(tmp_path):
+    buffer, step = counter(tmp_path / "b", n_envs=2), ([0, 1], [1, 2], [0, 0], [0, 0], [True, True])
+    buffer.add(*step, {"TimeLimit.truncated": np.array([False, True]), "_TimeLimit.truncated": np.array([False, True])})
+    with pytest.warns(ReplayWarning, match="handle_timeout_termination=False"):
+        buffer.add(*step, {})
+    buffer.add(*step, {})
+    with ReplayBuffer(buffer.path, mode="r") as store:
+        assert store.episodes()["end"].tolist() == ["terminated", "truncated", *["terminated"] * 4]
 
 
 def test_a_killed_run_resumes(tmp_path):

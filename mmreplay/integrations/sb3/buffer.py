@@ -1,30 +1,13 @@
-"""Stable-Baselines3: a replay buffer on disk for DQN, SAC, TD3 and DDPG."""
-
-# ruff: noqa: E402 (the check that names the extra comes before the imports that need it)
+"""SB3's `ReplayBuffer` interface, on a store."""
 
 import os
 import secrets
-import shutil
-import warnings
 import weakref
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-
-from .._util import optional
-from .._util.paths import absolute
-from ..buffer import ReplayBuffer
-from ..errors import BusyError, DamageError, NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
-from ..sampling.steps import Steps
-from ..schema.field import Array, Field, declare, spread, whole_number
-from ..schema.kinds import kind_of
-from ..writer import Writer
-
-optional.require("stable_baselines3", "sb3")
-
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
@@ -33,13 +16,19 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-__all__ = ["DiskReplayBuffer"]
+from ..._util.paths import absolute
+from ..._util.warn import warn
+from ...buffer import ReplayBuffer
+from ...errors import NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
+from ...schema.field import Array, declare, flatten, nest, step_count, whole_number
+from ...schema.kinds import kind_of
+from ...writer import Writer
+from . import checkpoints
+from .layout import ENDS, SIZE_NOTE, Ahead, capacity_for, schema_of_spaces, was_made_for
 
-# The store's note that gets a new random value whenever a buffer starts writing. After a return to a checkpoint the
-# same ids stand for other steps, so the ids alone cannot tell whether a store still matches a checkpoint.
-_RUN_NOTE = "sb3_run"
+_TIMED_OUT = "TimeLimit.truncated"
 # The names of all other attributes are in saved pickles, and must stay as they are.
-_NOT_PICKLED = ("_buffer", "_writers", "_last_next_obs")
+_NOT_PICKLED = ("_buffer", "_writers", "_last_next_obs", "_has_slashes", "_has_warned")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -50,6 +39,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     Pickling saves a *checkpoint*, which is a snapshot in the folder `<path>.checkpoints`. The loaded buffer has exactly
     those steps, and its first `add` takes the store back to them. If the store had moved on, its steps are saved in
     that folder too, and a warning says where. Loading raises `StoreNotFoundError` if the checkpoint is gone.
+    After a model's `load_replay_buffer`, the store is the one at that model's `path`, whichever run saved the pickle.
 
     SB3 passes the arguments up to `optimize_memory_usage` itself. Give the others in `replay_buffer_kwargs`.
 
@@ -57,7 +47,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     ----------
     buffer_size : int
         How many steps to keep, for all environments together. It is rounded down to a multiple of `n_envs`, but not
-        to 0.
+        to 0. A float such as 1e6 is taken. A store that is resumed keeps the rounding of its first run.
     observation_space, action_space : gymnasium.Space
         The spaces of one environment. The observation space may be a Dict.
     device : torch.device or str
@@ -91,7 +81,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def __init__(
         self,
-        buffer_size: int,
+        buffer_size: int | float,
         observation_space: spaces.Space[Any],
         action_space: spaces.Space[Any],
         device: torch.device | str = "auto",
@@ -119,8 +109,6 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.path = Path(absolute(path))
 
         # The base classes' constructors are not called, since they would allocate arrays and assign `pos` and `full`.
-        self.n_envs = whole_number(n_envs, "n_envs")
-        self.buffer_size = max(buffer_size // n_envs, 1)  # for each environment, as in SB3
         self.observation_space = observation_space
         self.action_space = action_space
         self.device = get_device(device)
@@ -132,11 +120,17 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.gamma = gamma
 
         self._keys = tuple(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None
-        self._schema = _schema_of_spaces(observation_space, action_space, declare(schema or {}))
-        self._shapes = {name: (n_envs, *kind_of(field).shape) for name, field in self._schema.items()}
+        self._schema = schema_of_spaces(observation_space, action_space, declare(schema or {}))
+        self._size = step_count(buffer_size or 1, "buffer_size")  # for all environments, before rounding
+        self._set_n_envs(whole_number(n_envs, "n_envs"))
         self._split = split
         self._checkpoint: Path | None = None  # a loaded buffer reads from here, until it first writes
         self._init_unsaved_state()
+
+    def _set_n_envs(self, n_envs: int) -> None:
+        self.n_envs = n_envs
+        self.buffer_size = capacity_for(self._size, n_envs) // n_envs  # for each environment, as in SB3
+        self._shapes = {name: (n_envs, *kind_of(field).shape) for name, field in self._schema.items()}
 
     def _init_unsaved_state(self) -> None:
         """Set the attributes that are left out of a pickle."""
@@ -144,13 +138,24 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._writers: list[Writer] = []  # one for each environment, or none if the store is not open for writing
         # For each environment, the bytes of its last `next_obs`, or None if its episode has ended.
         self._last_next_obs: list[object] = [None] * self.n_envs
+        self._has_slashes = any("/" in key for key in self._keys or ())  # such keys are stored as nested fields
+        self._has_warned = False  # of infos that do not tell time-outs
 
     # Writing
 
-    def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]) -> None:
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Array,
+        reward: Array,
+        done: Array,
+        infos: Sequence[Mapping[str, Any]] | Mapping[str, Any],
+    ) -> None:
         """Store a step for each environment, as SB3's `ReplayBuffer.add` does.
 
-        An `obs` that differs from that environment's last `next_obs` starts a new episode.
+        An `obs` that differs from that environment's last `next_obs` starts a new episode. `infos` is SB3's list
+        with a dict for each environment, or the one dict of a Gymnasium vector environment.
 
         Raises
         ------
@@ -170,6 +175,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         action = as_rows("action", action)
         rewards = as_rows("reward", reward).tolist()
         dones = as_rows("terminated", done).tolist()
+        if type(infos) is not list and isinstance(infos, Mapping):
+            infos = self._as_list_of_infos(infos, dones)
         if len(infos) != self.n_envs:
             raise SchemaError(f"got {len(infos)} infos, expected {self.n_envs}: one for each environment")
         for env, writer in enumerate(self._writers or self._start_writing()):
@@ -181,10 +188,12 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 env_next_obs = {key: next_obs[key][env] for key in keys}
                 obs_bytes = [row.tobytes() for row in env_obs.values()]
                 next_obs_bytes = [row.tobytes() for row in env_next_obs.values()]
+                if self._has_slashes:
+                    env_obs, env_next_obs = nest(env_obs), nest(env_next_obs)
             if last_next_obs[env] is not None and obs_bytes != last_next_obs[env]:
                 writer.end_episode()  # SB3 does not tell its buffer when it resets an environment in mid-episode
             ended = bool(dones[env])
-            timed_out = bool(infos[env].get("TimeLimit.truncated"))
+            timed_out = bool(infos[env].get(_TIMED_OUT))
             writer.add(
                 {
                     "obs": env_obs,
@@ -196,6 +205,18 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 }
             )
             last_next_obs[env] = None if ended else next_obs_bytes
+
+    def _as_list_of_infos(self, infos: Mapping[str, Any], dones: list[Any]) -> list[dict[str, Any]]:
+        """What `add` needs of Gymnasium's `infos`, which has an array over the environments for each key."""
+        if _TIMED_OUT in infos:
+            return [{_TIMED_OUT: flag} for flag in np.ravel(infos[_TIMED_OUT])]
+        if self.handle_timeout_termination and not self._has_warned and any(dones):
+            self._has_warned = True
+            warn(
+                f"got infos as a dict without {_TIMED_OUT!r}, so every `done` is stored as a termination, even at a "
+                "time limit. Pass Gymnasium's `terminations` as `done`, and set handle_timeout_termination=False"
+            )
+        return [{}] * self.n_envs
 
     def _as_rows(self, name: str, value: Any) -> Array:
         """`value` as an array with a row for each environment. As in SB3, axes of length 1 may be missing or extra."""
@@ -223,8 +244,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             self._restore_checkpoint(self._checkpoint)
         capacity = self._capacity_to_ask_for()
         self.close()
-        buffer = ReplayBuffer(self.path, capacity, self._split, schema=self._schema)
-        buffer.attrs[_RUN_NOTE] = secrets.token_hex(8)
+        buffer = ReplayBuffer(self.path, capacity, self._split, schema=self._schema, ends=ENDS)
+        buffer.attrs.update({checkpoints.RUN_NOTE: secrets.token_hex(8), SIZE_NOTE: self._size})
         writers = [buffer.writer() for _ in range(self.n_envs)]
         self._buffer = buffer
         self._writers = writers
@@ -232,13 +253,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return writers
 
     def _capacity_to_ask_for(self) -> int:
-        """The store's own capacity if it rounds to this `buffer_size`, and otherwise the exact one.
-
-        A run with another number of environments may have rounded the same size to a slightly different capacity.
-        """
+        """The store's own capacity if it rounds to this `buffer_size`, and otherwise the exact one."""
         existing = self._open()
         capacity = None if existing is None else existing.capacity
-        if capacity is not None and capacity // self.n_envs == self.buffer_size:
+        if capacity is not None and max(capacity // self.n_envs, 1) == self.buffer_size:
             return capacity
         return self.buffer_size * self.n_envs
 
@@ -281,13 +299,19 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         """Return the open buffer, after opening one read-only if there is none. It is None if there is no store yet."""
         if self._buffer is None:
             try:
-                self._buffer = ReplayBuffer(self._checkpoint or self.path, schema=self._schema, mode="r")
+                buffer = ReplayBuffer(self._checkpoint or self.path, schema=self._schema, mode="r")
             except StoreNotFoundError:
                 if self._checkpoint:
                     raise StoreNotFoundError(
                         f"this replay buffer was saved as the checkpoint {self._checkpoint}, which is gone; to go on "
                         f"with the store at {self.path} as it is, load the model without load_replay_buffer"
                     ) from None
+                return None
+            self._buffer = buffer
+            capacity = buffer.capacity
+            # A run with another number of environments may have rounded the same size to another capacity.
+            if capacity is not None and (self._checkpoint or was_made_for(buffer, self._size)):
+                self.buffer_size = max(capacity // self.n_envs, 1)
         return self._buffer
 
     def _live_ids(self) -> range:
@@ -378,7 +402,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             if len(live) >= self.buffer_size * self.n_envs:  # in a full ring, a step's slot is its id modulo the size
                 ids = (slots - live.start) % len(live)
             ids = ids + live.start
-        batch = self._buffer.get(ids, view=None if self.n_steps == 1 else _Ahead(self.n_steps))
+        batch = self._buffer.get(ids, view=None if self.n_steps == 1 else Ahead(self.n_steps))
         rewards = self._normalize_reward(batch["reward"].reshape(size, -1), env)
         discounts = None
         if batch.valid is not None:  # n-step returns, in float32 so that they round as SB3's do
@@ -403,6 +427,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if self._keys is None:
             rows = rows.reshape(size, *shape)
             return self._as_tensor(rows if env is None else env.normalize_obs(rows))
+        if self._has_slashes:
+            rows = flatten(rows)
         rows = self._normalize_obs({key: rows[key].reshape(size, *shape[key]) for key in self._keys}, env)
         return {key: self._as_tensor(array) for key, array in rows.items()}
 
@@ -413,15 +439,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     # Checkpoints
 
-    def _new_snapshot_path(self, label: str, buffer: ReplayBuffer | None) -> Path:
-        stop = 0 if buffer is None else buffer.stop
-        return Path(f"{self.path}.checkpoints", f"{label}-{stop}-{secrets.token_hex(4)}")
-
     def __getstate__(self) -> dict[str, Any]:
         buffer = self._open()
         checkpoint = self._checkpoint  # a loaded buffer that has not written yet is saved as the same checkpoint
         if checkpoint is None:
-            checkpoint = self._new_snapshot_path("saved", buffer)
+            checkpoint = checkpoints.new_snapshot_path(self.path, "saved", 0 if buffer is None else buffer.stop)
             if buffer is None:
                 ReplayBuffer(checkpoint, self.buffer_size * self.n_envs, self._split, schema=self._schema).close()
             else:
@@ -431,82 +453,20 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._size = state.get("_size", self.buffer_size * self.n_envs)  # release 0.1 keeps only the rounded size
+        replaced = checkpoints.buffer_being_replaced()
+        if isinstance(replaced, DiskReplayBuffer):
+            self.path = replaced.path
+            self._set_n_envs(replaced.n_envs)
         self._init_unsaved_state()
         self._open()  # so that a missing checkpoint raises now, and not in the middle of training
 
     def _restore_checkpoint(self, checkpoint: Path) -> None:
         """Make the store a copy of `checkpoint`. If it holds other steps, they are saved in a snapshot first."""
-        saved = self._open()
-        assert saved is not None
-        saved_ids = saved.ids
-        saved_run = saved.attrs.get(_RUN_NOTE)
+        self._open()  # raises if the checkpoint is gone
         self.close()
         self._close_others()
-        backup = None
-        with ReplayBuffer(self.path) as buffer:
-            ids = buffer.ids
-            run = buffer.attrs.get(_RUN_NOTE)
-            # All empty ranges are equal, so an empty store is restored in any case.
-            if not ids or ids != saved_ids or run != saved_run:
-                if ids:
-                    backup = self._new_snapshot_path("replaced", buffer)
-                    buffer.snapshot(backup, verify=False)
-                try:
-                    buffer.restore(checkpoint)
-                except (BusyError, DamageError):
-                    if backup:  # the store is unchanged, so the backup is not needed
-                        shutil.rmtree(backup)
-                    raise
+        warning = checkpoints.restore(self.path, checkpoint)
         self._checkpoint = None
-        if backup:
-            warnings.warn(
-                f"the store at {self.path} had moved on to the ids {ids}, and is now back at the loaded checkpoint, "
-                f"{saved_ids}. The steps that it held are kept at {backup}",
-                stacklevel=4,  # the caller of `add` or `reset`
-            )
-
-
-@dataclass(frozen=True)
-class _Ahead:
-    """A view of up to `n` consecutive steps of an episode, for n-step returns.
-
-    It reads `obs` and `action` from the first step, `reward` from each, and the other fields from the last. `NStep`
-    would not do, because it sums the rewards before `VecNormalize` can clip each of them.
-    """
-
-    n: int
-
-    def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
-        chains = steps.follow(ids, self.n)
-        valid = chains >= 0
-        chains = np.maximum.accumulate(chains, axis=1)  # ids grow along a chain, so its last id replaces each -1
-        rows = steps.read(ids, ("obs", "action"))
-        rows |= steps.read(chains, ("reward",))
-        rows |= steps.read(chains[:, -1].copy(), ("next_obs", "terminated", "truncated"))
-        return rows, {"valid": valid}
-
-
-def _schema_of_spaces(
-    observation_space: spaces.Space[Any], action_space: spaces.Space[Any], declared: dict[str, Field]
-) -> dict[str, Field]:
-    """Make a schema with the shapes and dtypes of the spaces, and the encodings of the `declared` fields."""
-    by_suffix = {"": observation_space}
-    if isinstance(observation_space, spaces.Dict):
-        by_suffix = {f"/{key}": space for key, space in observation_space.spaces.items()}
-    fields = {
-        name + suffix: Field(space.shape, space.dtype)
-        for name in ("obs", "next_obs")
-        for suffix, space in by_suffix.items()
-    }
-    action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype  # as SB3 stores actions
-    fields["action"] = Field(action_space.shape, action_dtype)
-    fields.update(reward=Field((), np.float32), terminated=Field((), bool), truncated=Field((), bool))
-    for name, field in spread(declared, fields).items():
-        if name not in fields:
-            raise SchemaError(f"the schema has the field {name!r}, expected one of {list(fields)}")
-        expected = fields[name]
-        # A declared field may leave its shape and dtype open, so it has no kind to ask yet.
-        if field.shape not in (None, expected.shape) or (field.dtype is not None and field.dtype != expected.dtype):
-            raise SchemaError(f"the schema has {field} for {name!r}, expected the shape and dtype of {expected}")
-        fields[name] = replace(field, shape=expected.shape, dtype=expected.dtype)
-    return fields
+        if warning:
+            warn(warning)
