@@ -57,7 +57,15 @@ class Mix:
         # The remainders are kept, so that the shares hold over time even if they are set before every batch.
         self._shares, self._owed = parts / parts.sum(), np.where(parts > 0, getattr(self, "_owed", 0.0), 0.0)
 
-    def sample(self, batch_size: int, *, replace: bool = True, fields: Names = None, view: View | None = None) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        replace: bool = True,
+        fields: Names = None,
+        view: View | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
         """Draw a batch.
 
         Parameters
@@ -70,6 +78,8 @@ class Mix:
             The fields or groups of fields to read. By default, all.
         view : View, optional
             Says what to read around each id.
+        rng : numpy.random.Generator, optional
+            Is used instead of the buffers' own random streams.
 
         Returns
         -------
@@ -88,7 +98,7 @@ class Mix:
         counts = self._rounded(due, batch_size)
         states = [(one, one.state_dict()) for one in self.selectors if isinstance(one, Epochs)]
         try:
-            batch = self._gather(counts, replace, as_names(fields), view)
+            batch = self._gather(counts, replace, as_names(fields), view, rng)
         except BaseException:  # a batch that is not returned uses up no steps
             for epochs, state in states:
                 epochs.load_state_dict(state)
@@ -105,12 +115,20 @@ class Mix:
             counts[np.argmin(np.where(counts > 0, due - counts, np.inf))] -= 1
         return counts
 
-    def _gather(self, counts: Array, replace: bool, names: tuple[str, ...] | None, view: View | None) -> Batch:
+    def _gather(
+        self,
+        counts: Array,
+        replace: bool,
+        names: tuple[str, ...] | None,
+        view: View | None,
+        rng: np.random.Generator | None,
+    ) -> Batch:
+        options: dict[str, Any] = {"replace": replace, "fields": names, "view": view, "rng": rng}
         parts = []
         for source in np.flatnonzero(counts).tolist():
             buffer, selector = self.buffers[source], self.selectors[source]
             try:
-                part = buffer.sample(counts[source], replace=replace, fields=names, selector=selector, view=view)
+                part = buffer.sample(counts[source], selector=selector, **options)
             except (NotEnoughStepsError, SchemaError) as error:
                 raise type(error)(f"buffer {source} of the mix: {error}") from None
             part.source = np.full(len(part.ids), source)

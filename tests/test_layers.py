@@ -23,7 +23,10 @@ LAYERS = [
 ]
 # Private names that are not ours: those of named tuples, and hooks for which a library has no public name.
 FOREIGN = {"_asdict", "_fields", "_replace", "_bump_mutation_revision"}
-FOREIGN_IN = {"classic._pickles": {"_COMPRESSORS", "_Unpickler", "_buffered_read_file", "_detect_compressor"}}
+FOREIGN_IN = {
+    "classic._pickles": {"_COMPRESSORS", "_Unpickler", "_buffered_read_file", "_detect_compressor"},
+    "integrations.torch.passes": {"_get_default_store"},
+}
 
 
 @pytest.fixture(scope="module")

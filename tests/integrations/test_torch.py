@@ -1,11 +1,16 @@
+import copy
+import pickle
+from itertools import chain
+
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mmreplay import Prioritized, ReplayBuffer, Window
-from mmreplay.integrations import torch as integration
-from mmreplay.integrations.torch import EpochDataset, ReplayDataset, sample, to_tensors
+from mmreplay import Epochs, Mix, Prioritized, ReplayBuffer, Window
+from mmreplay.errors import ReplayWarning
+from mmreplay.integrations.torch import EpochDataset, ReplayDataset, sample, shards, to_tensors
+from mmreplay.integrations.torch import tensors as integration
 
 from ..helpers import create, finish, start, steps
 
@@ -87,6 +92,111 @@ def test_passes_resume_and_views_filter(buf):
     first, resumed = (EpochDataset(buf, 4, view=Window(10)) for _ in range(2))
     resumed.set_epoch(1)
     assert sorted(order(first)) == [i for i in range(99) if i % 11 < 2] and order(first) == order(resumed)
+
+
+def ids_of(batches):
+    return [i for batch in batches for i in batch["ids"].tolist()]
+
+
+@pytest.mark.parametrize("make", [EpochDataset, lambda *args: ReplayDataset(*args, count=4.0)])
+def test_seeding_torch_before_each_pass_repeats_no_pass(buf, make):
+    loader = DataLoader(dataset := make(buf, 16), batch_size=None, num_workers=2, **FORK)
+
+    def one_pass():
+        torch.manual_seed(0)
+        return ids_of(loader)
+
+    first, second = one_pass(), one_pass()
+    dataset.set_epoch(0)
+    assert first != second and one_pass() == first
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda dataset: pickle.loads(pickle.dumps(dataset))])
+def test_a_copy_counts_on_by_itself(buf, clone):
+    for dataset in (EpochDataset(buf, 16), ReplayDataset(Mix([buf, buf]), 16, count=3)):
+        first = ids_of(dataset)
+        other = clone(dataset)
+        assert ids_of(other) == ids_of(dataset) != first
+
+
+def ranks(source, batch_size, world_size=4, **options):
+    return [EpochDataset(source, batch_size, rank=rank, world_size=world_size, **options) for rank in range(world_size)]
+
+
+@pytest.mark.parametrize("view", [None, Window(10)])
+def test_ranks_get_equal_counts_of_the_live_steps(path, view):
+    buf = create(path, capacity=1001)
+    buf.extend(steps(range(900)))
+    full, whole = ranks(buf, 4, drop_last=True, view=view), ranks(buf, 4, view=view)
+    for more in (0, 1500, 7):
+        buf.extend(steps(range(buf.stop, buf.stop + more)))
+        usable = [i for i in buf.ids if view is None or (i % 11 < 2 and i + 10 <= buf.stop)]
+        passes, all_ids = [list(dataset) for dataset in full], [ids_of(dataset) for dataset in whole]
+        assert sorted(chain(*all_ids)) == usable
+        assert {len(batches) for batches in passes} == {min(map(len, all_ids)) // 4}
+        seen = ids_of(chain(*passes))
+        assert len(set(seen)) == len(seen) == 16 * len(passes[0]) and set(seen) <= set(usable)
+
+
+@pytest.mark.parametrize("ids", [range(0), range(5, 6), range(5, 7), range(3, 50), range(90, 200)])
+def test_ranks_share_out_any_range(buf, ids):
+    seen = [ids_of(dataset) for dataset in ranks(buf, 3, ids=ids)]
+    assert sorted(chain(*seen)) == [i for i in ids if i < 101]
+    assert {len(list(dataset)) for dataset in ranks(buf, 1, ids=ids, drop_last=True)} == {min(map(len, seen))}
+
+
+def test_ranks_without_a_group_repeat_nothing_on_a_moving_ring(path):
+    buf = create(path, capacity=200)
+    datasets, passes = ranks(buf, 4, drop_last=True), []
+    buf.extend(steps(range(200)))
+    for dataset in datasets:
+        buf.extend(steps(range(buf.stop, buf.stop + 8)))
+        passes.append(iter(dataset))
+    seen = []
+    for batches in zip(*passes, strict=True):
+        seen += ids_of(batches)
+        buf.extend(steps(range(buf.stop, buf.stop + 12)))
+    assert len(set(seen)) == len(seen) == 12 * 16
+
+
+def test_a_rank_that_runs_short_repeats_steps_and_warns(path, monkeypatch):
+    monkeypatch.setattr(shards, "_PATIENCE", 0)
+    buf = create(path, capacity=100)
+    buf.extend(steps(range(100)))
+    batches = iter(EpochDataset(buf, 5, drop_last=True, ids=buf.ids, rank=0, world_size=2))
+    buf.extend(steps(range(100, 160)))
+    with pytest.warns(ReplayWarning, match="last 6 of this worker's 10 batches may repeat"):
+        seen = ids_of(batches)
+    assert len(seen) == 50 and len(set(seen)) == 20 and max(seen) < 100
+
+
+def test_a_mix(buf, tmp_path):
+    demos = create(tmp_path / "demos", "compressed")
+    demos.extend(steps(range(1000, 1020), "compressed"))
+    mix = Mix([demos, buf], [1, 3])
+    batches = list(DataLoader(ReplayDataset(mix, 8, count=4), batch_size=None, num_workers=2, **FORK))
+    assert len({tuple(batch["ids"].tolist()) for batch in batches}) == 4
+    assert all((batch["n"] >= 1000).tolist() == [True] * 2 + [False] * 6 for batch in batches)
+    for datasets, size, count in [([EpochDataset(mix, 8)], 8, 10), (ranks(mix, 6, 2, drop_last=True), 6, 6)]:
+        passes = [list(dataset) for dataset in datasets]
+        seen = [n for batch in chain(*passes) for n in batch["n"].tolist()]
+        assert {len(batches) for batches in passes} == {count} and "weights" not in passes[0][0]
+        assert len(set(seen)) == len(seen) == len(datasets) * size * count == 4 * sum(n >= 1000 for n in seen)
+
+
+def test_bad_options(buf):
+    mix = Mix([buf], selectors=[Epochs()])
+    for match, action in [
+        ("use EpochDataset", lambda: ReplayDataset(mix, 4)),
+        ("selectors=", lambda: ReplayDataset(Mix([buf]), 4, selector=Prioritized(buf))),
+        ("Mix with selectors", lambda: EpochDataset(mix, 4)),
+        ("their own ids", lambda: EpochDataset(Mix([buf]), 4, ids=range(3))),
+        ("step of 1", lambda: EpochDataset(buf, 4, ids=range(0, 9, 2))),
+        ("world_size=2", lambda: EpochDataset(buf, 4, rank=2, world_size=2)),
+        ("world_size=1", lambda: iter(ReplayDataset(buf, 4, rank=1))),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            action()
 
 
 def rank_main(path, rank):
