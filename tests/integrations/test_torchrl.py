@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -165,6 +166,54 @@ def test_a_slice_that_another_writer_overwrote_raises(make):
     assert rb.sample(8)["n"].tolist() == list(range(1, 9))
 
 
+def episodes_of_td_mpc2():
+    """Three episodes of 5 rows. A first row has only an observation, and NaN in the other fields."""
+    for number in range(3):
+        terminated = torch.tensor([torch.nan, 0, 0, 0, number % 2])
+        data = {"n": torch.arange(5) + 5 * number, "terminated": terminated, "episode": torch.full((5,), number)}
+        yield TensorDict(data, [5])
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN:mmreplay.errors.ReplayWarning")
+def test_nan_in_a_flag_breaks_no_slice(make):
+    ours = make(kind=rl.ReplayBuffer, sampler=rl.SliceSampler(slice_len=3, traj_key="episode"))
+    theirs = rl.ReplayBuffer(
+        storage=rl.LazyTensorStorage(32),
+        sampler=rl.SliceSampler(slice_len=3, traj_key="episode"),
+        generator=torch.Generator().manual_seed(0),
+    )
+    for episode in episodes_of_td_mpc2():
+        ours.extend(episode)
+        theirs.extend(episode)
+    drawn = ours.sample(600)["n"]
+    assert torch.equal(drawn, theirs.sample(600)["n"]) and {0, 5, 10} <= set(drawn[::3].tolist())
+    assert ours.storage.buffer.episodes()["length"].tolist() == [5, 5, 5]
+
+
+def test_the_samplers_trajectory_key_ends_episodes(make):
+    rb = make(3e1, sampler=rl.SliceSampler(slice_len=3, traj_key="episode"), ends=[])
+    rb.extend(torch.cat(list(episodes_of_td_mpc2())))
+    assert rb.storage.buffer.episodes()["length"].tolist() == [5, 5, 5]
+    assert set(rb.sample(600)["n"][::3].tolist()) == {n for n in range(15) if n % 5 < 3}
+
+
+@pytest.mark.parametrize(("strategy", "flag"), [("future", "done"), ("final", "done"), ("episode", "terminated")])
+def test_hindsight_goals_come_from_the_same_episode(make, strategy, flag):
+    kind = partial(rl.HERReplayBuffer, lambda data: data["next", "reward"], her_ratio=1.0, strategy=strategy)
+    restarts = []
+    for stops in [(0, 15), (15, 24, 37, 45, 77), (77, 83, 96)]:  # from 45 to 77 is exactly one lap
+        rb = make(kind=kind)
+        restarts.append(stops[0])
+        for first, stop in pairwise(stops):
+            data = steps(first, stop).rename_key_(DONE, ("next", flag)) if flag != "done" else steps(first, stop)
+            goals = {"achieved_goal": data["n"], "desired_goal": -data["n"], ("next", "reward"): data["value"]}
+            rb.extend(data.update(goals))
+            batch, starts = rb.sample(500), sorted({*restarts, *range(0, 100, 10)})
+            own, goal = (np.searchsorted(starts, batch[key].numpy(), "right") for key in ("n", "desired_goal"))
+            assert (own == goal).all() and (batch["desired_goal"] > batch["n"]).any()
+        rb.storage.close()
+
+
 def test_a_key_is_read_alone(make, monkeypatch):
     rb = make()
     rb.extend(steps(0, 40))
@@ -283,6 +332,8 @@ def test_what_is_not_supported_raises(make, tmp_path):
         (TypeError, "DiskStorage", lambda: rl.ReplayBuffer(storage=rl.LazyTensorStorage(4), writer=DiskWriter())),
         (TypeError, "DiskWriter", lambda: rl.ReplayBuffer(storage=rb.storage).extend(steps(0, 4))),
         (TypeError, "DiskWriter", lambda: rl.TensorDictReplayBuffer(storage=rb.storage).add(steps(0, 1)[0])),
+        (TypeError, "tensordict-backed", rb.query),
+        (TypeError, "TensorStorage", lambda: make(kind=partial(rl.ReplayBuffer, sample_unit=rl.Sequence(2))).sample(1)),
         (IndexError, "index 4", lambda: rb[4]),
         (IndexError, "float", lambda: rb[torch.zeros(1)]),
         (KeyError, "absent", lambda: rb["absent"]),
@@ -291,6 +342,14 @@ def test_what_is_not_supported_raises(make, tmp_path):
         with pytest.raises(error, match=match):
             action()
     assert len(rb) == 4 and not (tmp_path / "new").exists()
+
+
+def test_trajectories_can_be_queried_in_a_copy(make):
+    rb = make()
+    rb.extend(steps(0, 45, numbered=True))
+    in_order = rb[(torch.arange(len(rb)) + rb.write_count) % len(rb)]
+    found = rl.filter_trajectories(in_order, rl.traj.length == 10)
+    assert [one["n"].tolist() for one in found] == [list(range(20, 30)), list(range(30, 40))]
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):

@@ -98,8 +98,8 @@ class Columns:
         Returns
         -------
         Tensor or TensorDict
-            A copy. If a slice sampler finds its trajectories by this key, the values also show where an episode ended
-            with no flag set, as at a restart.
+            A copy. If a slice sampler or a `HERReplayBuffer` finds its trajectories by this key, the values also show
+            where an episode ended with no flag set, as at a restart.
 
         Raises
         ------

@@ -110,15 +110,28 @@ class Ring:
             )
         return found
 
+    def trajectory_keys(self) -> list[str]:
+        """The names of the fields in which the owners' slice samplers look for trajectory ids."""
+        return [name_of(sampler.traj_key) for sampler in self.slice_samplers() if sampler.traj_key is not None]
+
+    def _hindsight_flags(self) -> list[str]:
+        """The names of the fields in which the owners that relabel goals look for the ends of episodes."""
+        names = [name_of(owner.end_key) for owner in self._owners if isinstance(owner, rl.HERReplayBuffer)]
+        # Where its flag is missing, such a buffer goes by the "terminated" beside it.
+        return [
+            name if name in self.buffer.schema else "/".join([*name.split("/")[:-1], "terminated"]) for name in names
+        ]
+
     def with_breaks(self, name: str, column: Any, live: range) -> Any:
-        """If a slice sampler finds trajectories by this column, add the breaks that only the store knows of.
+        """If TorchRL finds trajectories by this column, add the breaks that only the store knows of.
 
         Those are the places where an episode ended with no flag set, as at a restart.
         """
         samplers = self.slice_samplers()
-        has_numbers = any(one.traj_key is not None and name_of(one.traj_key) == name for one in samplers)
+        has_numbers = name in self.trajectory_keys()
+        is_for_goals = name in self._hindsight_flags()
         end_keys = [key for one in samplers for key in one.end_keys or [one.end_key] if key is not None]
-        if not has_numbers and name not in map(name_of, end_keys):
+        if not (has_numbers or is_for_goals or name in map(name_of, end_keys)):
             return column
         if self._breaks is None or self._breaks[0] != live:
             self._breaks = live, np.diff(self.buffer.links(live)["episode"]) != 0
@@ -132,6 +145,10 @@ class Ring:
             ordered = ordered.reshape(-1, *[1] * (column.ndim - 1)).expand(column.shape)
         else:
             ordered[:-1][breaks] = True
+            if is_for_goals and oldest:
+                # `HERReplayBuffer` cannot follow an episode from the last slot to the first. Unless the episode ends
+                # there, its steps would get their goals from the episode before it.
+                ordered[-1 - oldest] = True
         return ordered.roll(oldest, 0)
 
     # Writing

@@ -1,6 +1,6 @@
 """TorchRL's `Storage` interface, on a store.
 
-`_len_along_dim0`, `_last_cursor_index` and `_empty` are hooks that TorchRL calls, and has no public names for.
+`_len_along_dim0`, `_last_cursor`, `_last_cursor_index` and `_empty` are hooks that TorchRL has no public names for.
 """
 
 import os
@@ -26,7 +26,8 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     Reads return new TensorDicts on the CPU, except that `storage[:]` returns `Columns`.
 
     `dumps`, `loads`, `state_dict` and `load_state_dict` raise `NotImplementedError`. To resume, open the store again;
-    for a checkpoint, use `storage.buffer.snapshot`. TorchRL's `update_if_present` is not supported either.
+    for a checkpoint, use `storage.buffer.snapshot`. TorchRL's `update_if_present` and `query`, and its sample units
+    `Sequence` and `SubgoalTriplet`, are not supported either.
 
     Parameters
     ----------
@@ -112,6 +113,16 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     def _last_cursor_index(self) -> int | None:
         live = self._ring.live_ids()
         return self._ring.slots_of(live[-1]) if live else None
+
+    @property
+    def _last_cursor(self) -> int | None:
+        """The newest slot, plus the size for each lap.
+
+        `HERReplayBuffer` takes this modulo the size, and looks for episodes again only when it has changed. The laps
+        make it change even if a whole ring was written between two samples.
+        """
+        live = self._ring.live_ids()
+        return self._ring.slots_of(live[-1]) + live[-1] // self.max_size * self.max_size if live else None
 
     def contains(self, item: Any) -> Any:
         """Find which slots hold a step.

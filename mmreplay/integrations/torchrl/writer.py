@@ -21,7 +21,8 @@ _TRAJECTORY_IDS = "collector/traj_ids"
 class DiskWriter(rl.Writer):  # type: ignore[misc]
     """A TorchRL writer that appends to a `DiskStorage`, as one stream of episodes. It takes no arguments.
 
-    An episode ends at one of the storage's `ends`, and wherever ("collector", "traj_ids") changes.
+    An episode ends at one of the storage's `ends`, and wherever ("collector", "traj_ids") changes. In steps without
+    that key, the `traj_key` of the replay buffer's slice sampler takes its place.
 
     `dumps`, `loads`, `state_dict` and `load_state_dict` raise `NotImplementedError`. There is no cursor to save,
     because the writer always goes on after the store's newest step.
@@ -113,7 +114,8 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
         ring = ring_of(storage)
         leaves = ring.leaves(steps)
         ring.prepare(steps, leaves)
-        trajectory_ids = np.asarray(leaves.get(_TRAJECTORY_IDS, np.zeros(count))).reshape(count, -1)
+        columns = [leaves[name] for name in (_TRAJECTORY_IDS, *ring.trajectory_keys()) if name in leaves]
+        trajectory_ids = np.asarray(columns[0] if columns else np.zeros(count)).reshape(count, -1)
         changes = np.flatnonzero((trajectory_ids[1:] != trajectory_ids[:-1]).any(axis=1)) + 1
         slots = []
         for start, stop in pairwise([0, *changes.tolist(), count]):
