@@ -181,7 +181,10 @@ def flatten(tree: Mapping[str, Any], *, paths: bool = False) -> dict[str, Any]:
 def _walk(node: Mapping[str, Any], above: tuple[str, ...], leaves: dict[str, Any], paths: bool) -> dict[str, Any]:
     """This is not a closure: a recursive one is a cycle, which would keep the arrays until the collector runs."""
     for key, value in node.items():
-        parts = (*above, *map(_checked, key.split("/") if paths and isinstance(key, str) else [key]))
+        if paths and isinstance(key, str) and "/" in key:
+            parts = (*above, *map(_checked, key.split("/")))
+        else:
+            parts = (*above, _checked(key))
         name = "/".join(parts)
         if len(parts) > MAX_DEPTH:
             raise SchemaError(f"field {name!r} is nested deeper than the limit of {MAX_DEPTH}")

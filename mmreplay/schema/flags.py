@@ -4,7 +4,6 @@ A flag is one number for each step, or one for each of several agents: an array,
 it is neither 0 nor NaN. An episode ends at a step at which every agent has one of the store's `ends` set.
 """
 
-import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -99,7 +98,11 @@ class Flags:
         # Flags are combined agent by agent only if they all have the same agents. If not, each counts for all agents.
         agents = {_agents(schema, flag, members) for flag, members in self._members.items()}
         self._have_same_agents = len(agents - {1}) <= 1
-        self._has_warned = False
+        self._may_be_nan = [name for name in self.end_fields if np.dtype(schema[name].dtype).kind == "f"]
+        # Most stores have one bool that marks terminations, and `NStep` asks for it in every batch.
+        deciding = self._terminations + self._unless_timed_out + (self._time_outs if self._unless_timed_out else [])
+        is_one_bool = len(deciding) == 1 and schema.get(deciding[0]) == Field((), bool)
+        self._termination_mask = deciding[0] if is_one_bool else None
 
     def ended(self, rows: Mapping[str, Array], count: int) -> Array:
         """A mask of the `count` steps that end their episodes."""
@@ -111,6 +114,8 @@ class Flags:
 
     def terminated(self, rows: Mapping[str, Array], count: int) -> Array:
         """A mask of the steps at which the task has ended for every agent. A time-out does not count."""
+        if self._termination_mask:
+            return rows[self._termination_mask]
         terminated = self._any(self._terminations, rows, count)
         if self._unless_timed_out:
             timed_out = self._any(self._time_outs, rows, count)
@@ -123,20 +128,23 @@ class Flags:
 
     def warn_of_nan(self, rows: Mapping[str, Array]) -> None:
         """For writers. It warns only once."""
-        for name in () if self._has_warned else self.end_fields:
-            if rows[name].dtype.kind == "f" and np.isnan(rows[name]).any():
+        for name in self._may_be_nan:
+            if np.isnan(rows[name]).any():
                 warn(f"field {name!r} ends episodes, and got NaN, which ends none. Pass 0 instead to make that clear")
-                self._has_warned = True
+                self._may_be_nan = []
                 return
 
     def _any(self, flags: Iterable[str], rows: Mapping[str, Array], count: int) -> Array:
         """Where any of the flags is set, with a column for each agent, or one for all of them."""
-        masks = [self._mask(flag, rows, count) for flag in flags]
-        return functools.reduce(np.logical_or, masks) if masks else np.zeros((count, 1), bool)
+        found = None
+        for flag in flags:
+            mask = self._mask(flag, rows, count)
+            found = mask if found is None else found | mask
+        return np.zeros((count, 1), bool) if found is None else found
 
     def _mask(self, flag: str, rows: Mapping[str, Array], count: int) -> Array:
-        masks = [_is_set(rows[name]).reshape(count, -1 if count else 1) for name in self._members[flag]]
-        mask = masks[0] if len(masks) == 1 else np.concatenate(masks, axis=1)
+        values = rows[flag] if flag in rows else np.column_stack([rows[name] for name in self._members[flag]])
+        mask = _is_set(values).reshape(count, -1 if count else 1)
         return mask if self._have_same_agents else _for_all_agents(mask)[:, None]
 
 

@@ -19,7 +19,10 @@ def leaves_of(step: Any, *, many: bool = False, first: bool = False) -> dict[str
     its parts. So does a named tuple, unless it is a value whose parts stack into one array. For the `first` step of a
     store, it warns if that stacking changes a dtype.
     """
-    return flatten(_as_dicts(parts_of(step), "", many, first), paths=True)
+    parts = parts_of(step)
+    if set(map(type, parts.values())) != {np.ndarray}:  # a flat dict of arrays, the usual case, needs no converting
+        parts = _as_dicts(parts, "", many, first)
+    return flatten(parts, paths=True)
 
 
 def parts_of(step: Any) -> Mapping[str, Any]:
