@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import SchemaError
 from ..schema.field import Array, nest, select
+from ..schema.meanings import find_field, find_reward
 from ..schema.values import as_ids, conform
 from .steps import Steps
 
@@ -33,11 +34,11 @@ class Hindsight:
     probability : float
         The chance that a row is changed.
     compute_terminated : callable, optional
-        Like `compute_reward`, for the field `terminated`.
+        Like `compute_reward`, for the field `terminated`, or one with another usual name such as `terminals`.
     obs, next_obs : str
         The groups that have the fields `achieved_goal` and `desired_goal`.
     reward : str
-        The field that `compute_reward` replaces.
+        The field that `compute_reward` replaces. The default also finds other usual names, such as `rewards`.
 
     Raises
     ------
@@ -62,9 +63,10 @@ class Hindsight:
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
         achieved, desired = f"{self.next_obs}/achieved_goal", [f"{o}/desired_goal" for o in (self.obs, self.next_obs)]
-        functions = {self.reward: self.compute_reward}
+        reward = (self.reward == "reward" and find_reward(steps.schema)) or self.reward
+        functions = {reward: self.compute_reward}
         if self.compute_terminated:
-            functions["terminated"] = self.compute_terminated
+            functions[find_field(steps.schema, "terminated") or "terminated"] = self.compute_terminated
         if missing := [name for name in (achieved, *desired, *functions) if name not in steps.schema]:
             raise SchemaError(
                 f"Hindsight needs the fields {missing}, but got {list(steps.schema)}; see obs=, next_obs="

@@ -52,15 +52,20 @@ def top_levels(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name.partition("/")[0] for name in names))
 
 
-def find_reward(names: Iterable[str]) -> str | None:
-    """The field or group that holds the reward. None if there is none, or if it is not clear which one does."""
-    names = list(names)
-    found = [top for top in top_levels(names) if meaning_of(top) == "reward"]
-    if not found and "next/reward" in names:  # as TorchRL has it
-        return "next/reward"
-    if "reward" in found:
-        return "reward"
+def find_field(names: Iterable[str], meaning: str) -> str | None:
+    """The top-level field or group with that meaning. None if there is none, or if it is not clear which one has it."""
+    found = [top for top in top_levels(names) if meaning_of(top) == meaning]
+    if meaning in found:
+        return meaning
     return found[0] if len(found) == 1 else None
+
+
+def find_reward(names: Iterable[str]) -> str | None:
+    """`find_field` for the reward, which TorchRL keeps in a group."""
+    names = list(names)
+    if "next/reward" in names and not any(meaning_of(top) == "reward" for top in top_levels(names)):
+        return "next/reward"
+    return find_field(names, "reward")
 
 
 def _last_part(name: str) -> str:

@@ -166,6 +166,15 @@ def test_hindsight(path):
         buf.sample(8, view=Hindsight(reached, obs="state"))
 
 
+def test_hindsight_finds_the_usual_names(path):
+    goals = {"achieved_goal": np.arange(3.0), "desired_goal": -np.ones(3)}
+    buf = ReplayBuffer(path)
+    buf.extend(obs=goals, next_obs=goals, rewards=-np.ones(3), terminals=[False] * 3, timeouts=[False, False, True])
+    view = Hindsight(lambda a, b, _: (a == b) - 1.0, "final", 1, compute_terminated=lambda a, b, _: a == b)
+    batch = buf.get(buf.ids, view=view)
+    assert batch["rewards"].tolist() == [-1, -1, 0] and batch["terminals"].tolist() == [False, False, True]
+
+
 def test_a_restart_never_glues_episodes(path):
     with ReplayBuffer(path) as buf:
         assert all(len(column) == 0 for column in buf.episodes().values())
