@@ -198,6 +198,17 @@ def beginnings():
             writer.end_episode()
 
 
+def agents():
+    with ShardedReplayBuffer("$DISK/g", shards=1) as buf:
+        for t in range(6):  # the first episode ends when its second agent does, and the next runs out of time
+            dones = {"red": t in (1, 2), "blue": t == 2}
+            buf.add(t=t, next_t=t + 1, rewards={"red": 1.0, "blue": 2.0}, dones=dones, timeouts=t == 5)
+        batch = buf.sample(6, replace=False, view=NStep(5, 1.0))
+        order = batch["t"].argsort()
+        assert batch["rewards"]["blue"][order].tolist() == [6, 4, 2] * 2
+        assert batch.discount[order].tolist() == [0, 0, 0, 1, 1, 1]
+
+
 def sampling_and_writing(tmp_path):
     with pytest.raises(RuntimeError, match="ray.init"):
         ShardedReplayBuffer(tmp_path)
@@ -205,6 +216,7 @@ def sampling_and_writing(tmp_path):
         sampling(tmp_path)
         writing(tmp_path)
         beginnings()
+        agents()
 
 
 def act(buf, first, stop_file):
