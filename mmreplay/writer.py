@@ -153,7 +153,10 @@ class VectorWriter(_BaseWriter):
         session, leaves, owners = self._store.writing(), self._streams.leaves_of(steps), as_ids(envs)
         count = count_steps(leaves)
         if owners.shape != (count,) or (count and not 0 <= owners.min() <= owners.max() < self._count):
-            raise ValueError(f"got envs={owners!r:.60}, expected {count} numbers below {self._count}")
+            raise ValueError(
+                f"got envs={owners!r:.60} of shape {owners.shape}, expected {count} numbers below {self._count}: one "
+                "for each step. Steps with the axes (time, envs) must first be reshaped to (time * envs)"
+            )
         if ended is not None and np.shape(ended) != (count,):
             raise ValueError(f"got ended= of shape {np.shape(ended)}, expected {count} bools")
         if not count:

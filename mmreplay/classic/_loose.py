@@ -9,6 +9,7 @@ import numpy as np
 
 from .._util.seeds import Seeds
 from ..buffer import Internals, ReplayBuffer
+from ..errors import BusyError
 from ..sampling.steps import Steps
 from ..schema.field import Array, Field, flatten, nest
 from ._base import Adapter, global_rng
@@ -111,7 +112,15 @@ class Loose(Adapter):
                 return piece
             return piece._replace(rows=with_end_field(wider, convert(form, wider, piece.rows)))
 
-        self._replace(self._in_form(contents, wider, map(widened, contents.pieces)))
+        try:
+            self._replace(self._in_form(contents, wider, map(widened, contents.pieces)))
+        except BusyError:
+            before = dict(form.parts)
+            changed = {key: step.get(key) for key, part in wider.parts if part != before.get(key)}
+            raise BusyError(
+                f"got {changed!r:.100}, which the columns of {self.store.path} cannot hold. They cannot be widened "
+                "while the memory is shared, so give the first step the widest types, such as 0.0 in place of 0"
+            ) from None
 
     def _in_form(self, contents: Contents, form: Form, pieces: Iterable[Piece]) -> Contents:
         """`contents`, with steps of another form in the place of its own."""

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from .._util.progress import Advance
+from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import Block
 from ..bulk.by_episode import by_episode
 from ..errors import DatasetError
 from ..schema.field import Array
 from ..schema.flags import Flags, is_per_agent
+from ..schema.meanings import meaning_of
 from .source import FLAGS, Marker, top_level
 
 
@@ -49,7 +51,19 @@ class Export:
         At least one of the two is set on the last step of each episode, and neither on any other step.
         """
         episode, flags = 0, Flags(self.schema, (self._buf.ends or ()) if self.schema else ())
+        if doubts := flags.unclear + flags.overlooked:
+            warn(
+                f"every flagged end is exported as a termination, though {doubts} may show that some are time-outs. "
+                "To settle that, `copy` the store with rename= or derive=, so that it has a field `terminated`"
+            )
+        has_warned = "terminated" not in self.schema
         for rows, last in self.blocks():
+            if not has_warned and (flags.terminated(rows, len(last)) & ~last).any():
+                has_warned = True
+                warn(
+                    "`terminated` is set within some episodes, but this format has it only at their ends, so it is "
+                    "cleared there. Export to Parquet or .npz, or `copy` the store with another field that keeps it"
+                )
             ended = int(last.sum())
             terminated = np.zeros(len(last), bool)
             terminated[last] = self.table["end"][episode : episode + ended] == "terminated"
@@ -70,6 +84,15 @@ class Export:
                     "or .npz, or copy the field under another name"
                 )
         fields = dict.fromkeys([*self.schema, *FLAGS] if flagged else self.schema)
+        for flag in FLAGS if flagged else ():  # a flag that has the format's own name is replaced, like one of ours
+            name = name_of(flag)
+            if (
+                name != flag
+                and name in self.schema
+                and meaning_of(name) == flag
+                and not is_per_agent(self.schema, name)
+            ):
+                del fields[name]
         names = {}
         used = set(taken)
         for field in fields:

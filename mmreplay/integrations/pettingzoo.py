@@ -281,6 +281,11 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
 def _require_same_fields(agent: Any, fields: dict[str, Field], team: _Team) -> None:
     for name in {**team.fields, **fields}:
         own, shared = fields.get(name), team.fields.get(name)
+        if own != shared and agent == team.first_agent:
+            raise SchemaError(
+                f"the agent {agent!r} now has {_describe(own)} for {name!r}, expected {_describe(shared)}, as it had "
+                "before the reset. Pass a function that gives an agent another buffer when its spaces change"
+            )
         if own != shared:
             raise SchemaError(
                 f"the agent {agent!r} has {_describe(own)} for {name!r}, expected {_describe(shared)}, as "

@@ -34,7 +34,7 @@ class Hindsight:
     probability : float
         The chance that a row is changed.
     compute_terminated : callable, optional
-        Like `compute_reward`, for the field `terminated`, or one with another usual name such as `terminals`.
+        Like `compute_reward`, for the field `terminated`, or else `done`. Other usual names work as well.
     obs, next_obs : str
         The groups that have the fields `achieved_goal` and `desired_goal`.
     reward : str
@@ -66,7 +66,13 @@ class Hindsight:
         reward = (self.reward == "reward" and find_reward(steps.schema)) or self.reward
         functions = {reward: self.compute_reward}
         if self.compute_terminated:
-            functions[find_field(steps.schema, "terminated") or "terminated"] = self.compute_terminated
+            flag = find_field(steps.schema, "terminated") or find_field(steps.schema, "done")
+            if flag is None:
+                raise SchemaError(
+                    f"got compute_terminated=, but none of {list(steps.schema)} is a flag such as `terminated` or "
+                    "`done` for it to replace; leave it out"
+                )
+            functions[flag] = self.compute_terminated
         if missing := [name for name in (achieved, *desired, *functions) if name not in steps.schema]:
             raise SchemaError(
                 f"Hindsight needs the fields {missing}, but got {list(steps.schema)}; see obs=, next_obs="
@@ -82,7 +88,13 @@ class Hindsight:
             for name in fields:
                 if name in desired or name in functions:
                     values = goals if name in desired else functions[name](*arguments)
-                    rows[name][relabelled] = conform(name, steps.schema[name], values, chosen.shape)
+                    try:
+                        rows[name][relabelled] = conform(name, steps.schema[name], values, chosen.shape)
+                    except SchemaError as error:
+                        if name in functions:
+                            option = "compute_reward" if name == reward else "compute_terminated"
+                            error.add_note(f"That came from {option}, which must return a row for each goal it gets.")
+                        raise
         return rows, {"relabelled": relabelled}
 
     def _later(self, steps: Steps, ids: Array) -> Array:

@@ -12,7 +12,7 @@ from ..errors import SchemaError
 from ..schema.field import Array, as_names, select, whole_number
 from ..schema.flags import Flags, members_of
 from ..schema.kinds import kind_of
-from ..schema.meanings import hints_at_ends, is_next, is_opposite_of_done
+from ..schema.meanings import hints_at_ends, is_next, is_opposite_of_done, tells_of_an_end
 from ..schema.values import as_ids
 from .rewards import reward_fields
 from .steps import Steps
@@ -50,10 +50,12 @@ class NStep:
     reward : str
         The field to sum, or a group of fields to sum each. The default also finds other usual names, such as `rewards`.
     last : sequence of str, optional
-        The fields or groups to take from the last step. By default, those named as `next_obs` or `mask_next` are.
+        The fields or groups to take from the last step, beside the flags. It replaces the default, which is all that
+        are named as `next_obs` or `mask_next` are.
     terminal : str, optional
         The flag that marks a termination. No sum goes past it, even if it is not among the store's `ends`. By default
         it is `terminated`, or else `done` unless `truncated` is set too; other usual names for these work as well.
+        A field named as a mask is, such as `mask`, `not_done` or `discount`, marks a termination with 0.
 
     Raises
     ------
@@ -88,7 +90,9 @@ class NStep:
                     f"NStep finds no field named next_* in {known}: name those of the last step with last="
                 )
         flags = self._flags(steps)
-        late = {*last, *flags.fields, *filter(is_opposite_of_done, schema)}
+        numbers = [name for name in schema if kind_of(schema[name]).is_single_number]
+        like_flags = [name for name in numbers if tells_of_an_end(name.partition("/")[0])]
+        late = {*last, *flags.fields, *like_flags, *filter(is_opposite_of_done, schema)}
         return _Plan(
             early=tuple(name for name in fields if name not in late and name not in rewards),
             late=tuple({*flags.fields, *(name for name in fields if name in late)}),
@@ -112,6 +116,12 @@ class NStep:
             warn(
                 f"NStep finds no flag that ends episodes, so it may sum rewards across resets, though {unused} seem to "
                 "show where those are. Name the flag of a termination with terminal=, or `copy` the store with ends="
+            )
+        if flags.overlooked:
+            warn(
+                f"NStep takes every end at {list(steps.ends)} for a termination, though {flags.overlooked} may show "
+                "that some are time-outs. Name the flag or the mask of a termination with terminal=, or pass "
+                f"terminal={next(iter(steps.ends), 'done')!r} if this is right"
             )
         return flags
 

@@ -181,10 +181,14 @@ def flatten(tree: Mapping[str, Any], *, paths: bool = False) -> dict[str, Any]:
 def _walk(node: Mapping[str, Any], above: tuple[str, ...], leaves: dict[str, Any], paths: bool) -> dict[str, Any]:
     """This is not a closure: a recursive one is a cycle, which would keep the arrays until the collector runs."""
     for key, value in node.items():
-        if paths and isinstance(key, str) and "/" in key:
-            parts = (*above, *map(_checked, key.split("/")))
-        else:
-            parts = (*above, _checked(key))
+        try:
+            if paths and isinstance(key, str) and "/" in key:
+                parts = (*above, *map(_checked, key.split("/")))
+            else:
+                parts = (*above, _checked(key))
+        except SchemaError as error:
+            group = f"in the group {'/'.join(above)!r}, " if above else ""
+            raise SchemaError(f"{group}{error}; rename that key, or leave it out") from None
         name = "/".join(parts)
         if len(parts) > MAX_DEPTH:
             raise SchemaError(f"field {name!r} is nested deeper than the limit of {MAX_DEPTH}")

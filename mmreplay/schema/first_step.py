@@ -11,7 +11,7 @@ from ..errors import SchemaError
 from .field import TEXT, Field, require_no_field_is_a_group, spread
 from .flags import can_end_episodes, check_ends, is_per_agent, members_of
 from .kinds import kind_of
-from .meanings import FLAG_MEANINGS, find_reward, hints_at_ends, meaning_of, top_levels
+from .meanings import FLAG_MEANINGS, find_reward, hints_at_ends, is_next, is_zero_at_ends, meaning_of, top_levels
 from .values import as_array, check_names, conform, require_no_none, text_bytes
 
 
@@ -37,6 +37,11 @@ def settle(
     check_ends(schema, chosen)
     if ends is None:
         _warn_of_unused_ends(schema, chosen)
+    elif masks := list(filter(is_zero_at_ends, ends)):
+        warn(
+            f"got {masks} in ends=, so an episode ends wherever one of them is not 0. If they are masks, in which 0 "
+            "ends an episode, store a flag such as `terminated` beside them, and leave them out of ends="
+        )
     _warn_of_integer_rewards(schema, declared)
     return schema, chosen
 
@@ -78,9 +83,13 @@ def _usual_ends(schema: Mapping[str, Field], leaves: Mapping[str, Any]) -> tuple
 
 
 def _warn_of_unused_ends(schema: Mapping[str, Field], ends: tuple[str, ...]) -> None:
-    """Unless the ends already cover both terminations and time-outs, another field may be needed for that."""
+    """Unless the ends already cover both terminations and time-outs, another field may be needed for that.
+
+    Beside a `next_done`, a `done` is usually from before the action, so it would end each episode a step too late.
+    """
     meanings = set(map(meaning_of, ends))
-    if "done" in meanings or {"terminated", "truncated"} <= meanings:
+    has_next_flags = any(is_next(name) and name.replace("/", "_").removeprefix("next_") in ends for name in schema)
+    if ("done" in meanings or {"terminated", "truncated"} <= meanings) and not has_next_flags:
         return
     unused = [top for top in top_levels(schema) if meaning_of(top) in FLAG_MEANINGS and top not in ends]
     unused += [

@@ -13,7 +13,7 @@ from .._util.warn import warn
 from ..errors import SchemaError
 from .field import Array, Field
 from .kinds import kind_of
-from .meanings import FLAG_MEANINGS, meaning_of, top_levels
+from .meanings import FLAG_MEANINGS, is_zero_at_ends, meaning_of, tells_of_an_end, top_levels
 
 
 def members_of(schema: Mapping[str, Field], flag: str) -> list[str]:
@@ -60,7 +60,7 @@ class Flags:
     """The flags of a store whose schema is fixed. Each method takes rows by flat name, with one leading axis.
 
     Beside the `ends`, it uses the other fields that are clearly flags: those with a standard name, and bools with a
-    usual one. With `terminal`, only that flag marks a termination.
+    usual one. With `terminal`, only that flag marks a termination. If it is named as a mask is, it does so with 0.
 
     Attributes
     ----------
@@ -74,10 +74,14 @@ class Flags:
         The flags that may be set at a step after which the store's links let the episode go on.
     unclear : list of str
         The ends of which neither the name nor another flag says whether they are terminations.
+    overlooked : list of str
+        If every end is taken for a termination: the other fields that seem to know better.
     """
 
     def __init__(self, schema: Mapping[str, Field], ends: Sequence[str], terminal: str | None = None) -> None:
         others = [top for top in top_levels(schema) if _is_clearly_a_flag(schema, top)]
+        others += [name for name in schema if name.endswith("/TimeLimit.truncated") and schema[name] == Field((), bool)]
+        self._inverted = terminal if terminal and terminal not in ends and is_zero_at_ends(terminal) else None
         self._members = {flag: members_of(schema, flag) for flag in (*ends, *others, *filter(None, [terminal]))}
         self.ends = tuple(ends)
         self._time_outs = [flag for flag in self._members if meaning_of(flag) == "truncated"]
@@ -90,6 +94,10 @@ class Flags:
             self._unless_timed_out = dones + self.unclear
         self.end_fields = tuple(name for flag in ends for name in self._members[flag])
         self.fields = tuple(dict.fromkeys(name for members in self._members.values() for name in members))
+        self.overlooked = []
+        if self._unless_timed_out and not self._time_outs:
+            candidates = (name for name in schema if name not in self.fields and kind_of(schema[name]).is_single_number)
+            self.overlooked = list(filter(tells_of_an_end, candidates))
         self.unlinked = [
             flag
             for flag, members in self._members.items()
@@ -101,7 +109,7 @@ class Flags:
         self._may_be_nan = [name for name in self.end_fields if np.dtype(schema[name].dtype).kind == "f"]
         # Most stores have one bool that marks terminations, and `NStep` asks for it in every batch.
         deciding = self._terminations + self._unless_timed_out + (self._time_outs if self._unless_timed_out else [])
-        is_one_bool = len(deciding) == 1 and schema.get(deciding[0]) == Field((), bool)
+        is_one_bool = len(deciding) == 1 and schema.get(deciding[0]) == Field((), bool) and not self._inverted
         self._termination_mask = deciding[0] if is_one_bool else None
 
     def ended(self, rows: Mapping[str, Array], count: int) -> Array:
@@ -144,7 +152,7 @@ class Flags:
 
     def _mask(self, flag: str, rows: Mapping[str, Array], count: int) -> Array:
         values = rows[flag] if flag in rows else np.column_stack([rows[name] for name in self._members[flag]])
-        mask = _is_set(values).reshape(count, -1 if count else 1)
+        mask = (values == 0 if flag == self._inverted else _is_set(values)).reshape(count, -1 if count else 1)
         return mask if self._have_same_agents else _for_all_agents(mask)[:, None]
 
 

@@ -23,8 +23,12 @@ _MEANINGS = {word + plural: meaning for meaning, words in SPELLINGS.items() for 
 
 # These say that an episode goes on, so they describe the same moment as the flags that end one.
 _OPPOSITES_OF_DONE = ("not_done", "notdone", "nonterminal", "non_terminal", "not_terminal", "continue", "cont")
-# These often show where episodes end, but they cannot be taken for a flag that is true at the last step.
-_HINTS_OF_ENDS = (*_OPPOSITES_OF_DONE, "is_first", "episode_start", "step_type", "mask", "d", "term", "trunc")
+# The names below can mean other things too, so they count only for a single number, and never end an episode unasked.
+_ZERO_AT_ENDS = (*_OPPOSITES_OF_DONE, "mask", "discount")
+_SET_AT_ENDS = ("d", "dw", "term", "trunc", "done_no_max", "done_bool")
+_SET_AT_STARTS = ("is_first", "episode_start", "step_type")
+
+_NEXT_STATES = ("new_state", "new_observation", "state2", "nstate")
 
 
 def meaning_of(name: str) -> str | None:
@@ -32,15 +36,27 @@ def meaning_of(name: str) -> str | None:
     return _MEANINGS.get(_last_part(name))
 
 
+def tells_of_an_end(name: str) -> bool:
+    """Whether a field of this name, if it is a single number, probably says whether or how its step ends an episode."""
+    word = _last_part(name).removeprefix("next_")
+    return meaning_of(word) in FLAG_MEANINGS or word.removesuffix("s") in (*_ZERO_AT_ENDS, *_SET_AT_ENDS)
+
+
 def hints_at_ends(name: str) -> bool:
     """Whether a field of this name, if it is a single number, probably shows where episodes end."""
-    return meaning_of(name) in FLAG_MEANINGS or _last_part(name).removesuffix("s") in _HINTS_OF_ENDS
+    return tells_of_an_end(name) or _last_part(name).removesuffix("s") in _SET_AT_STARTS
+
+
+def is_zero_at_ends(name: str) -> bool:
+    """Whether a flag of this name works the other way round, as a mask does."""
+    return _last_part(name).removesuffix("s") in _ZERO_AT_ENDS
 
 
 def is_next(name: str) -> bool:
     """Whether a field, or its group, holds a value from after the action, as `next_obs` and `mask_next` do."""
     top = name.partition("/")[0].lower()
-    return top == "next" or top.startswith("next_") or top.endswith(("_next", "_tp1")) or meaning_of(top) == "next_obs"
+    is_next_state = meaning_of(top) == "next_obs" or top.removesuffix("s") in _NEXT_STATES
+    return top == "next" or top.startswith("next_") or top.endswith(("_next", "_tp1")) or is_next_state
 
 
 def is_opposite_of_done(name: str) -> bool:

@@ -5,8 +5,6 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from ..errors import SyncError
 from ..schema.field import Array
 from . import meta as metafile
@@ -92,7 +90,8 @@ def _sync_steps(layout: Layout, page: SharedPage, start: int, committed: int, st
             else:
                 dirty_files.add((column, number))
         previous = layout.stepped[LINKS].read_range(first, after)[:, PREV]
-        linked_from = np.unique(previous[(previous >= start) & (previous < first)] // split)
+        # Not `np.unique`, which imports a module: a commit may run in a finalizer, in the middle of that very import.
+        linked_from = previous[(previous >= start) & (previous < first)] // split
         dirty_files.update((layout.stepped[NEXT], number) for number in linked_from.tolist())
     trusted = page.all_updates_are_marked
     trusted_from_now_on = mutable and (trusted or all(peer.same_folder for peer in writers(layout.root)))

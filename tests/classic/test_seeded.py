@@ -7,7 +7,7 @@ import pytest
 from mmreplay import import_dataset
 from mmreplay.classic import split
 from mmreplay.classic.seeded import ReplayMemory
-from mmreplay.errors import DatasetError, NotEnoughStepsError, ReplayWarning, SchemaError
+from mmreplay.errors import BusyError, DatasetError, NotEnoughStepsError, ReplayWarning, SchemaError
 
 from . import old
 from .test_interfaces import assert_holds
@@ -119,3 +119,11 @@ def test_a_seed_in_the_place_of_a_split():
 def test_a_mask_for_each_agent():
     memory = filled(7, make=lambda n: (*step(n)[:4], np.array([n % 3 < 1, n % 3 < 2], float)), mask=True)
     assert lengths(memory) == [3, 3, 1] and memory.sample(2)[4].shape == (2, 2)
+
+
+def test_a_value_that_needs_wider_columns_while_they_are_shared(path):
+    memory, other = ReplayMemory(10, path=path), ReplayMemory(10, path=path)
+    memory.push([0.0], 0, 0.0, [0.0], False)
+    with pytest.raises(BusyError, match="got {'action': .*0.5.*give the first step the widest types"):
+        other.push([0.0], 0.5, 0.0, [0.0], False)
+    assert len(memory) == 1

@@ -1,5 +1,7 @@
 """Run by test_jax.py in a process of its own, because a process that has used JAX must not fork."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from mmreplay.integrations.jax import batches, to_device
 
 from ..helpers import create, steps
 
-jax.config.update("jax_num_cpu_devices", 2)
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"  # JAX reads it when it first needs a device
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def test_tree_map_and_paths(buf):
     batch = buf.get(range(4), fields=["n", "info"])
     half = jax.tree.map(lambda leaf: leaf[:2], batch)
     assert half.ids.tolist() == half["n"].tolist() == [0, 1]
-    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)]
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree_util.tree_leaves_with_path(batch)]
     assert paths == ["['info']['half']", "['n']", ".ids"]
     assert jax.tree.structure(buf.get(range(4), fields=["info", "n"])) == jax.tree.structure(batch)
     assert jax.vmap(lambda one: one["n"] + one.ids, in_axes=(jax.tree.map(lambda _: 0, batch),))(batch)[3] == 6

@@ -163,8 +163,18 @@ def test_the_info_of_a_last_step_has_what_wrappers_add_and_not_what_the_reset_gi
 
 def test_a_default_with_other_keys_than_its_value(path):
     envs = wrappers.vector.RecordEpisodeStatistics(SyncVectorEnv([Three, lambda: wrappers.TimeLimit(Three(), 1)]))
-    with pytest.raises(SchemaError, match="'info/episode' got .* a default must have the keys"):
+    with pytest.raises(SchemaError, match="under 'episode', expected those of its default.*'episode/r'"):
         run(RecordVector(envs, ReplayBuffer(path), info={"episode": {"r": 0.0}}), 1)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_key_may_be_a_path_through_the_info(path, inside):
+    if inside:  # the statistics then come in "final_info"
+        envs = SyncVectorEnv([lambda: wrappers.RecordEpisodeStatistics(Three())] * 2, autoreset_mode="SameStep")
+    else:
+        envs = wrappers.vector.RecordEpisodeStatistics(same_step())
+    batch = assert_three_episodes(RecordVector(envs, ReplayBuffer(path), info={"episode/l": -1}), 9)
+    assert (batch["info"]["episode"]["l"] == np.where(batch["terminated"], 3, -1)).all()
 
 
 def test_an_info_value_that_the_reset_has_overwritten(tmp_path):

@@ -160,7 +160,7 @@ def test_hindsight(path):
     final = buf.get(buf.ids, view=Hindsight(reached, "final", 1))
     assert (final["obs"]["desired_goal"] == np.where(final["obs"]["achieved_goal"] < 1000, 150, 1004)).all()
     assert (buf.get(buf.ids)["obs"]["desired_goal"] == -1).all()
-    with pytest.raises(SchemaError, match="'reward' got the shape"):
+    with pytest.raises(SchemaError, match="(?s)'reward' got the shape.*came from compute_reward"):
         buf.sample(8, view=Hindsight(lambda *_: 0.0, probability=1))
     with pytest.raises(SchemaError, match="state/desired_goal"):
         buf.sample(8, view=Hindsight(reached, obs="state"))

@@ -214,3 +214,67 @@ def test_copy_joins_the_episodes_that_a_wrong_flag_has_parted(path):
     with pytest.raises(errors.SchemaError, match="'nothing' ends episodes.*no such field"):
         copy(buf, path.with_name("refused"), ends="nothing")
     assert not path.with_name("refused").exists()
+
+
+@pytest.mark.parametrize("name", ["not_done", "masks", "discount"])
+def test_a_mask_beside_done_is_not_overlooked(make, name):
+    buf = make({"done": at(2, 5), name: 1.0 - at(2)})  # the second episode runs out of time
+    with pytest.warns(ReplayWarning, match=f"every end .* for a termination, though \\['{name}'\\]"):
+        batch = buf.get(buf.ids, view=NStep(3, 1.0))
+    assert batch[name].tolist() == [0, 0, 0, 1, 1, 1]
+    batch = buf.get(buf.ids, view=NStep(3, 1.0, terminal=name))
+    assert (batch["reward"].tolist(), batch.discount.tolist()) == ([3, 2, 1] * 2, [0, 0, 0, 1, 1, 1])
+    assert not buf.get(buf.ids, view=NStep(3, terminal="done")).discount.any()
+
+
+def test_the_time_limit_in_the_info_is_a_time_out(make):
+    buf = make({"done": at(2, 5), "info": {"TimeLimit.truncated": at(5)}})
+    assert episodes(buf) == [(3, "terminated"), (3, "truncated")]
+    assert buf.get([0, 3], view=NStep(3, 1.0)).discount.tolist() == [0, 1]
+
+
+def test_only_fields_at_the_top_are_taken_for_flags_and_next_states(make):
+    t = np.arange(6)
+    buf = make({"terminated": at(5), "truncated": at(), "new_state": t, "dw": t, "extra": {"mask": t, "d": t}})
+    batch = buf.get(0, view=NStep(3))
+    assert (batch["new_state"], batch["dw"], batch["extra"]["mask"], batch["extra"]["d"]) == (2, 2, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ends", "message"),
+    [
+        ({"next_done": at(2)}, None, "'next_done'.* no field ends"),
+        ({"done": at(3), "next_done": at(2)}, None, "'next_done'.* only \\['done'\\]"),
+        ({"done": at(3), "next": {"done": at(2)}}, None, "'next/done'.* only \\['done'\\]"),
+        ({"mask": ~at(2)}, ["mask"], "If they are masks"),
+    ],
+)
+def test_ends_that_are_probably_wrong_get_a_warning(make, flags, ends, message):
+    with pytest.warns(ReplayWarning, match=message):
+        make(flags, ends=ends)
+
+
+@pytest.mark.parametrize(
+    ("flags", "ends", "message"),
+    [
+        ({"term": at(2), "trunc": at(5)}, ["term", "trunc"], "though \\['term', 'trunc'\\]"),
+        ({"done": at(2, 5), "mask": ~at(2)}, None, "though \\['mask'\\]"),
+        ({"over": at(5), "terminated": at(2, 5)}, ["over"], "set within some episodes"),
+    ],
+)
+def test_an_export_warns_of_flags_that_it_may_change(make, tmp_path, flags, ends, message):
+    with pytest.warns(ReplayWarning, match=message):
+        export_dataset(make({"action": np.arange(6), **flags}, ends=ends), tmp_path / "out.h5")
+
+
+@pytest.mark.parametrize("format", ["d4rl", "minari"])
+@pytest.mark.parametrize("names", [("terminals", "timeouts"), ("terminations", "truncations")])
+def test_flags_with_the_names_of_a_format_are_exported_to_it(make, tmp_path, format, names):
+    buf = make({"action": np.arange(6), names[0]: at(2), names[1]: at(5)})
+    back = import_dataset(export_dataset(buf, tmp_path / "out-v0", format=format), tmp_path / "back")
+    assert episodes(back) == [(3, "terminated"), (3, "truncated")]
+
+
+def test_a_key_that_cannot_be_a_name_is_reported_with_its_group(path):
+    with pytest.raises(errors.SchemaError, match="in the group 'terminateds', .*'__all__' is reserved; rename"):
+        ReplayBuffer(path).add(terminateds={"a": False, "__all__": False})

@@ -11,7 +11,7 @@ import pytest
 from mmreplay import Prioritized, ReplayBuffer, errors
 from mmreplay.store.system.flocks import LockFile
 
-from ..helpers import assert_whole, finish, numbers, start, steps
+from ..helpers import assert_whole, finish, numbers, python, start, steps
 from .faults import AtLine, each_point, interrupt, kill
 
 STEP, BLOCK = steps(1), steps([1, 2, 3])
@@ -122,3 +122,16 @@ def test_ctrl_c_at_each_line_of_a_lock_file_leaves_the_commit_lock_free(fast):
         return point.struck
 
     each_point(attempt, least=30)
+
+
+def test_a_closing_commit_imports_nothing(path):
+    """It may run in a finalizer, in the middle of an import of the same module."""
+    code = """
+        import sys, mmreplay
+        buf = mmreplay.ReplayBuffer(sys.argv[1], split=2)
+        buf.add(x=0), buf.add(x=1), buf.add(x=2)
+        before = set(sys.modules)
+        buf.close()
+        print(set(sys.modules) - before)
+    """
+    assert python(code, path) == "set()\n"

@@ -11,6 +11,8 @@ from ...schema.field import Array
 
 InfoKeys = str | Iterable[str] | Mapping[str, Any]
 
+_ABSENT = object()
+
 
 def info_defaults(info: InfoKeys) -> dict[str, Any]:
     """Turn the argument `info` into a dict from each key to its default. A bare `object()` stands for no default."""
@@ -25,13 +27,36 @@ def _is_required(default: Any) -> bool:
     return type(default) is object
 
 
+def _find(info: Any, key: str) -> Any:
+    """The value of a key, or `_ABSENT`. A key with slashes may also be a path through nested dicts."""
+    if key in info:
+        return info[key]
+    group, _, rest = key.partition("/")
+    return _find(info[group], rest) if rest and isinstance(info.get(group), Mapping) else _ABSENT
+
+
+def _has(info: Any, key: str) -> bool:
+    return key in info or _find(info, key) is not _ABSENT
+
+
 def select_info(info: Mapping[str, Any], defaults: dict[str, Any], owner: str = "a step") -> dict[str, Any]:
     """Take the keys that are to be stored from one step's info. `owner` names the step in error messages."""
-    selected = {key: info.get(key, default) for key, default in defaults.items()}
+    selected = {}
     for key, default in defaults.items():
-        if key not in info and _is_required(default):
+        value = _find(info, key)
+        if value is _ABSENT and _is_required(default):
             raise _missing(key, info, owner)
+        selected[key] = default if value is _ABSENT else _like_default(key, value, default)
     return selected
+
+
+def _like_default(key: str, value: Any, default: Any) -> Any:
+    if type(default) is dict and isinstance(value, Mapping) and set(value) != set(default):
+        raise SchemaError(
+            f"the info has the keys {list(value)} under {key!r}, expected those of its default, {list(default)}. To "
+            f"store only some, name each by its path, as in info={{'{key}/{next(iter(value), 'name')}': default}}"
+        )
+    return value
 
 
 def _missing(key: str, keys: Iterable[str], owner: str = "a step") -> SchemaError:
@@ -94,7 +119,7 @@ class StepInfos:
 
     def note_reset(self, infos: Iterable[Mapping[str, Any]]) -> None:
         """Learn which keys a reset gives, from the infos of the environments that were reset."""
-        self._reset_keys.update(key for info in infos for key in self._defaults if key in info)
+        self._reset_keys.update(key for info in infos for key in self._defaults if _has(info, key))
 
     def rows(self, infos: Any, stepped: Array, restarted: Array) -> Any:
         """The group `info` of a vector's step, with a row for each environment."""
@@ -108,7 +133,7 @@ class StepInfos:
     def plain(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """The keys to store for a step that came without a reset."""
         if len(self._step_keys) < len(self._defaults):
-            self._step_keys.update(key for key in self._defaults if key in info)
+            self._step_keys.update(key for key in self._defaults if _has(info, key))
         return select_info(info, self._defaults)
 
     def after_restart(self, info: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,12 +141,12 @@ class StepInfos:
         final = info.get("final_info")
         selected = {}
         for key, default in self._defaults.items():
-            if final is not None and key in final:
-                selected[key] = final[key]
+            if final is not None and _has(final, key):
+                selected[key] = _like_default(key, _find(final, key), default)
                 continue
-            if key in info and (final is None or self._wrapped):
+            if _has(info, key) and (final is None or self._wrapped):
                 if key not in self._reset_keys:
-                    selected[key] = info[key]
+                    selected[key] = _like_default(key, _find(info, key), default)
                     continue
                 if final is None or key in self._step_keys:
                     self._report_lost(key, default)

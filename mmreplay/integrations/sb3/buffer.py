@@ -253,12 +253,17 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         return writers
 
     def _capacity_to_ask_for(self) -> int:
-        """The store's own capacity if it rounds to this `buffer_size`, and otherwise the exact one."""
+        """The capacity for a new store, or that of the existing one, which must round to this `buffer_size`."""
         existing = self._open()
         capacity = None if existing is None else existing.capacity
-        if capacity is not None and max(capacity // self.n_envs, 1) == self.buffer_size:
-            return capacity
-        return self.buffer_size * self.n_envs
+        if existing is None or (capacity is None and not existing.stop):
+            return self.buffer_size * self.n_envs
+        if capacity is None or max(capacity // self.n_envs, 1) != self.buffer_size:
+            raise SchemaError(
+                f"got buffer_size={self._size}, but the store at {self.path} has the capacity {capacity}: pass that as "
+                "buffer_size to resume it, or give another path"
+            )
+        return capacity
 
     def reset(self) -> None:
         """Expire every step of the store. If there is no store yet, it does nothing.
