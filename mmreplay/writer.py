@@ -1,6 +1,6 @@
 """Writers: each is one stream of episodes, or one stream for each environment of a vector."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy.typing as npt
 from .errors import SchemaError
 from .schema.field import Array
 from .schema.leaves import parts_of
-from .schema.values import as_array, as_ids, count_steps
+from .schema.values import as_array, as_ids, count_steps, picked_rows
 from .store.store import Store
 from .store.streams import Streams
 
@@ -119,11 +119,18 @@ class VectorWriter(_BaseWriter):
         SchemaError
             If a field is missing or unknown, or its values do not fit. Nothing is stored.
         """
-        leaves, picked = pick_steps(self._streams.leaves_of(merged(steps, fields)), where, self._count)
-        ids = np.full(self._count, -1)
-        if picked:
-            stored = self._streams.append(leaves, len(picked), picked)
-            ids[picked] = np.arange(stored.start, stored.stop)
+        given, count = fields if steps is None else merged(steps, fields) if fields else steps, self._count
+        if where is None and (first := self._streams.try_to_add_each(given, None)) >= 0:
+            return np.arange(first, first + count)
+        picked, ids = pick_envs(where, count), np.empty(count, np.int64)
+        ids.fill(-1)
+        first = -1
+        if where is not None and len(picked):
+            first = self._streams.try_to_add_each(given, picked if len(picked) < count else None)
+        if first < 0:
+            leaves = pick_steps(self._streams.leaves_of(given), picked, count)
+            first = self._streams.append(leaves, picked).start if len(picked) else 0
+        ids[picked] = np.arange(first, first + len(picked))
         return ids
 
     def extend(self, steps: Mapping[str, Any], envs: npt.ArrayLike, *, ended: npt.ArrayLike | None = None) -> range:
@@ -161,9 +168,9 @@ class VectorWriter(_BaseWriter):
             raise ValueError(f"got ended= of shape {np.shape(ended)}, expected {count} bools")
         if not count:
             return range(session.stop, session.stop)
-        if (owners == owners[0]).all():
-            owners = owners[:1]
-        return self._streams.append(leaves, count, owners.tolist(), None if ended is None else np.asarray(ended, bool))
+        return self._streams.append(
+            leaves, np.ascontiguousarray(owners), None if ended is None else np.asarray(ended, bool)
+        )
 
     def end_episode(self, where: npt.ArrayLike | None = None) -> None:
         """End the open episodes. One that no flag has ended counts as cut short.
@@ -173,7 +180,7 @@ class VectorWriter(_BaseWriter):
         where : array of bool, optional
             The environments whose episodes to end. By default, all.
         """
-        self._streams.end_episodes(pick_envs(where, self._count))
+        self._streams.end_episodes(pick_envs(where, self._count).tolist())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._owner.vector_writer, (self._count,)
@@ -196,29 +203,20 @@ def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[st
     return {**step, **fields}
 
 
-def pick_envs(where: npt.ArrayLike | None, count: int) -> list[int]:
+def pick_envs(where: npt.ArrayLike | None, count: int) -> Array:
     """The numbers of the environments that the mask `where` picks, out of `count`."""
     if where is None:
-        return list(range(count))
+        return np.arange(count)
     mask = as_array("where", where)
-    if mask.dtype != bool or mask.shape != (count,):
+    if mask.dtype.kind != "b" or mask.shape != (count,):
         raise ValueError(f"got where= of dtype {mask.dtype} and shape {mask.shape}, expected {count} bools")
-    picked: list[int] = np.flatnonzero(mask).tolist()
-    return picked
+    return mask.nonzero()[0]
 
 
-def pick_steps(leaves: dict[str, Any], where: npt.ArrayLike | None, count: int) -> tuple[dict[str, Any], list[int]]:
-    """Given a row for each of `count` environments, return the rows and the numbers of those that `where` picks."""
-    picked, rows = pick_envs(where, count), count_steps(leaves)
-    if rows != count:
+def pick_steps(leaves: dict[str, Any], picked: Array, count: int) -> dict[str, Any]:
+    """Given a row for each of `count` environments, return the rows of those `picked`."""
+    if (rows := count_steps(leaves)) != count:
         raise SchemaError(f"field {next(iter(leaves))!r} got {rows} rows, expected {count}: one an environment")
-    if len(picked) < count:
-        leaves = {name: _picked_rows(name, value, picked) for name, value in leaves.items()}
-    return leaves, picked
-
-
-def _picked_rows(name: str, value: Any, picked: Sequence[int]) -> Any:
-    """A list is not made an array first, because the rows that are left out need not be valid."""
-    if isinstance(value, list | tuple):
-        return [value[at] for at in picked]
-    return as_array(name, value)[picked]
+    if len(picked) == count:
+        return leaves
+    return {name: picked_rows(name, value, picked) for name, value in leaves.items()}

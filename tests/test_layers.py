@@ -10,6 +10,7 @@ from .helpers import ROOT
 PACKAGE = ROOT / "mmreplay"
 # From the bottom up. A module may import from its own line and those above it. The longest match counts.
 LAYERS = [
+    "kernel",
     "errors _util schema batch",
     "store",
     "sampling",
@@ -42,7 +43,8 @@ def imports(name, tree, modules):
         if isinstance(node, ast.ImportFrom) and node.level:
             base = [*name.split(".")[: -node.level], *filter(None, [node.module])]
             for alias in node.names:
-                candidates = (".".join(parts) for parts in ([*base, alias.name], base, [*base, "__init__"]))
+                named = [*base, alias.name]
+                candidates = map(".".join, (named, [*named, "__init__"], base, [*base, "__init__"]))
                 yield next(found for found in candidates if found in modules)
 
 
@@ -92,7 +94,7 @@ def test_imports_point_one_way(modules):
 
 
 def test_there_is_no_import_cycle(modules):
-    graph = {name: set(imports(name, tree, modules)) for name, tree in modules.items()}
+    graph = {name: set(imports(name, tree, modules)) - {name} for name, tree in modules.items()}
     order = list(graphlib.TopologicalSorter(graph).static_order())
     assert order.index("errors") < order.index("buffer")
 

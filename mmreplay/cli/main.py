@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from .. import __version__
+from .. import __version__, kernel
 from ..analysis.summary import printable
 from ..datasets.load import READERS
 from ..datasets.save import WRITERS
@@ -380,7 +380,8 @@ def parser() -> argparse.ArgumentParser:
         epilog="examples:\n  mmreplay info runs/a\n  mmreplay report runs/a -o run.html\n  mmreplay copy --help",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    top.add_argument("--version", action="version", version=__version__, help="show the version and exit")
+    version = f"{__version__}, {'with' if kernel.native else 'without'} the C kernel"
+    top.add_argument("--version", action="version", version=version, help="show the version and exit")
     subparsers = top.add_subparsers(
         metavar="COMMAND", required=True, help="the command to run; each has its own --help"
     )

@@ -4,8 +4,10 @@ import functools
 
 import numpy as np
 
+from .. import kernel
+from ..kernel.append import POSITION, PREV
 from ..schema.field import Array
-from ..store.layout import LINKS, NEXT, POSITION, PREV
+from ..store.layout import LINKS, NEXT
 from ..store.reader import Reader
 from ..store.rows import Columns
 
@@ -36,9 +38,13 @@ class Links:
     def follow(self, columns: Columns, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
         """A chain of `length` from each id.
 
-        A lone writer, or a vector of environments, spaces its steps evenly. So this guesses that, and checks the guess
-        in one read. Only the chains for which it fails are followed link by link.
+        The kernel goes link by link. With numpy that is slow, but a lone writer, or a vector of environments, spaces
+        its steps evenly. So the twin guesses that, checks the guess in one read, and hops only where it has failed.
         """
+        if kernel.native and not (reader := self._reader).lost_links:
+            found = columns.follow(ids, length, reader.start, reader.stop, across_episodes, backward)
+            if found is not None:
+                return found
         stride = -self._stride if backward else self._stride
         if length <= FEW_HOPS:  # numpy is slow along a short last axis, so these are laid out column by column
             chains = (_offsets(stride, length) + ids).T

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._util.warn import warn
 from ..errors import SchemaError
+from ..kernel.rewards import sum_rewards, weighted_sum
 from ..schema.field import Array, as_names, select, whole_number
 from ..schema.flags import Flags, members_of
 from ..schema.kinds import kind_of
@@ -31,6 +32,8 @@ class _Plan(NamedTuple):
     flags: Flags
     rewards: dict[str, np.dtype[Any]]
     """The fields to sum, and the dtype of each sum."""
+    summed: tuple[str, ...]
+    """Their names."""
 
 
 @dataclass(frozen=True)
@@ -93,11 +96,13 @@ class NStep:
         numbers = [name for name in schema if kind_of(schema[name]).is_single_number]
         like_flags = [name for name in numbers if tells_of_an_end(name.partition("/")[0])]
         late = {*last, *flags.fields, *like_flags, *filter(is_opposite_of_done, schema)}
+        summed = tuple(name for name in rewards if name in fields)
         return _Plan(
             early=tuple(name for name in fields if name not in late and name not in rewards),
             late=tuple({*flags.fields, *(name for name in fields if name in late)}),
             flags=flags,
-            rewards={one: np.promote_types(kind_of(schema[one]).dtype, np.float32) for one in rewards if one in fields},
+            rewards={one: np.promote_types(kind_of(schema[one]).dtype, np.float32) for one in summed},
+            summed=summed,
         )
 
     def _flags(self, steps: Steps) -> Flags:
@@ -134,31 +139,28 @@ class NStep:
         rows = steps.read(ids, plan.early) | steps.read(lasts, plan.late)
         discount[plan.flags.terminated(rows, len(lasts))] = 0
         for name, dtype in plan.rewards.items():
-            rows[name] = sums[name].astype(dtype)
+            rows[name] = sums[name].astype(dtype, copy=False)
         return {name: rows[name] for name in fields}, {"discount": discount}
 
     def _walk(self, steps: Steps, ids: Array, n: int, plan: _Plan) -> tuple[Array, Array, dict[str, Array]]:
         """For each id, find the last step used, the discount, and the sum of each reward."""
         chains, powers = steps.follow(ids, n), _powers(self.gamma, n)
+        sums: dict[str, Array] = {}
         if plan.flags.unlinked:
             _cut_after_flags(steps, chains, plan.flags)
-        discount, unused, sums = np.empty(len(chains), np.float32), None, {}
-        discount.fill(powers[-1])
-        short = (chains[:, -1] < 0).nonzero()[0]
-        if short.size:
-            unused, cut = chains < 0, chains.take(short, 0)
-            discount[short] = powers.take(cut.argmin(axis=1))
-            chains[short] = np.maximum.accumulate(cut, axis=1)  # repeats the last step in place of each -1
-        for name in plan.rewards:
-            sums[name] = _weighted_sum(steps.read(chains, (name,))[name], unused, powers[:-1])
-        return chains[:, -1].copy(), discount, sums
+        if not plan.summed:
+            return *sum_rewards(chains, np.zeros(chains.shape, np.float32), powers)[1:], sums
+        # Any live id will do in place of a -1.
+        for name, rewards in steps.read(np.maximum(chains, steps.start), plan.summed).items():
+            sums[name], lasts, discount = sum_rewards(chains, rewards, powers)
+        return lasts, discount, sums
 
     def _walk_far(self, steps: Steps, ids: Array, n: int, plan: _Plan) -> tuple[Array, Array, dict[str, Array]]:
         """`_walk`, a stretch at a time, so that the cost depends on the lengths of the episodes and not on `n`."""
         ids = as_ids(ids)
         lasts, used, limits = ids.copy(), np.ones(len(ids)), np.full(len(ids), n - 1)
-        first_rewards = steps.read(ids[:, None], tuple(plan.rewards))
-        sums = {name: _weighted_sum(rewards, None, np.ones(1)) for name, rewards in first_rewards.items()}
+        first_rewards = steps.read(ids[:, None], plan.summed)
+        sums = {name: weighted_sum(rewards, np.ones(1)) for name, rewards in first_rewards.items()}
         for rows, gone, chains in stretches(steps, ids, limits):
             if plan.flags.unlinked:
                 chains = np.column_stack([lasts[rows], chains])
@@ -169,8 +171,9 @@ class NStep:
             used[rows] += np.count_nonzero(~unused, axis=1)
             lasts[rows] = np.maximum(lasts[rows], chains.max(axis=1))
             powers = self.gamma ** (gone + 1.0 + np.arange(chains.shape[1]))
-            for name, rewards in steps.read(np.where(unused, lasts[rows, None], chains), tuple(sums)).items():
-                sums[name][rows] += _weighted_sum(rewards, unused, powers)
+            for name, rewards in steps.read(np.where(unused, lasts[rows, None], chains), plan.summed).items():
+                rewards[unused] = 0
+                sums[name][rows] += weighted_sum(rewards, powers)
         return lasts, (self.gamma**used).astype(np.float32), sums
 
 
@@ -179,13 +182,6 @@ def _cut_after_flags(steps: Steps, chains: Array, flags: Flags) -> None:
     ids = np.maximum(chains[:, :-1], chains[:, :1])  # any live id will do in place of a -1
     stopped = flags.stopped(steps.read(ids.ravel(), flags.fields), ids.size).reshape(ids.shape)
     chains[:, 1:][np.logical_or.accumulate(stopped, axis=1)] = -1
-
-
-def _weighted_sum(rewards: Array, unused: Array | None, powers: Array) -> Array:
-    if unused is not None:
-        rewards[unused] = 0
-    summed: Array = (rewards if rewards.ndim == 2 else np.moveaxis(rewards, 1, -1)).dot(powers)
-    return summed
 
 
 @functools.lru_cache

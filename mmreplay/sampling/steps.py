@@ -7,10 +7,12 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from .. import kernel
 from ..errors import NotLiveError
+from ..kernel.append import EPISODE, POSITION, PREV
 from ..schema.field import INT64, Array, select
 from ..schema.values import as_ids
-from ..store.layout import EPISODE, LINKS, POSITION, PREV, PRIORITY
+from ..store.layout import LINKS, PRIORITY
 from ..store.reader import Reader
 from ..store.rows import Columns
 from .links import Links
@@ -213,10 +215,7 @@ class Steps:
         groups, columns, start, stop = as_ids(groups), reader.columns, reader.start, reader.stop
         if columns is None or start == stop or not groups.size:
             return np.zeros((len(groups), GROUP), np.float32)
-        oldest, newest = start // GROUP, (stop - 1) // GROUP
-        if groups.item(groups.argmin()) < oldest or groups.item(groups.argmax()) > newest:
-            groups = np.minimum(np.maximum(groups, oldest), newest)
-        return columns.take_groups(PRIORITY, groups * GROUP, GROUP)
+        return columns.take_groups(PRIORITY, groups, GROUP)
 
     def changed_priorities(self, since: int) -> tuple[int, Array | None]:
         """Find the steps whose priorities any process has set.
@@ -304,8 +303,11 @@ class Steps:
                     self._refuse(ids.start, ids.stop - 1)
                 return ids, reader.columns
             ids = as_ids(ids)
-        if ids.size:  # `argmin` and `argmax` cost a fraction of what `min` and `max` do
-            least, most = ids.item(ids.argmin()), ids.item(ids.argmax())
+        if ids.size:  # this is `kernel.arrays.bounds`, without the call
+            least, most = (kernel.native and kernel.native.bounds(ids)) or (
+                ids.item(ids.argmin()),
+                ids.item(ids.argmax()),
+            )
             if least < reader.start or most >= reader.stop:
                 self._refuse(least, most)
         return ids, reader.columns

@@ -1,7 +1,7 @@
 """A 16-way sum tree, which draws steps in proportion to their masses, `(priority + eps) ** alpha`.
 
-The leaves are the priorities in the store, so only the inner nodes take memory. Drawing and updating run for every
-prioritized batch, so they make as few calls and array operations as they can.
+The leaves are the priorities in the store, so only the inner nodes take memory. The arithmetic is in
+`kernel/tree.py`. Drawing and updating run for every prioritized batch, so they make as few calls as they can.
 """
 
 import weakref
@@ -9,20 +9,16 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..kernel.arrays import bounds
+from ..kernel.tree import FANOUT, Leaves, choose, descend, mass_of, masses_for, resum
 from ..schema.field import Array
-from .steps import GROUP, Steps
+from .steps import Steps
 from .walks import reach
 from .window import Window
 
-_FANOUT = GROUP
 _MAX_TOP_NODES = 4096  # a level this small needs no parents, because a binary search of its running sum is fast
 _BLOCK_GROUPS = 4096  # groups are summed this many at a time, to limit the size of temporary arrays
 _KEPT_TREES = 6  # the length of each of `Forest`'s lists of recently used trees
-_CHILD_OFFSETS = np.arange(_FANOUT)
-_ONES = np.ones(_FANOUT)
-_RUNNING_SUM = np.triu(np.ones((_FANOUT, _FANOUT)))  # multiplying by this matrix is several times as fast as `cumsum`
-_MAX_PRIORITY = np.finfo(np.float32).max / 2
-_MAX_PRIORITY_BITS = int(_MAX_PRIORITY.view(np.uint32))
 
 TreeKey = tuple[float, float, Window | None]
 """The arguments of `Tree`: `alpha`, `eps` and `window`."""
@@ -42,12 +38,11 @@ class Tree:
     """
 
     def __init__(self, alpha: float, eps: float, window: Window | None) -> None:
-        self._alpha = alpha
-        self._eps = eps
+        self._masses = masses_for(alpha, eps)
         self.window = window
-        self._levels: list[Array] = []  # the lowest first; empty if the tree has to be built
+        self._levels: tuple[Array, ...] = ()  # the lowest first; empty if the tree has to be built
         self._start = self._stop = self._update_count = 0  # the state of the store at the last `catch_up`
-        self._top_running_sum: Array | None = None  # computed by `total` when it is needed
+        self._running_sum: Array = np.zeros(1)  # of the highest level
         self._parked: Array = np.empty(0, np.uint16)  # for each slot, a bit for each of its ids
         # A column for each parked id at which the window may still come to fit. The three rows are the id, the last
         # known id of its stream, and the number of steps that the window still lacks.
@@ -55,15 +50,14 @@ class Tree:
 
     def total(self) -> float:
         """The sum of the masses of the live steps that are not parked."""
-        if self._top_running_sum is None:
-            self._top_running_sum = self._levels[-1].cumsum()
-        return float(self._top_running_sum[-1])
+        total: float = self._running_sum.item(-1)
+        return total
 
     def catch_up(self, steps: Steps) -> None:
         """Account for the steps that were added or have expired, and the priorities that any process has changed."""
         start, stop, levels = steps.start, steps.stop, self._levels
         update_count, updated_ids = steps.changed_priorities(self._update_count)
-        live_groups = (stop - 1) // _FANOUT - start // _FANOUT + 1
+        live_groups = (stop - 1) // FANOUT - start // FANOUT + 1
         try:
             if not levels or live_groups > len(levels[0]) or start >= self._stop:
                 # Leave room for the store to double, but no more than a full store can use. Its live ids may begin and
@@ -71,114 +65,76 @@ class Tree:
                 slots = 2 * live_groups
                 capacity = steps.capacity
                 if capacity is not None:
-                    slots = min(slots, capacity // _FANOUT + 2)
+                    slots = min(slots, capacity // FANOUT + 2)
                 self._build(steps, slots)
             elif updated_ids is None:  # there were too many updates for the store to remember
                 self._build(steps, len(levels[0]))
             else:
-                dirty_groups = [updated_ids // _FANOUT]
-                if stop > self._stop:
-                    dirty_groups.append(np.arange(self._stop // _FANOUT, (stop - 1) // _FANOUT + 1))
-                if start > self._start:
-                    expired_groups = np.arange(self._start // _FANOUT, start // _FANOUT + 1)
-                    dirty_groups.append(expired_groups)
-                    if self.window:  # the last of these groups has the id `start`, so it keeps its bits
-                        self._parked[expired_groups[:-1] % len(self._parked)] = 0
-                if self._waiting.size and stop > self._stop:
-                    dirty_groups.append(self._unpark(steps) // _FANOUT)
-                self._recompute(steps, np.concatenate(dirty_groups))
+                dirty_groups = updated_ids // FANOUT
+                if stop > self._stop or start > self._start:
+                    dirty_groups = np.concatenate([dirty_groups, *self._moved_groups(steps, start, stop)])
+                if dirty_groups.size:
+                    self._recompute(steps, dirty_groups)
         except BaseException:
-            self._levels = []  # the sums may be partly updated, so the next call has to build them again
+            self._levels = ()  # the sums may be partly updated, so the next call has to build them again
             raise
         self._start, self._stop, self._update_count = start, stop, update_count
+
+    def _moved_groups(self, steps: Steps, start: int, stop: int) -> list[Array]:
+        """The groups in which steps were added, have expired or were unparked, since the last `catch_up`."""
+        groups = [np.arange(self._stop // FANOUT, (stop - 1) // FANOUT + 1)]
+        if start > self._start:
+            groups.append(expired := np.arange(self._start // FANOUT, start // FANOUT + 1))
+            if self.window:  # the last of these groups has the id `start`, so it keeps its bits
+                self._parked[expired[:-1] % len(self._parked)] = 0
+        if self._waiting.size and stop > self._stop:
+            groups.append(self._unpark(steps) // FANOUT)
+        return groups
 
     def _build(self, steps: Steps, min_slots: int) -> None:
         """Build the tree from the stored priorities, with at least `min_slots` slots and no parked ids."""
         top_nodes, depth = min_slots, 0
         while top_nodes > _MAX_TOP_NODES:
-            top_nodes = -(-top_nodes // _FANOUT)
+            top_nodes = -(-top_nodes // FANOUT)
             depth += 1
-        self._levels = [np.zeros(top_nodes * _FANOUT**below_top) for below_top in range(depth, -1, -1)]
+        self._levels = tuple(np.zeros(top_nodes * FANOUT**below_top) for below_top in range(depth, -1, -1))
+        self._running_sum = np.zeros(top_nodes)
         self._parked = np.zeros(len(self._levels[0]) if self.window else 0, np.uint16)
         self._waiting = self._waiting[:, :0]
-        start_group = steps.start // _FANOUT
-        stop_group = (steps.stop - 1) // _FANOUT + 1
+        start_group = steps.start // FANOUT
+        stop_group = (steps.stop - 1) // FANOUT + 1
         for first in range(start_group, stop_group, _BLOCK_GROUPS):
-            ids = range(max(steps.start, first * _FANOUT), min(steps.stop, (first + _BLOCK_GROUPS) * _FANOUT))
+            ids = range(max(steps.start, first * FANOUT), min(steps.stop, (first + _BLOCK_GROUPS) * FANOUT))
             steps.priorities(ids)  # if they are not cached, one read is faster than a page fault for each page
             self._recompute(steps, np.arange(first, min(first + _BLOCK_GROUPS, stop_group)))
 
     def _recompute(self, steps: Steps, groups: Array) -> None:
-        """Sum the slots of these groups again, and then the nodes above them."""
+        """Sum the slots of one or more groups again, and then the nodes above them."""
+        oldest, slots = steps.start // FANOUT, len(self._levels[0])
+        least, most = bounds(groups)
+        if least < oldest or most >= oldest + slots:  # such a group has left its slot to another
+            groups = (groups - oldest) % slots + oldest
         for first in range(0, len(groups), _BLOCK_GROUPS):
-            below, *above = self._levels
-            nodes = groups[first : first + _BLOCK_GROUPS] % len(below)
-            below[nodes] = self._leaves(steps, nodes)[1] @ _ONES
-            for level in above:
-                nodes //= _FANOUT
-                level[nodes] = below.reshape(-1, _FANOUT).take(nodes, 0) @ _ONES
-                below = level
-            self._top_running_sum = None
+            leaves = self._leaves(steps, groups[first : first + _BLOCK_GROUPS])
+            resum(self._levels, self._running_sum, leaves, self._masses)
 
-    def _leaves(self, steps: Steps, slots: Array) -> tuple[Array, Array]:
-        """For each of one or more slots, return the group that it holds now, and the masses of that group's 16 ids.
-
-        An id that is parked or is not live has the mass 0.
-        """
-        start, stop = steps.start, steps.stop
-        oldest_group = start // _FANOUT
-        groups = (slots - oldest_group) % len(self._levels[0]) + oldest_group
-        masses = self._approximate_masses(steps.priority_groups(groups))
-        whole_start, whole_stop = -(-start // _FANOUT), stop // _FANOUT  # the range of groups whose ids are all live
-        if groups.item(groups.argmin()) < whole_start or groups.item(groups.argmax()) >= whole_stop:
-            partial = ((groups < whole_start) | (groups >= whole_stop)).nonzero()[0]
-            ids = groups[partial, None] * _FANOUT + _CHILD_OFFSETS
-            masses[partial] *= (ids >= start) & (ids < stop)
-        if self.window:
-            not_parked = np.unpackbits((~self._parked[slots]).view(np.uint8), bitorder="little")
-            masses *= not_parked.reshape(-1, _FANOUT)
-        return groups, masses
-
-    def _approximate_masses(self, priorities: Array) -> Array:
-        """Compute masses to within a few parts in a million. It may overwrite `priorities`.
-
-        It is faster than `mass_of`, because numpy has vector code for float32 `exp` and `log`, but not for `power`.
-        """
-        # Read as unsigned integers, negative numbers and NaNs are larger than any valid priority, so one test finds all
-        # of them. The store may have a -0.0, or a value that a power cut has garbled.
-        bits = priorities.view(np.uint32)
-        if bits.item(bits.argmax()) > _MAX_PRIORITY_BITS:
-            priorities = _clamped(priorities)
-        if not (0 < self._alpha < 1 and self._eps > 1e-30):
-            return mass_of(priorities, self._alpha, self._eps)
-        priorities += self._eps
-        np.log(priorities, out=priorities)
-        priorities *= self._alpha
-        return np.exp(priorities, out=priorities).astype(float)
+    def _leaves(self, steps: Steps, groups: Array) -> Leaves:
+        return groups, steps.priority_groups(groups), self._masses.table, self._parked, steps.start, steps.stop
 
     def exact_masses(self, steps: Steps, ids: Array) -> Array:
         """The masses of live ids in full precision, whether or not they are parked."""
-        return mass_of(steps.priorities(ids), self._alpha, self._eps)
+        return mass_of(steps.priorities(ids), self._masses.alpha, self._masses.eps)
 
     def propose(self, steps: Steps, count: int, rng: np.random.Generator) -> Array:
-        """Draw up to `count` ids independently, each in proportion to its mass. There are none if the total is 0."""
-        total = self.total()
-        if not total or not count:
+        """Draw up to `count` ids independently, each in proportion to its mass. There are none if the total is 0.
+
+        A draw is lost if another process has just set the priorities of its whole group to 0.
+        """
+        if not count or not self.total():
             return np.empty(0, np.int64)
-        assert self._top_running_sum is not None
-        # Each level has its own random numbers: row 0 is for the top, row 1 for the leaves, and the rest for those
-        # between.
-        uniforms = rng.random((len(self._levels) + 1, count))
-        nodes = self._top_running_sum.searchsorted(uniforms[0] * total, "right")
-        np.minimum(nodes, len(self._top_running_sum) - 1, out=nodes)
-        for level, level_uniforms in zip(self._levels[-2::-1], uniforms[2:], strict=True):
-            nodes = nodes * _FANOUT + _choose_children(level.reshape(-1, _FANOUT).take(nodes, 0), level_uniforms)
-        groups, masses = self._leaves(steps, nodes)
-        children = _choose_children(masses, uniforms[1])
-        # A chosen id can have the mass 0 if another process has just changed a priority. It is then left out.
-        has_mass = masses.take(np.arange(0, count * _FANOUT, _FANOUT) + children) > 0
-        ids: Array = (groups * _FANOUT + children)[has_mass]
-        return ids
+        uniforms = rng.random((len(self._levels) + 1, count))  # each level has its own, and so have the leaves
+        groups = descend(self._levels, self._running_sum, uniforms[:-1], steps.start // FANOUT)
+        return choose(self._leaves(steps, groups), uniforms[-1], self._masses)
 
     def park(self, steps: Steps, ids: Array) -> None:
         """Stop drawing these ids, at which the window does not fit, until it does. Without a window it does nothing."""
@@ -187,16 +143,16 @@ class Tree:
             lacking = np.full(len(ids), self.window.length - 1)
             _, waiting = self._follow_waiting(steps, np.stack([ids, ids, lacking]))
             self._waiting = np.concatenate([self._waiting, waiting], axis=1)
-            slots = ids // _FANOUT % len(self._parked)
-            np.bitwise_or.at(self._parked, slots, (1 << ids % _FANOUT).astype(np.uint16))
-            self._recompute(steps, np.unique(ids // _FANOUT))
+            slots = ids // FANOUT % len(self._parked)
+            np.bitwise_or.at(self._parked, slots, (1 << ids % FANOUT).astype(np.uint16))
+            self._recompute(steps, np.unique(ids // FANOUT))
 
     def _unpark(self, steps: Steps) -> Array:
         """Release the parked ids at which the window now fits, and return them. Their sums are not yet updated."""
         is_live = self._waiting[0] >= steps.start
         ids, self._waiting = self._follow_waiting(steps, self._waiting[:, is_live])
-        slots = ids // _FANOUT % len(self._parked)
-        np.bitwise_and.at(self._parked, slots, ~(1 << ids % _FANOUT).astype(np.uint16))
+        slots = ids // FANOUT % len(self._parked)
+        np.bitwise_and.at(self._parked, slots, ~(1 << ids % FANOUT).astype(np.uint16))
         return ids
 
     def _follow_waiting(self, steps: Steps, waiting: Array) -> tuple[Array, Array]:
@@ -244,22 +200,3 @@ class Forest:
             recent[:] = [*others, tree][-_KEPT_TREES:]
         self._last_selector, self._last_key = weakref.ref(selector), key
         return tree
-
-
-def mass_of(priorities: Array, alpha: float, eps: float) -> Array:
-    """Compute `(priority + eps) ** alpha` as float64. Priorities that are not valid are clamped first."""
-    masses: Array = (_clamped(priorities).astype(float) + eps) ** alpha
-    return masses
-
-
-def _clamped(priorities: Array) -> Array:
-    """A copy of the priorities, limited to the range from 0 to `_MAX_PRIORITY`. NaN becomes 0."""
-    clamped: Array = np.fmin(np.fmax(priorities, 0), _MAX_PRIORITY)
-    return clamped
-
-
-def _choose_children(masses: Array, uniforms: Array) -> Array:
-    """For each row of 16 masses, choose an index in proportion to its mass, using that row's number from [0, 1)."""
-    running_sums = masses @ _RUNNING_SUM
-    children: Array = (running_sums > (uniforms * running_sums[:, -1])[:, None]).argmax(axis=1)
-    return children

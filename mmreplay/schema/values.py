@@ -1,23 +1,25 @@
 """From what a caller passes to exact arrays and bytes. A value that its field cannot hold is refused here."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ..errors import SchemaError
+from ..kernel.arrays import bounds
 from .field import INT64, Array, Field
 from .text import encode_text
 
 
 def as_array(name: str, value: Any) -> Array:
     """`value` as numpy sees it, but with text as an object array: numpy's own strings drop trailing NULs."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isbuiltin == 1:
+        return value
     try:
-        if hasattr(value, "detach"):  # a torch tensor
-            value = value.detach().cpu()
-            if str(value.dtype) == "torch.bfloat16":
-                value = value.float()
-        elif isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
+        if hasattr(value, "detach"):
+            return _from_tensor(value)
+        if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
             value = [as_array(name, item) for item in value]
         array = np.asarray(value, object) if _starts_with_text(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -31,6 +33,17 @@ def as_array(name: str, value: Any) -> Array:
         for item in np.asarray(value, object).flat:  # numpy turns integers into floats if the list has a float
             if isinstance(item, int | np.integer) and int(float(item)) != int(item):
                 raise SchemaError(f"field {name!r} got {item} in a list that numpy rounds to floats; pass an array")
+    return array
+
+
+def _from_tensor(tensor: Any) -> Array:
+    """A torch tensor as an array. The first way is several times as fast, but only for plain ones on the CPU."""
+    array: Array
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError, AttributeError):
+        tensor = tensor.detach().cpu()
+        array = np.asarray(tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor)
     return array
 
 
@@ -50,7 +63,7 @@ def as_ids(ids: Any) -> Array:
 
 def without_padding(ids: Array, rows: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
     """Drop the id -1, with which windows and vectors are padded, from flat ids and from their rows."""
-    if ids.size and ids.item(ids.argmin()) == -1:
+    if ids.size and bounds(ids)[0] == -1:
         real = ids != -1
         return ids[real], {name: values[real] for name, values in rows.items()}
     return ids, rows
@@ -102,6 +115,9 @@ def require_no_none(name: str, values: Any) -> None:
 def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     if _is_small_float(array.dtype):
         array = array.astype(np.float32)
+    elif array.dtype == object and dtype.kind == "f" and all(type(item) is int for item in array.flat):
+        with contextlib.suppress(OverflowError):  # these are too large for an int64
+            array = array.astype(np.float64)
     kind = array.dtype.kind
     if kind not in "biufc" or (kind == "c" and dtype.kind != "c"):
         require_no_none(name, array)
@@ -146,6 +162,13 @@ def conform_steps(leaves: Mapping[str, Any], schema: Mapping[str, Field], count:
         else:
             block[name] = np.ascontiguousarray(array)
     return block
+
+
+def picked_rows(name: str, value: Any, picked: Array) -> Any:
+    """Some rows of a value. A list is not made an array first, because the rows that are left out need not be valid."""
+    if isinstance(value, list | tuple):
+        return [value[at] for at in picked.tolist()]
+    return as_array(name, value)[picked]
 
 
 def conform_update(leaves: Mapping[str, Any], schema: Mapping[str, Field], shape: tuple[int, ...]) -> dict[str, Array]:

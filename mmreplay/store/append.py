@@ -1,29 +1,26 @@
 """The append: take the lock, write the rows and their checksum, move the cursor, and release the lock."""
 
 import contextlib
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from ..errors import DamageError, FormatVersionError
+from ..kernel.append import PREV
 from ..schema.field import Array
 from . import meta as metafile
 from . import tail
 from .commit import raise_if_failed
-from .encodings.column import Column, runs
+from .encodings.column import Column, StoredRows, runs
 from .encodings.encoder import Encoder, StepFrames
-from .layout import LINKS, NEXT, PREV, PRIORITY, Layout
+from .layout import Layout
 from .locks import AppendLock
 from .meta import Meta
 from .open_chunk import OpenChunk
 from .page import SharedPage
-from .stream import Stream
+from .stream import StreamStates
 from .system.folder import Folder
-
-_pack_links = struct.Struct("<3q").pack
 
 
 class Appender:
@@ -41,7 +38,6 @@ class Appender:
         self._epoch, self._priority = page.writer_epoch_cell, page.max_priority_cell
         encoder = Encoder(self.layout)
         self._encoder = encoder if encoder.is_needed else None
-        self._mutable_fields = sum(field.mutable for field in meta.fields.values())
         # In NEXT, -T marks the newest step of a stream of the writer whose token is T. Unless a flag has ended that
         # step's episode, the episode is open for as long as the writer is running.
         self._newest_mark = -lock.token
@@ -51,47 +47,43 @@ class Appender:
         self._reserved = 0  # the ids below this one lie in the open chunk, and have their disk space
         self._lost_column: Column | None = None
 
-    def add(self, stream: Stream, rows: list[bytes], ended: bool) -> int:
-        """The fast path for a single step, given a row for each field. It writes the same bytes as `extend`.
+    def append(self, states: StreamStates, owners: Array | None, rows: list[Any], ended: bytes) -> int:
+        """Append steps, and return the id of the first. `kernel/append.py` describes `owners` and `ended`.
 
-        Calls are a large part of its time, so `AppendLock.run` and `Stream.link` are written out here.
+        `rows` has the plain bytes of each field's rows. For text they are a list, unless `owners` is None.
+
+        The steps become visible all at once, unless they are more than a chunk and also overflow the capacity. Then
+        they become visible one chunk's worth at a time, so that the steps which they push out can be deleted.
         """
-        lock, cursor, intent = self._lock, self._cursor, self._intent
+        # Calls are a large part of the time of a single step, so `AppendLock.run` is written out here.
+        lock, cursor, streams = self._lock, self._cursor, states.words
         with lock.mutex:
             if lock.held_or_closed:
                 raise lock.unavailable_error()
-            step, last, position = -1, stream.last, stream.position
+            first, before = -1, streams.tobytes()
             try:
-                frames = self._encoder and self._encoder.encode_step(rows, stream.recent_frames)
+                frames = self._encoder and self._encoder.encode(rows, len(ended), owners, states.recent_frames)
                 lock.acquire()
-                step = cursor[0]
-                if step >= self._reserved or intent[0] != step or self._epoch[0] != self._known_epoch:
-                    self._prepare(step)
-                intent[0] = step + 1
-                if not position:
-                    stream.episode = step
-                stream.position, stream.last = 0 if ended else position + 1, step
-                chunk = self._chunk
-                if frames or self._mutable_fields:
-                    new_frames = chunk.frames.write_step(step, rows, frames) if frames else []
-                    rows.insert(0, _pack_links(stream.episode, position, last))
-                    checked = b"".join(rows[: len(rows) - self._mutable_fields] + new_frames)
-                else:
-                    rows.insert(0, _pack_links(stream.episode, position, last))
-                    checked = b"".join(rows)
-                row = step - chunk.base
-                chunk.put(row, rows)
-                chunk.check[row] = xxh3_64_intdigest(checked, step) or 1
-                chunk.next[row] = self._newest_mark
-                chunk.priority[row] = self._priority[0]
-                if last >= chunk.base:
-                    chunk.next[last - chunk.base] = step
-                else:
-                    self._set_link(last, step)
-                cursor[0] = step + 1
-                return step
-            except BaseException:
-                self._abandon(step, [stream], [last])
+                first = cursor[0]
+                if first >= self._reserved or self._intent[0] != first or self._epoch[0] != self._known_epoch:
+                    self._prepare(first)
+                chunk, stop = self._chunk, first + len(ended)
+                if stop <= self._reserved:
+                    self._intent[0] = stop
+                    if frames:
+                        checked = chunk.put_with_frames(streams, owners, rows, ended, first, self._priority[0], frames)
+                    else:
+                        checked = chunk.put(streams, owners, rows, ended, first, self._priority[0])
+                    if checked:
+                        chunk.check[stop - 1 - chunk.base] = xxh3_64_intdigest(checked, first) or 1
+                        cursor[0] = stop
+                        return first
+                self._write_in_parts(streams, owners, rows, ended, first, frames or [])
+                return first
+            except BaseException as error:
+                self._abandon(first, states, owners, before)
+                if first >= 0 and len(ended) > 1 and (stored := cursor[0] - first):
+                    error.add_note(f"The first {stored} of the {len(ended)} steps were stored.")
                 raise
             finally:
                 try:
@@ -100,71 +92,43 @@ class Appender:
                     lock.release()
                     raise
 
-    def extend(self, streams: Sequence[Stream], block: dict[str, Any], ended: Array) -> range:
-        """Append steps. `streams` has the stream of each step, or a single stream for all of them.
-
-        The steps become visible all at once, unless they are more than a chunk and also overflow the capacity. Then
-        they become visible one chunk's worth at a time, so that the steps which they push out can be deleted.
-        """
-        count, page, meta, split = len(ended), self._page, self.meta, self.layout.split
-        frames = []
-        if self._encoder:
-            frames = self._encoder.encode_block(block, count, [stream.recent_frames for stream in streams])
-
-        def append() -> range:
-            lasts = [stream.last for stream in streams]
-            first = lo = page.cursor
-            try:
-                while lo < first + count:
-                    self._prepare(lo)
-                    free = count if meta.capacity is None else meta.capacity - (lo - meta.start_at(lo))
-                    hi = page.intent = min(first + count, lo + max(free, split))
-                    for _, start, stop in runs(lo, hi, split):
-                        part = slice(start - first, stop - first)
-                        rows = {name: values[part] for name, values in block.items()}
-                        owners = streams[part] if len(streams) > 1 else streams
-                        self._write(start, owners, rows, ended[part], frames[part])
-                    lo = page.cursor = hi
-            except BaseException as error:
-                self._abandon(first, streams, lasts)
-                if page.cursor > first:
-                    error.add_note(f"The first {page.cursor - first} of the {count} steps were stored.")
-                raise
-            return range(first, first + count)
-
-        with self._lock.mutex:
-            if self._lock.held_or_closed:
-                raise self._lock.unavailable_error()
-            try:
-                return self._lock.run(append)
-            except BaseException:  # it may come from taking the lock, before `append` has begun
-                self._abandon(-1, streams, ())
-                raise
-
-    def _write(
-        self, first: int, streams: Sequence[Stream], rows: dict[str, Any], ended: Array, frames: list[StepFrames]
+    def _write_in_parts(
+        self,
+        streams: memoryview,
+        owners: Array | None,
+        rows: list[StoredRows],
+        ended: bytes,
+        first: int,
+        frames: list[StepFrames],
     ) -> None:
-        """Write steps that lie in one chunk, and link them to their streams' previous steps."""
-        count = len(ended)
-        if len(streams) < count:
-            lasts = [streams[0].last]
-            rows[LINKS], rows[NEXT] = streams[0].link_run(first, ended), np.arange(first + 1, first + count + 1)
-            rows[NEXT][-1] = self._newest_mark
-        else:
-            rows[LINKS] = np.array(list(map(Stream.link, streams, range(first, first + count), ended.tolist())))
-            rows[NEXT] = np.array([self._newest_mark] * count)
-            lasts = rows[LINKS][:, PREV].tolist()
-        rows[PRIORITY] = np.frombuffer(bytes(self._priority[:1]) * count, np.float32)
-        self._chunk_of(first).write(first, count, rows, frames)
-        for step, last in enumerate(lasts, first):
-            self._set_link(last, step)
+        """Write any number of steps, a chunk's part at a time, and move the cursor. `first` has been prepared."""
+        count, page, meta, split = len(ended), self._page, self.meta, self.layout.split
+        lo = first
+        while True:
+            free = count if meta.capacity is None else meta.capacity - (lo - meta.start_at(lo))
+            hi = page.intent = min(first + count, lo + max(free, split))
+            for _, start, stop in runs(lo, hi, split):
+                at, until = start - first, stop - first
+                self._chunk_of(start).write(
+                    streams[3 * at : 3 * until] if owners is None else streams,
+                    None if owners is None else owners[at:until],
+                    rows if until - at == count else [_part_of(some, at, until, count) for some in rows],
+                    ended[at:until],
+                    start,
+                    self._priority[0],
+                    frames[at:until],
+                )
+            lo = page.cursor = hi
+            if lo == first + count:
+                return
+            self._prepare(lo)
 
-    def end_episode(self, stream: Stream) -> None:
+    def end_episode(self, states: StreamStates, number: int) -> None:
         def unlink() -> None:
             self._reload_if_told()
-            self._set_link(stream.last, 0)
+            self._set_link(states.last(number), 0)
 
-        stream.position = 0
+        states.set_position(number, 0)
         self._lock.run(unlink)
 
     def close_chunk_if_full(self) -> None:
@@ -218,7 +182,7 @@ class Appender:
     def _chunk_of(self, step: int) -> OpenChunk:
         if not self._chunk or self._chunk.base != step - step % self.layout.split:
             self.close_chunk()
-            self._chunk = OpenChunk(self.layout, step, mapped=self._mapped)
+            self._chunk = OpenChunk(self.layout, self.meta, step, self._newest_mark, mapped=self._mapped)
         chunk: OpenChunk = self._chunk
         return chunk
 
@@ -237,17 +201,27 @@ class Appender:
         elif step >= self.meta.start_at(self._cursor[0]):
             tail.set_link(self.layout, step, value)
 
-    def _abandon(self, first: int, streams: Sequence[Stream], lasts: Sequence[int]) -> None:
+    def _abandon(self, first: int, states: StreamStates, owners: Array | None, before: bytes) -> None:
         """After an exception, end the streams' episodes and free the disk space. If that fails, the next append does.
 
-        `first` is the id at which the append began, or -1 if it never got the lock.
+        `first` is the id at which the append began, or -1 if it never got the lock. `before` is what the streams were.
         """
-        for stream in streams:
-            stream.reset()
+        lasts = memoryview(before).cast("q")[PREV::3]
+        numbers = range(len(lasts)) if owners is None else set(owners.tolist())
+        for number in numbers:
+            states.reset(number)
         if first >= 0:
             with contextlib.suppress(OSError, FormatVersionError):
                 self._reload_if_told()
                 self._trim()
                 if self._page.cursor == first:
-                    for last in lasts:
-                        self._set_link(last, 0)
+                    for number in numbers:
+                        self._set_link(lasts[number], 0)
+
+
+def _part_of(rows: StoredRows, start: int, stop: int, count: int) -> StoredRows:
+    """Some of `count` rows."""
+    if isinstance(rows, list):
+        return rows[start:stop]
+    row_bytes = len(rows) // count
+    return memoryview(rows)[start * row_bytes : stop * row_bytes]

@@ -15,11 +15,12 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from .._util.threads import threaded_map
 from ..errors import Damage, DamageError
+from ..kernel.append import PREV
 from ..schema.field import Array
 from .damage import clip
 from .encodings.column import Bytes, runs
 from .encodings.raw import Raw
-from .layout import CHECK, LINKS, NEXT, PREV, PRIORITY, Layout
+from .layout import CHECK, LINKS, NEXT, PRIORITY, Layout
 
 PIECE_ROWS = 1024
 PIECE_BYTES = 256 << 10

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..errors import SyncError
+from ..kernel.append import PREV
 from ..schema.field import Array
 from . import meta as metafile
 from . import reserve, zarr_json
 from .encodings.column import Column, runs
-from .layout import LINKS, NEXT, PREV, PRIORITY, Layout
+from .layout import LINKS, NEXT, PRIORITY, Layout
 from .meta import Meta
 from .page import PAGE_FILE, SharedPage
 from .presence import writers

@@ -19,7 +19,6 @@ LINKS = f"{BOOKKEEPING}/links"
 CHECK = f"{BOOKKEEPING}/check"
 NEXT = f"{BOOKKEEPING}/next"
 PRIORITY = f"{BOOKKEEPING}/priority"
-EPISODE, POSITION, PREV = range(3)  # the elements of a row of LINKS
 
 DEFAULT_SPLIT = 100_000
 CHUNK_BYTES = 256 << 20

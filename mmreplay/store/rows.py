@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from .. import kernel
 from ..schema.field import Array
 from .encodings.column import RowReader
 from .encodings.raw import RawReader
 from .encodings.ring import Ring
-from .layout import Layout
+from .layout import LINKS, NEXT, Layout
 from .meta import Meta
 from .system.folder import Folder
 from .system.machine import blocks_read
@@ -88,33 +89,62 @@ class Columns:
 
     def take(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """`read`, for an array with at least one axis."""
-        index = self._ring.index(ids)
         if not self._cold_reads_left and self._reads_unchecked < _CHECK_EVERY:
             self._reads_unchecked += 1
-            return self._take(names, ids, index, out)
+            return self._take(names, ids, out)
         before = blocks_read()
         if self._cold_reads_left and names:
+            index = self._ring.index(ids)
             prefetch_pages(*np.concatenate([self._readers[name].spans(ids, index) for name in names], axis=1))
-        found = self._take(names, ids, index, out)
+        found = self._take(names, ids, out)
         self._cold_reads_left = _WARM_AFTER if blocks_read() > before else max(0, self._cold_reads_left - 1)
         self._reads_unchecked = 0
         return found
 
-    def _take(
-        self, names: Sequence[str], ids: Array, index: Array, out: Mapping[str, Array] | None
-    ) -> dict[str, Array]:
-        found, readers, pooled = {}, self._readers, self._pooled
-        for name in names:
-            found[name] = readers[name].take(ids, index, out[name] if out and name not in pooled else None)
+    def _take(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None) -> dict[str, Array]:
+        pooled = self._pooled
+        # The kernel keeps the GIL for a small batch, so it must not be the one to wait for the disk.
+        found = self._gather(names, ids, out) if kernel.native and not self._cold_reads_left else None
+        if found is None:
+            found, readers, index = {}, self._readers, self._ring.index(ids)
+            for name in names:
+                found[name] = readers[name].take(ids, index, out[name] if out and name not in pooled else None)
         if pooled and not pooled.isdisjoint(names):
             self._resolve_pools(ids, found, out, cold=self._cold_reads_left > 0)
         return found
 
+    def _gather(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None) -> dict[str, Array] | None:
+        """Read all columns in one call to the kernel. It is None unless they are all raw, and mapped at these ids."""
+        found, maps, leading = {}, [], ids.shape
+        for name in names:
+            reader = self._raw.get(name)
+            if reader is None or reader.maps is None:
+                return None
+            if out and name not in self._pooled:
+                found[name] = out[name]
+            else:
+                found[name] = np.empty(leading + reader.column.shape, reader.column.dtype)
+            maps.append(reader.maps)
+        return found if kernel.native.gather(self._ring.form, ids, tuple(maps), tuple(found.values())) else None
+
     def take_one(self, name: str, ids: Array) -> Array:
         """`take`, for one column. For small rows of a cached store, it skips the check for a cold cache."""
         if not self._cold_reads_left and (reader := self._small.get(name)):
-            return reader.take(ids, self._ring.index(ids))
+            return reader.take_any(ids) if kernel.native else reader.take(ids, self._ring.index(ids))
         return self.take((name,), ids)[name]
+
+    def follow(
+        self, ids: Array, length: int, start: int, stop: int, across_episodes: bool, backward: bool
+    ) -> Array | None:
+        """`Steps.follow` by the kernel, given the live ids. It is None if the links are not cached and mapped."""
+        if self._cold_reads_left:
+            return None
+        ring, links, next_ids = self._ring.form, self._raw[LINKS].maps, self._raw[NEXT].maps
+        chains = np.empty((len(ids), length), np.int64)
+        if kernel.native.follow(ring, links, next_ids, start, stop, ids, chains, across_episodes, backward):
+            return chains
+        self._raw[NEXT].take_any(ids)  # so that its files are mapped next time, though the twin may not need them
+        return None
 
     def take_range(
         self, names: Sequence[str], lo: int, hi: int, out: Mapping[str, Array] | None = None
@@ -136,9 +166,9 @@ class Columns:
 
     # Mutable columns are always raw.
 
-    def take_groups(self, name: str, firsts: Array, size: int) -> Array:
+    def take_groups(self, name: str, groups: Array, size: int) -> Array:
         """See `RawReader.take_groups`."""
-        return self._raw[name].take_groups(firsts, size)
+        return self._raw[name].take_groups(groups, size)
 
     def put(self, ids: Array, values: Mapping[str, Array]) -> None:
         for name, rows in values.items():

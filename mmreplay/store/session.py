@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import BusyError, NotLiveError, StoreNotFoundError
+from ..kernel.arrays import bounds
 from ..schema.field import Array
 from ..schema.first_step import settle
 from . import limits, tail
@@ -230,7 +231,7 @@ class Session:
         """Change mutable columns. Ids that have expired are skipped."""
         if not ids.size:
             return
-        oldest, newest = ids.item(ids.argmin()), ids.item(ids.argmax())
+        oldest, newest = bounds(ids)
 
         def change(ids: Array = ids, values: dict[str, Array] = values) -> None:
             self.root.require_in_place()

@@ -1,54 +1,40 @@
-"""A stream of episodes, and the links that each of its steps records."""
+"""What the next step of each of a writer's streams continues."""
 
-import numpy as np
+from array import array
+from collections import defaultdict
 
-from ..schema.field import Array
+from ..kernel.append import POSITION, PREV
 from .encodings.encoder import RecentFrames
-from .layout import EPISODE, POSITION, PREV
+
+_FRESH = array("q", [0, 0, -1])
 
 
-class Stream:
-    """What the next step of a stream continues.
+class StreamStates:
+    """The states of `count` streams, which are numbered from 0.
 
-    `last` is the id of the stream's previous step, or -1. `position` is the next step's position in its episode. If
-    that is above 0, `episode` is the id of the episode's first step.
+    Attributes
+    ----------
+    words : memoryview
+        Three int64 for each stream, as `kernel/append.py` describes them.
+    recent_frames : dict
+        The pooled frames of each stream's previous step.
     """
 
-    __slots__ = ("episode", "last", "position", "recent_frames")
+    def __init__(self, count: int) -> None:
+        self.words = memoryview(_FRESH * count)
+        self.recent_frames: defaultdict[int, RecentFrames] = defaultdict(dict)
 
-    def __init__(self) -> None:
-        self.reset()
+    def last(self, number: int) -> int:
+        """The id of the stream's previous step, or -1."""
+        return self.words[3 * number + PREV]
 
-    def reset(self) -> None:
-        self.last, self.episode, self.position = -1, 0, 0
-        self.recent_frames: RecentFrames = {}
+    def is_in_episode(self, number: int) -> bool:
+        return self.words[3 * number + POSITION] > 0
 
-    def resume(self, position: int) -> None:
-        """Make the next step the first of an episode that has lost `position` earlier ones."""
-        self.reset()
-        self.position = position
+    def set_position(self, number: int, position: int) -> None:
+        """With 0, the next step starts an episode. In a fresh stream, more says that it has lost so many steps."""
+        self.words[3 * number + POSITION] = position
 
-    def link(self, step: int, ended: bool) -> tuple[int, int, int]:
-        """Advance by one step, and return its row of LINKS."""
-        position = self.position
-        if not position or self.last < 0:
-            self.episode = step
-        links = self.episode, position, self.last
-        self.position, self.last = 0 if ended else position + 1, step
-        return links
-
-    def link_run(self, first: int, ended: Array) -> Array:
-        """Advance by consecutive steps, and return their rows of LINKS."""
-        ids, links = np.arange(first, first + len(ended)), np.empty((len(ended), 3), np.int64)
-        # The steps are cut into episodes at `edges`. The first of those may continue the stream's open episode.
-        edges = np.concatenate([[0], np.flatnonzero(ended[:-1]) + 1, [len(ended)]])
-        links[:, EPISODE] = episodes = np.repeat(edges[:-1] + first, edges[1:] - edges[:-1])
-        np.subtract(ids, episodes, out=links[:, POSITION])
-        np.subtract(ids, 1, out=links[:, PREV])
-        links[0, PREV] = self.last
-        if self.position:
-            links[: edges[1], EPISODE] = first if self.last < 0 else self.episode
-            links[: edges[1], POSITION] += self.position
-        self.last, self.episode = int(ids[-1]), int(links[-1, EPISODE])
-        self.position = 0 if ended[-1] else int(links[-1, POSITION]) + 1
-        return links
+    def reset(self, number: int) -> None:
+        self.words[3 * number : 3 * number + 3] = _FRESH
+        self.recent_frames.pop(number, None)

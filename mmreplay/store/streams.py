@@ -1,16 +1,22 @@
 """The streams of one writer, and the way from a caller's steps to the appender."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import numpy as np
 
 from ..schema.field import Array
 from ..schema.flags import Flags
+from ..schema.kinds import kind_of, step_bytes
 from ..schema.leaves import leaves_of, parts_of
-from ..schema.packing import packer
+from ..schema.packing import Packer
 from ..schema.values import conform_steps, count_steps
 from .append import Appender
+from .encodings.column import StoredRows, as_bytes
 from .store import Store
-from .stream import Stream
+from .stream import StreamStates
+
+_MOST_PACKED_BYTES = 256 << 10  # packing copies the values, which for more than this costs more than it saves
 
 
 class Streams:
@@ -21,45 +27,60 @@ class Streams:
     def __init__(self, store: Store, count: int) -> None:
         self._store, self._count = store, count
         self._session: object = object()  # the session in which the streams were started; at first, none
-        self._streams: list[Stream] = []
         self.lost_steps: dict[int, int] = {}
         """For `copy`: the streams whose first episode lacks its first steps, and how many it lacks."""
 
     def add(self, step: Mapping[str, Any]) -> int:
-        """The fast path for a single step of stream 0. It writes the same bytes as `extend`."""
+        """Store a step of the only stream."""
         if self._session is not self._store.session:
             self._start(step, None)
-        rows, ended = self._pack(step)
-        return self._appender.add(self._streams[0], rows, ended)
+        rows, ended = self._pack(step) or self._packer.any_step(step)
+        return self._appender.append(self._states, None, rows, ended)
+
+    def try_to_add_each(self, steps: Any, picked: Array | None) -> int:
+        """Store a step of each stream, or of those `picked`, and return the first id.
+
+        If the steps are not of the usual kinds, it stores nothing and returns -1. `append` takes any.
+        """
+        if self._session is not self._store.session or self._count > self._most_packed:
+            return -1
+        packed = self._packer.steps(steps, self._count, picked)
+        return self._appender.append(self._states, picked, *packed) if packed else -1
 
     def extend(self, steps: Mapping[str, Any]) -> range:
-        """Store consecutive steps of stream 0."""
+        """Store consecutive steps of the only stream."""
         session, leaves = self._store.writing(), self.leaves_of(steps)
         count = count_steps(leaves)
-        return self.append(leaves, count, [0]) if count else range(session.stop, session.stop)
+        return self.append(leaves, np.zeros(count, np.int64)) if count else range(session.stop, session.stop)
 
     def leaves_of(self, steps: Any) -> dict[str, Any]:
         """Flatten several steps, for `append`."""
         return leaves_of(steps, many=True, first=not self._store.writing().stop)
 
-    def append(self, leaves: Mapping[str, Any], count: int, numbers: Sequence[int], cut: Array | None = None) -> range:
-        """Store `count` steps. `numbers` has the stream of each step, or one stream for all.
+    def append(self, leaves: Mapping[str, Any], owners: Array, cut: Array | None = None) -> range:
+        """Store steps, given the number of each one's stream.
 
         The mask `cut` marks steps that end their episodes even though no flag says so.
         """
+        count = len(owners)
         if self._session is not self._store.session:
             self._start(leaves, count)
-        appender, streams = self._appender, [self._streams[number] for number in numbers]
-        block = conform_steps(leaves, appender.layout.fields, count)
+        appender, states = self._appender, self._states
+        packed = self._packer.steps(leaves, count, None) if count <= self._most_packed else None
+        rows, flagged = packed or self._conform(leaves, count)
+        ended = flagged if cut is None else (np.frombuffer(flagged, bool) | cut).tobytes()
+        first = appender.append(states, owners, rows, ended)
+        if cut is not None:
+            for number in set(owners[cut].tolist()):
+                if not states.is_in_episode(number) and not flagged[states.last(number) - first]:
+                    appender.end_episode(states, number)
+        return range(first, first + count)
+
+    def _conform(self, leaves: Mapping[str, Any], count: int) -> tuple[list[StoredRows], bytes]:
+        block = conform_steps(leaves, self._appender.layout.fields, count)
         self._flags.warn_of_nan(block)
-        flagged = self._flags.ended(block, count)
-        if cut is None:
-            return appender.extend(streams, block, flagged)
-        ids = appender.extend(streams, block, flagged | cut)
-        for stream in dict.fromkeys(streams):
-            if not stream.position and not flagged[stream.last - ids.start]:
-                appender.end_episode(stream)
-        return ids
+        rows: list[StoredRows] = [some if isinstance(some, list) else as_bytes(some) for some in block.values()]
+        return rows, self._flags.ended(block, count).tobytes()
 
     def end_episodes(self, numbers: Iterable[int]) -> None:
         """End the open episodes of these streams."""
@@ -67,8 +88,8 @@ class Streams:
         if self._session is not self._store.session:
             return
         for number in numbers:
-            if self._streams[number].position:
-                self._appender.end_episode(self._streams[number])
+            if self._states.is_in_episode(number):
+                self._appender.end_episode(self._states, number)
 
     def _start(self, given: Any, count: int | None) -> None:
         """Start the streams. `given` is `count` flat steps, or for None one step, which fix a new store's schema."""
@@ -77,8 +98,10 @@ class Streams:
         self._appender = session.appender(leaves, () if count is None else (count,))
         fields = self._appender.layout.fields
         self._flags = Flags(fields, self._appender.meta.ends or ())
-        self._pack = packer(fields, self._flags, skips_empty_dicts=count is None and len(parts_of(given)) > len(leaves))
-        self._streams, self._session = [Stream() for _ in range(self._count)], session
+        self._packer = Packer(fields, self._flags, has_empty_dicts=count is None and len(parts_of(given)) > len(leaves))
+        self._pack = self._packer.step
+        can_pack = all(kind_of(field).has_fixed_size for field in fields.values())
+        self._most_packed = _MOST_PACKED_BYTES // step_bytes(fields) if can_pack else 0
+        self._states, self._session = StreamStates(self._count), session
         while self.lost_steps:
-            number, lost = self.lost_steps.popitem()
-            self._streams[number].resume(lost)
+            self._states.set_position(*self.lost_steps.popitem())

@@ -1,6 +1,7 @@
 """The tail, which is the steps after the last commit: which of them to keep, and how to remove the rest."""
 
 import os
+from itertools import pairwise
 
 import numpy as np
 
@@ -40,6 +41,19 @@ def set_link(layout: Layout, step: int, value: int) -> None:
     """Set NEXT of a step whose chunk is not open."""
     with layout.stepped[NEXT].open(step // layout.split, os.O_RDWR) as file:
         file.write(value.to_bytes(8, "little", signed=True), step % layout.split * 8)
+
+
+def set_links(layout: Layout, steps: Array, values: Array) -> None:
+    """`set_link`, for many steps. Those of a vector lie side by side, and take one write."""
+    order = np.argsort(steps)
+    steps, values = steps[order], values[order]
+    chunks = steps // layout.split
+    for chunk in set(chunks.tolist()):
+        rows, own_values = steps[chunks == chunk] % layout.split, values[chunks == chunk]
+        edges = [0, *(np.flatnonzero(np.diff(rows) > 1) + 1).tolist(), len(rows)]
+        with layout.stepped[NEXT].open(chunk, os.O_RDWR) as file:
+            for start, stop in pairwise(edges):
+                file.write(as_bytes(own_values[start:stop]), int(rows[start]) * 8)
 
 
 def mend_links(layout: Layout, start: int, lo: int, hi: int) -> bool:

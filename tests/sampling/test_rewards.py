@@ -57,9 +57,10 @@ def test_returns_with_a_second_axis_over_many_blocks_and_an_expired_start(path):
 
 
 def test_every_value_from_after_the_action_comes_from_the_last_step(make):
-    late = dict.fromkeys(["mask_next", "obs_tp1", "new_obs", "not_done"], T)
-    buf, episodes = make(reward=T, mask=T, nextdoor=T, **late)
-    batch = buf.get(0, view=NStep(3))
+    late = dict.fromkeys(["mask_next", "obs_tp1", "new_obs", "not_done", "mask"], T)
+    buf, episodes = make(reward=T, action_mask=T, nextdoor=T, **late)
+    with pytest.warns(ReplayWarning, match="takes every end"):  # for the masks beside `done`
+        batch = buf.get(0, view=NStep(3))
     assert {name for name in batch if batch[name] == episodes[0][2]} == {"next_obs", *late}
 
 

@@ -68,7 +68,9 @@ def test_a_cast_that_changes_a_value_is_refused(path, dtype, value):
 def test_rounding_is_allowed_but_not_by_guessing(path):
     buf = ReplayBuffer(path, schema={"x": Field(dtype="float32")})
     buf.extend(x=[0.1, np.inf, 1e-60])
-    assert buf.get(buf.ids)["x"].tolist() == [np.float32(0.1), np.inf, 0]
+    buf.add(x=2**70 + 1)
+    buf.extend(x=[-(2**70)])
+    assert buf.get(buf.ids)["x"].tolist() == [np.float32(0.1), np.inf, 0, 2**70, -(2**70)]
     with pytest.raises(SchemaError, match=str(2**53 + 1)):
         ReplayBuffer(path.with_name("b")).add(x=[2**53 + 1, 0.5])
 

@@ -10,10 +10,10 @@ from ray import cloudpickle
 from ...batch import Batch
 from ...buffer import Internals, ReplayBuffer
 from ...errors import NotEnoughStepsError, StoreNotFoundError
+from ...kernel.tree import mass_of
 from ...prioritized import Prioritized
 from ...sampling.draw import View
 from ...sampling.steps import Steps
-from ...sampling.tree import mass_of
 from ...schema.field import Array, flatten, nest
 from ...store.meta import Meta
 from ...writer import VectorWriter

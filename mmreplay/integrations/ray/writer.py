@@ -20,7 +20,7 @@ from ...schema.first_step import settle
 from ...schema.flags import Flags
 from ...schema.kinds import Text, kind_of
 from ...schema.leaves import leaves_of
-from ...schema.packing import Packer, packer
+from ...schema.packing import Packer
 from ...schema.values import check_names, conform, count_steps, text_bytes
 from ...store.meta import Meta
 from ...writer import merged, pick_envs, pick_steps
@@ -366,7 +366,7 @@ class ShardedWriter(_Streams):
     `add`, `extend` and `end_episode` raise `ClosedError` after `close`.
     """
 
-    _pack: Packer | None = None  # turns a step into bytes; made after the first `add`, unless there is a text field
+    _packer: Packer | None = None  # made after the first `add`, unless there is a text field
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Store one step. It is checked and copied now, and sent later, so no id is returned.
@@ -385,11 +385,12 @@ class ShardedWriter(_Streams):
         ShardUnavailableError, OSError
             If this or an earlier call's steps cannot be delivered, as for `flush`.
         """
-        if self._pack is None or self.closed:
+        if self._packer is None or self.closed:
             self._add_unpacked(merged(step, fields))
             return
         # This is the fast path of `_write` for a single step. It makes no arrays, and as few calls as it can.
-        rows, ended = self._pack(merged(step, fields))
+        given = merged(step, fields)
+        rows, ended = self._packer.step(given) or self._packer.any_step(given)
         with self._mutex:
             try:
                 shard = self._shard_for(0)
@@ -401,7 +402,7 @@ class ShardedWriter(_Streams):
                 self._abandon_call([0], 1, error)
                 raise
             self._overruns[shard] += 1
-            self._episode_shards[0] = None if ended else shard
+            self._episode_shards[0] = None if ended[0] else shard
             if not channel.room or self._background_error or time.monotonic() > self._next_send:
                 self._send_what_is_due()
 
@@ -409,8 +410,8 @@ class ShardedWriter(_Streams):
         """Add a step as `extend` would. That fixes the schema, from which the fast path is then set up."""
         steps, ended = self._check(leaves_of(step), ())
         self._write(steps, ended)
-        if self._pack is None and all(kind_of(field).has_fixed_size for field in self._layout.fields.values()):
-            self._pack = packer(self._layout.fields, self._flags)
+        if self._packer is None and all(kind_of(field).has_fixed_size for field in self._layout.fields.values()):
+            self._packer = Packer(self._layout.fields, self._flags)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Store consecutive steps. They are checked and copied now, and may be sent later, so no ids are returned.
@@ -493,7 +494,8 @@ class ShardedVectorWriter(_Streams):
         ShardUnavailableError, OSError
             If this or an earlier call's steps cannot be delivered, as for `flush`.
         """
-        leaves, picked = pick_steps(leaves_of(merged(steps, fields), many=True), where, self._num_envs)
+        envs = pick_envs(where, self._num_envs)
+        leaves, picked = pick_steps(leaves_of(merged(steps, fields), many=True), envs, self._num_envs), envs.tolist()
         if not picked:
             return
         checked, ended = self._check(leaves, (len(picked),))
@@ -501,7 +503,6 @@ class ShardedVectorWriter(_Streams):
             accepted_when_done = self._accepted + len(picked)
             try:
                 shards = np.array([self._shard_for(env) for env in picked])
-                envs = np.array(picked)
                 for shard in set(shards.tolist()):
                     self._put(shard, checked, np.flatnonzero(shards == shard), envs)
             except BaseException as error:
@@ -525,4 +526,4 @@ class ShardedVectorWriter(_Streams):
             If `where` does not have one bool for each environment.
         """
         self._require_open()
-        self._end_episodes(pick_envs(where, self._num_envs))
+        self._end_episodes(pick_envs(where, self._num_envs).tolist())

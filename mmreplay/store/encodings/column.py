@@ -24,8 +24,8 @@ from ..system.machine import descriptor_limit
 from .ring import Ring
 
 Bytes = bytes | memoryview
-StoredRows = list[bytes] | Array
-"""Rows as they go to disk: the bytes of each, or a contiguous array if the column has no row encoder."""
+StoredRows = list[bytes] | Bytes
+"""Rows as they go to disk: the bytes of each, or of all together if they are numbers and have no row encoder."""
 
 ZARR_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 NO_SPANS = np.empty((2, 0), np.int64)

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from ...schema.field import Array
 from ..layout import Layout
-from .column import ChunkWriter, Column, runs
+from .column import Bytes, ChunkWriter, Column, StoredRows, runs
 from .pool import Pool
 from .raw import RawWriter
 
@@ -43,29 +44,38 @@ def _pools_with_places(layout: Layout) -> list[tuple[Pool, list[int]]]:
 class Encoder:
     def __init__(self, layout: Layout) -> None:
         columns = [layout.stepped[name] for name in layout.fields]
-        self._encoded = [(at, one, encode) for at, one in enumerate(columns) if (encode := one.row_encoder())]
+        self._encoded = [(at, encode) for at, one in enumerate(columns) if (encode := one.row_encoder())]
         self._pools = [(pool, places, pool.frames.row_encoder()) for pool, places in _pools_with_places(layout)]
         self.is_needed = bool(self._encoded or self._pools)
 
-    def encode_step(self, rows: list[bytes], recent: RecentFrames) -> StepFrames:
-        """Encode a row of each field, in place. Returns the step's frames."""
-        for at, _, encode in self._encoded:
-            rows[at] = encode(rows[at])
+    def encode(
+        self, rows: list[Any], count: int, owners: Array | None, recent: Mapping[int, RecentFrames]
+    ) -> list[StepFrames]:
+        """Encode the arguments of `Appender.append`, in place. Returns the frames of each step, if there are pools."""
+        if owners is None and count == 1:  # a single step has no lists of rows
+            for at, encode in self._encoded:
+                rows[at] = encode(rows[at])
+            return [self._cut_step(rows, recent[0])] if self._pools else []
+        for at, encode in self._encoded:
+            rows[at] = list(map(encode, _each_row(rows[at], count)))
+        if not self._pools:
+            return []
+        pooled = {at: _each_row(rows[at], count) for _, places, _ in self._pools for at in places}
+        numbers = range(count) if owners is None else owners.tolist()
+        return [
+            self._cut_step({at: bytes(some[step]) for at, some in pooled.items()}, recent[number])
+            for step, number in enumerate(numbers)
+        ]
+
+    def _cut_step(self, rows: Sequence[bytes] | Mapping[int, bytes], recent: RecentFrames) -> StepFrames:
         return [_cut(pool, [rows[at] for at in places], encode, recent) for pool, places, encode in self._pools]
 
-    def encode_block(self, block: dict[str, Any], count: int, recent: Sequence[RecentFrames]) -> list[StepFrames]:
-        """Encode `count` rows of each field, in place. `recent` has an entry for each step, or one for all of them."""
-        for _, column, encode in self._encoded:
-            rows = block[column.name]
-            plain = rows if isinstance(rows, list) else rows.reshape(count, -1).view(np.uint8)
-            block[column.name] = list(map(encode, plain))
-        return [self._cut_step(block, at, recent[at % len(recent)]) for at in range(count if self._pools else 0)]
 
-    def _cut_step(self, block: dict[str, Any], at: int, recent: RecentFrames) -> StepFrames:
-        return [
-            _cut(pool, [block[name][at : at + 1].tobytes() for name in pool.members], encode, recent)
-            for pool, _, encode in self._pools
-        ]
+def _each_row(rows: StoredRows, count: int) -> Sequence[Bytes]:
+    if isinstance(rows, list):
+        return rows
+    memory, size = memoryview(rows), len(rows) // count
+    return [memory[start : start + size] for start in range(0, len(memory), size)]
 
 
 def _cut(pool: Pool, rows: Sequence[bytes], encode: Callable[[Any], bytes] | None, recent: RecentFrames) -> list[Frame]:
@@ -129,14 +139,20 @@ class FrameWriter:
         rows[:0] = ends
         return written
 
-    def write_block(self, first: int, rows: dict[str, Any], frames: Sequence[StepFrames]) -> None:
-        """Write the new frames of consecutive steps, and put the rows of all of the pools' columns in `rows`."""
-        for at, (pool, _) in enumerate(self._pools):
-            packed, ends, rows[pool.frames.name] = self._write(pool, first, [step[at] for step in frames])
+    def write_block(
+        self, first: int, rows: list[StoredRows], frames: Sequence[StepFrames]
+    ) -> tuple[list[StoredRows], list[list[bytes]]]:
+        """`write_step`, for consecutive steps. Returns a changed copy of `rows`, and the new frames of each pool."""
+        rows, written = list(rows), []
+        ends: list[StoredRows] = []
+        for number, (pool, places) in enumerate(self._pools):
+            packed, own_ends, stored = self._write(pool, first, [step[number] for step in frames])
             references = np.frombuffer(packed, np.int64).reshape(len(frames), -1)
-            for name, part in zip(pool.members, pool.slices, strict=True):
-                rows[name] = references[:, part].copy()
-            rows[pool.ends.name] = np.array(ends)
+            for at, part in zip(places, pool.slices, strict=True):
+                rows[at] = references[:, part].tobytes()
+            written.append(stored)
+            ends.append(np.array(own_ends).tobytes())
+        return ends + rows, written
 
     def _write(self, pool: Pool, first: int, steps: Sequence[list[Frame]]) -> tuple[bytes, list[int], list[bytes]]:
         """Number and write those frames of the steps from `first` on that this chunk does not have yet.

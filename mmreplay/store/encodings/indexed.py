@@ -130,6 +130,7 @@ class _Writer(ChunkWriter):
         self.keep_open(self.open())
 
     def write(self, row: int, rows: StoredRows) -> None:
+        assert isinstance(rows, list)
         file = self._file or self.open()
         start = offset = self.column.used_size(self.chunk, file, row)
         entries = []

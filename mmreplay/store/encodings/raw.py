@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ... import kernel
+from ...kernel.arrays import bounds
 from ...schema.field import Array
 from ..system.files import File
 from ..system.filesystem import filesystem_of
@@ -22,7 +24,7 @@ FOLIO = 2 << 20
 # From these sizes on, `pwrite` is better than a map. A row that is written through a map makes the kernel write out
 # its whole folio, and a large write through a map takes many page faults.
 _LARGE_ROW = 4 << 10
-_LARGE_WRITE = 32 << 10
+LARGE_WRITE = 32 << 10
 
 
 class Raw(Column):
@@ -89,6 +91,8 @@ class RawReader(RowReader):
         self._region: Region | None = None
         self._array: Array = np.empty(0)
         self._all_mapped: range | None = None  # the value of `ring.chunks`, if all of those are mapped
+        self.maps: tuple[memoryview, memoryview] | None = None
+        """For the kernel: the memory of all slots, and the number of the file in each, or -1."""
 
     def take(self, rows: Array, index: Array, out: Array | None = None) -> Array:
         if self._all_mapped is self.ring.chunks or self._map(rows):
@@ -102,17 +106,32 @@ class RawReader(RowReader):
         out[...] = found
         return out
 
-    def take_groups(self, firsts: Array, size: int) -> Array:
-        """For a column of single numbers: `size` rows from each of `firsts`, which are multiples of `size`.
+    def take_any(self, rows: Array) -> Array:
+        """`take`, by the kernel if it can."""
+        if kernel.native:
+            found = np.empty(rows.shape + self.column.shape, self.column.dtype) if self.maps else None
+            if found is not None and kernel.native.gather(self.ring.form, rows, (self.maps,), (found,)):
+                return found
+        return self.take(rows, self.ring.index(rows))
+
+    def take_groups(self, groups: Array, size: int) -> Array:
+        """For a column of single numbers: the `size` rows from `group * size` on, for each of one or more groups.
 
         Where a group reaches past the ring's chunks, its values mean nothing.
         """
-        ring = self.ring
-        if ring.split % size == 0 and (self._all_mapped is ring.chunks or self._map(firsts)):
+        ring, (split, slots, slot_rows) = self.ring, self.ring.form
+        first_row, last_row = ring.chunks.start * split, ring.chunks.stop * split - 1
+        if kernel.native and split % size == 0:  # a group is then one row of a ring with wider rows
+            found = np.empty((len(groups), size), self.column.dtype)
+            if kernel.native.gather((split // size, slots, slot_rows // size), groups, (self.maps,), (found,)):
+                return found
+        least, most = bounds(groups)
+        is_inside = first_row <= least * size and most * size + size - 1 <= last_row
+        firsts = (groups if is_inside else groups.clip(first_row // size, last_row // size)) * size
+        if split % size == 0 and (self._all_mapped is ring.chunks or self._map(firsts)):
             return self._array.reshape(-1, size).take(ring.index(firsts) // size, 0, None, "clip")
         rows = firsts[:, None] + np.arange(size)
-        rows = rows.clip(ring.chunks.start * ring.split, ring.chunks.stop * ring.split - 1)
-        return self.take(rows, ring.index(rows))
+        return self.take_any(rows if is_inside else rows.clip(first_row, last_row))
 
     def take_shared(self, references: dict[str, Array], wanted: Array) -> tuple[Array, dict[str, Array]]:
         """The map itself has the rows, so nothing has to be read yet."""
@@ -121,6 +140,8 @@ class RawReader(RowReader):
         return super().take_shared(references, wanted)
 
     def put(self, rows: Array, values: Array) -> None:
+        if kernel.native and kernel.native.scatter(self.ring.form, rows, self.maps, values):
+            return
         if self._all_mapped is self.ring.chunks or self._map(rows):
             self._array[self.ring.index(rows)] = values
         else:
@@ -155,7 +176,7 @@ class RawReader(RowReader):
             if self._region is None:
                 region = Region(ring.slots * self._slot_bytes, writable=self._writable)
                 self._array = np.asarray(region).view(column.dtype).reshape(-1, *column.shape)
-                self._region = region
+                self._region, self.maps = region, (np.asarray(region).data, self._chunk_in_slot.data)
             for chunk in set(unmapped.tolist()):
                 with column.open(chunk, self._flags) as file:
                     if self._writable:
@@ -175,7 +196,7 @@ class RawReader(RowReader):
 
     def _stop_mapping(self) -> None:
         self._mapped, self._all_mapped = False, None
-        self._region, self._array = None, np.empty(0)
+        self._region, self._array, self.maps = None, np.empty(0), None
         self._chunk_in_slot[:] = -1
 
     def _visit(self, rows: Array) -> Iterator[tuple[File, int, int]]:
@@ -200,19 +221,20 @@ class RawWriter(ChunkWriter):
     def __init__(self, column: Column, chunk: int, *, mapped: bool, first_reserve: int) -> None:
         super().__init__(column, chunk)
         self._row_bytes, self._reserved, self._first_reserve = column.row_bytes, 0, first_reserve
-        self._view: memoryview | None = None
+        self.memory: memoryview | None = None
+        """The map of the whole file, if there is one."""
         file = self.open()
         if mapped and column.row_bytes < _LARGE_ROW and filesystem_of(file.fd).takes_mapped_writes:
             try:
-                self._view = map_file(file.fd, column.empty_size, writable=True, random=first_reserve < FOLIO)
+                self.memory = map_file(file.fd, column.empty_size, writable=True, random=first_reserve < FOLIO)
             except OSError as error:
                 if error.errno != errno.ENOMEM:
                     raise
-        if self._view is None:
+        if self.memory is None:
             self.keep_open(file)
 
     def reserve(self, lo: int, hi: int) -> int:
-        if self._view is None:
+        if self.memory is None:
             return self.column.split
         needed = hi * self._row_bytes
         if needed > self._reserved:
@@ -222,18 +244,20 @@ class RawWriter(ChunkWriter):
             with self.column.open(self.chunk, os.O_RDWR) as file:
                 file.allocate(start, stop - start)
                 if unit < FOLIO:
-                    prefault(address_of(self._view) + start, stop - start, file.path)
+                    prefault(address_of(self.memory) + start, stop - start, file.path)
             self._reserved = stop
         return self._reserved // self._row_bytes
 
     def write(self, row: int, rows: StoredRows) -> None:
-        data = b"".join(rows) if isinstance(rows, list) else as_bytes(rows)
-        self.reserve(row, row + len(rows))
-        if self._view is None or len(data) >= _LARGE_WRITE:
+        data = b"".join(rows) if isinstance(rows, list) else rows
+        start = row * self._row_bytes
+        stop = start + len(data)
+        if stop > self._reserved:
+            self.reserve(row, stop // self._row_bytes)
+        if self.memory is None or len(data) >= LARGE_WRITE:
             self[row] = data
         else:
-            offset = row * self._row_bytes
-            self._view[offset : offset + len(data)] = data
+            self.memory[start:stop] = data
 
     def __setitem__(self, row: int, data: Bytes) -> None:
         file = self._file or self.open()
@@ -241,11 +265,11 @@ class RawWriter(ChunkWriter):
 
     def row_setter(self) -> Any:
         """An array of opaque rows takes bytes in two thirds of the time that a slice of a memoryview needs."""
-        return self if self._view is None else np.frombuffer(self._view, f"V{self._row_bytes}")
+        return self if self.memory is None else np.frombuffer(self.memory, f"V{self._row_bytes}")
 
     def numbers(self, code: Any) -> Any:
         """For a column of single numbers with this `struct` code: an object that reads and writes them by index."""
-        return _UnmappedNumbers(self, code) if self._view is None else self._view.cast(code)
+        return _UnmappedNumbers(self, code) if self.memory is None else self.memory.cast(code)
 
 
 class _UnmappedNumbers:

@@ -16,6 +16,8 @@ class Ring:
     def __init__(self, split: int, slots: int) -> None:
         self.split, self.slots = split, slots
         self.slot_rows = -(-split // PAGE) * PAGE
+        self.form = split, slots, self.slot_rows
+        """What the kernel needs to find a row."""
         self.chunks = range(0)
         """The numbers of the files that may have rows of live steps."""
         # As arrays, because numpy would convert an int anew on each call.

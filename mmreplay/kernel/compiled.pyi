@@ -1,0 +1,73 @@
+# The functions of the C extension. Each returns None if it declines, and its twin must then do the work.
+# Arrays are C-contiguous. Ids are int64, and arguments whose names end in `_out` are filled.
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import numpy.typing as npt
+
+_Array: TypeAlias = npt.NDArray[Any]
+_Done: TypeAlias = Literal[True] | None
+_Ring: TypeAlias = tuple[int, int, int]  # `Ring.form`
+_Maps: TypeAlias = tuple[memoryview, memoryview] | None  # `RawReader.maps`
+_Leaves: TypeAlias = tuple[_Array, _Array, _Array | None, _Array, int, int]  # see `tree.Leaves`
+
+# pack.c; see `pack.py`
+def pack(
+    places: dict[str, Any],
+    forms: tuple[tuple[int, int, int, tuple[int, ...]], ...],
+    flags: tuple[tuple[int, bytes, bytes], ...],
+    convert: Callable[[int, Any, int, _Array | None], bytes | None],
+    ask_flags: Callable[[list[bytes], int], bytes],
+    step: Any,
+    count: int = -1,
+    picked: _Array | None = None,
+    /,
+) -> tuple[list[bytes], bytes] | None: ...
+
+# append.c; see `append.py`
+def link(
+    next_ids: Any, base: int, mark: int, streams: memoryview, owners: _Array | None, ended: bytes, first: int, /
+) -> tuple[bytes, bytes, int] | None: ...
+def put(
+    columns: tuple[memoryview, ...],
+    base: int,
+    mark: int,
+    split: int,
+    checked_fields: int,
+    most_steps: int,
+    streams: memoryview,
+    owners: _Array | None,
+    rows: list[Any],
+    ended: bytes,
+    first: int,
+    priority: float,
+    /,
+) -> bytes | None: ...
+
+# rows.c
+def bounds(ids: _Array, /) -> tuple[int, int] | None: ...
+def gather(ring: _Ring, ids: _Array, columns: tuple[_Maps, ...], rows_out: tuple[_Array, ...], /) -> _Done: ...
+def scatter(ring: _Ring, ids: _Array, column: _Maps, rows: _Array, /) -> _Done: ...
+def follow(
+    ring: _Ring,
+    links: _Maps,
+    next_ids: _Maps,
+    start: int,
+    stop: int,
+    ids: _Array,
+    chains_out: _Array,
+    across_episodes: bool,
+    backward: bool,
+    /,
+) -> _Done: ...
+
+# sums.c; see `rewards.py` and `tree.py`
+def sum_rewards(
+    chains: _Array, rewards: _Array, powers: _Array, sums_out: _Array, lasts_out: _Array, discounts_out: _Array, /
+) -> _Done: ...
+def resum(levels: tuple[_Array, ...], running_sum: _Array, leaves: _Leaves, /) -> _Done: ...
+def descend(
+    levels: tuple[_Array, ...], running_sum: _Array, uniforms: _Array, oldest_group: int, groups_out: _Array, /
+) -> _Done: ...
+def choose(leaves: _Leaves, uniforms: _Array, ids_out: _Array, /) -> int | None: ...

@@ -1,0 +1,241 @@
+/* Reading and writing the rows of mapped columns by id, and following the links between steps. */
+
+#include "kernel.h"
+
+/* From about this much work on, in bytes, the GIL is released. Getting it back can take 5 ms. */
+#define LONG_WORK (1 << 20)
+#define MISS_COST 64 /* what finding a row counts for, in those bytes */
+
+/* How the files of a store's columns lie in memory; see `Ring` in `store/encodings/ring.py`. */
+typedef struct {
+    Py_ssize_t split, slots, slot_rows;
+    double per_split, per_slots; /* reciprocals, since dividing 64-bit integers takes up to 90 cycles */
+} Ring;
+
+typedef struct {
+    char *data;
+    Py_ssize_t row_size;
+    const int64_t *chunk_in_slot; /* the number of the file that is mapped in each slot, or -1 */
+} Column;
+
+/* Where an id's row is, in any column. */
+typedef struct {
+    int64_t chunk, slot, index;
+} Place;
+
+#define RING_FORMAT "(nnn)"
+#define RING_ARGUMENTS(ring) &ring.split, &ring.slots, &ring.slot_rows
+
+static bool check_ring(Ring *ring) {
+    if (ring->split < 1 || ring->slot_rows < ring->split || ring->slot_rows > INT32_MAX || ring->slots < 1 ||
+        ring->slots > INT32_MAX)
+        return false;
+    ring->per_split = 1.0 / (double)ring->split;
+    ring->per_slots = 1.0 / (double)ring->slots;
+    return true;
+}
+
+/* `maps` is `RawReader.maps`: the memory of all slots, and `chunk_in_slot`. */
+static bool column_of(PyObject *maps, const Ring *ring, bool writable, Column *column) {
+    View memory, chunks;
+    if (!PyTuple_CheckExact(maps) || PyTuple_GET_SIZE(maps) != 2 ||
+        !view_of(PyTuple_GET_ITEM(maps, 0), ANY, writable, &memory) ||
+        !view_of(PyTuple_GET_ITEM(maps, 1), INT64, READ, &chunks) || chunks.count != ring->slots)
+        return false;
+    *column = (Column){memory.data, memory.size / (ring->slots * ring->slot_rows), chunks.data};
+    return column->row_size > 0;
+}
+
+static inline int64_t quotient(int64_t number, int64_t divisor, double reciprocal) {
+    int64_t guess = (int64_t)((double)number * reciprocal), rest = number - guess * divisor;
+    return guess + (rest >= divisor) - (rest < 0);
+}
+
+static inline Place locate(const Ring *ring, int64_t id) {
+    if (id < 0 || id >= ID_LIMIT)
+        return (Place){INT64_MAX, 0, 0}; /* no slot has this chunk */
+    int64_t chunk = quotient(id, ring->split, ring->per_split);
+    int64_t slot = chunk - quotient(chunk, ring->slots, ring->per_slots) * ring->slots;
+    return (Place){chunk, slot, slot * ring->slot_rows + (id - chunk * ring->split)};
+}
+
+/* Every row is reached through this function. It returns NULL if the row's file is not mapped. */
+static inline char *row_at(const Column *column, Place place) {
+    return column->chunk_in_slot[place.slot] == place.chunk ? column->data + place.index * column->row_size : NULL;
+}
+
+/* With a constant size, the compiler makes `memcpy` a single instruction. */
+static inline void copy_row(char *target, const char *source, Py_ssize_t size) {
+    if (size == 1)
+        *target = *source;
+    else if (size == 4)
+        memcpy(target, source, 4);
+    else if (size == 8)
+        memcpy(target, source, 8);
+    else
+        memcpy(target, source, (size_t)size);
+}
+
+FUNCTION(bounds) {
+    PyObject *array;
+    View view;
+    if (!PyArg_ParseTuple(args, "O", &array))
+        return NULL;
+    if (!view_of(array, INT64, READ, &view) || !view.count)
+        DECLINE;
+    const int64_t *values = view.data;
+    int64_t least = values[0], most = values[0];
+    for (Py_ssize_t at = 1; at < view.count; at++) {
+        least = values[at] < least ? values[at] : least;
+        most = values[at] > most ? values[at] : most;
+    }
+    return Py_BuildValue("LL", (long long)least, (long long)most);
+}
+
+typedef struct {
+    Column column;
+    char *out;
+} Job;
+
+static bool gather_rows(const Ring *ring, const int64_t *ids, Py_ssize_t count, const Job *jobs, Py_ssize_t num_jobs) {
+    for (Py_ssize_t first = 0; first < count; first += BLOCK) {
+        Py_ssize_t size = Py_MIN(BLOCK, count - first);
+        Place places[BLOCK];
+        for (Py_ssize_t at = 0; at < size; at++)
+            places[at] = locate(ring, ids[first + at]);
+        for (const Job *job = jobs; job < jobs + num_jobs; job++) {
+            Column column = job->column;
+            for (Py_ssize_t at = 0; at < size; at++) {
+                const char *row = row_at(&column, places[at]);
+                if (!row)
+                    return false;
+                __builtin_prefetch(row);
+                __builtin_prefetch(row + Py_MIN(column.row_size - 1, 64));
+            }
+        }
+        for (const Job *job = jobs; job < jobs + num_jobs; job++) {
+            Column column = job->column;
+            char *out = job->out + first * column.row_size;
+            for (Py_ssize_t at = 0; at < size; at++, out += column.row_size)
+                copy_row(out, column.data + places[at].index * column.row_size, column.row_size);
+        }
+    }
+    return true;
+}
+
+FUNCTION(gather) {
+    Ring ring;
+    PyObject *ids_array, *columns, *outs;
+    View ids, out;
+    if (!PyArg_ParseTuple(args, RING_FORMAT "OO!O!", RING_ARGUMENTS(ring), &ids_array, &PyTuple_Type, &columns,
+                          &PyTuple_Type, &outs))
+        return NULL;
+    Py_ssize_t num_jobs = PyTuple_GET_SIZE(columns), work = 0;
+    if (!check_ring(&ring) || !view_of(ids_array, INT64, READ, &ids) || PyTuple_GET_SIZE(outs) != num_jobs)
+        DECLINE;
+    Job *jobs = PyMem_New(Job, (size_t)num_jobs);
+    if (!jobs)
+        return PyErr_NoMemory();
+    bool ok = true;
+    for (Py_ssize_t at = 0; ok && at < num_jobs; at++) {
+        ok = column_of(PyTuple_GET_ITEM(columns, at), &ring, READ, &jobs[at].column) &&
+             view_of(PyTuple_GET_ITEM(outs, at), ANY, WRITE, &out) && out.size / jobs[at].column.row_size == ids.count;
+        if (ok) {
+            jobs[at].out = out.data;
+            work += out.size + ids.count * MISS_COST;
+        }
+    }
+    PyThreadState *thread = ok && work >= LONG_WORK ? PyEval_SaveThread() : NULL;
+    ok = ok && gather_rows(&ring, ids.data, ids.count, jobs, num_jobs);
+    if (thread)
+        PyEval_RestoreThread(thread);
+    PyMem_Free(jobs);
+    return Py_NewRef(ok ? Py_True : Py_None);
+}
+
+FUNCTION(scatter) {
+    Ring ring;
+    PyObject *ids_array, *maps, *rows_array;
+    View ids, rows;
+    Column column;
+    if (!PyArg_ParseTuple(args, RING_FORMAT "OOO", RING_ARGUMENTS(ring), &ids_array, &maps, &rows_array))
+        return NULL;
+    if (!check_ring(&ring) || !view_of(ids_array, INT64, READ, &ids) || !column_of(maps, &ring, WRITE, &column) ||
+        !view_of(rows_array, ANY, READ, &rows) || rows.size / column.row_size != ids.count)
+        DECLINE;
+    for (Py_ssize_t at = 0; at < ids.count; at++) {
+        char *row = row_at(&column, locate(&ring, ((int64_t *)ids.data)[at]));
+        if (!row)
+            DECLINE; /* the twin writes the same rows again */
+        copy_row(row, (char *)rows.data + at * column.row_size, column.row_size);
+    }
+    Py_RETURN_TRUE;
+}
+
+typedef struct {
+    Ring ring;
+    Column links, next;
+    int64_t start, stop; /* the live ids */
+    Py_ssize_t length;
+    int across_episodes, backward;
+} Walk;
+
+/* Fill `count` chains, whose first ids are there already. They advance together, so that their cache misses overlap. */
+static bool walk_chains(const Walk *walk, int64_t *chains, Py_ssize_t count) {
+    const Links *links[BLOCK];
+    const int64_t *next[BLOCK];
+    for (Py_ssize_t hop = 0; hop < walk->length; hop++) {
+        for (Py_ssize_t at = 0; at < count; at++) { /* find the rows of each chain's candidate for this hop */
+            int64_t *id = &chains[at * walk->length + hop];
+            if (*id < walk->start || *id >= walk->stop) {
+                *id = -1;
+                continue;
+            }
+            Place place = locate(&walk->ring, *id);
+            links[at] = (const Links *)row_at(&walk->links, place);
+            next[at] = walk->backward ? NULL : (const int64_t *)row_at(&walk->next, place);
+            if (!links[at] || (!walk->backward && !next[at]))
+                return false;
+            __builtin_prefetch(links[at]);
+            __builtin_prefetch(next[at]);
+        }
+        for (Py_ssize_t at = 0; at < count; at++) { /* confirm it, and name the candidate after it */
+            int64_t *id = &chains[at * walk->length + hop], after = -1;
+            bool may_cross = *id >= 0 && (walk->across_episodes || (hop || walk->backward ? links[at]->position : 1));
+            if (may_cross && walk->backward)
+                after = links[at]->prev;
+            else if (may_cross && (hop == 0 || links[at]->prev == id[-1])) /* "next" is only a hint */
+                after = *next[at];
+            else if (!walk->backward)
+                *id = -1;
+            if (hop + 1 < walk->length)
+                id[1] = after;
+        }
+    }
+    return true;
+}
+
+FUNCTION(follow) {
+    Walk walk;
+    PyObject *links, *next, *ids_array, *chains_array;
+    View ids, chains;
+    if (!PyArg_ParseTuple(args, RING_FORMAT "OOLLOOpp", RING_ARGUMENTS(walk.ring), &links, &next, &walk.start,
+                          &walk.stop, &ids_array, &chains_array, &walk.across_episodes, &walk.backward))
+        return NULL;
+    if (!check_ring(&walk.ring) || walk.start < 0 || !view_of(ids_array, INT64, READ, &ids) || !ids.count ||
+        !view_of(chains_array, INT64, WRITE, &chains) || chains.count < ids.count || chains.count % ids.count)
+        DECLINE;
+    if (!column_of(links, &walk.ring, READ, &walk.links) || walk.links.row_size != sizeof(Links) ||
+        (uintptr_t)walk.links.data % 8)
+        DECLINE;
+    if (!walk.backward &&
+        (!column_of(next, &walk.ring, READ, &walk.next) || walk.next.row_size != 8 || (uintptr_t)walk.next.data % 8))
+        DECLINE;
+    walk.length = chains.count / ids.count;
+    for (Py_ssize_t at = 0; at < ids.count; at++)
+        ((int64_t *)chains.data)[at * walk.length] = ((int64_t *)ids.data)[at];
+    for (Py_ssize_t first = 0; first < ids.count; first += BLOCK)
+        if (!walk_chains(&walk, (int64_t *)chains.data + first * walk.length, Py_MIN(BLOCK, ids.count - first)))
+            DECLINE;
+    Py_RETURN_TRUE;
+}
