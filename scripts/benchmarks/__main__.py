@@ -12,7 +12,8 @@ import offline
 
 from . import chart
 
-GROUPS = ["core", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis", "sharded", "released"]
+GROUPS = ["core", "sizes", "inputs", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis"]
+GROUPS += ["sharded", "released"]
 OPT_IN = ["beyond_ram"]
 
 

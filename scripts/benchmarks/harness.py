@@ -1,14 +1,18 @@
 """Timing in turns, and the rows that report it."""
 
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
+
+from mmreplay import kernel
 
 
 @dataclass
@@ -23,6 +27,10 @@ class Row:
     better_by: float | None = None  # theirs / ours is at least this
     at_most: float | None = None  # ours / theirs is at most this
     within: float | None = None  # ours - theirs is at most this
+    # For a point of a sweep: the curve's name, the size, and our time without the kernel.
+    curve: str | None = None
+    size: int | None = None
+    twin: float | None = None
 
     def _show(self, value: float) -> str:
         scales = {"s": {"s": 1, "ms": 1e-3, "µs": 1e-6}, "B": {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}}[self.unit]
@@ -33,9 +41,9 @@ class Row:
         if self.within is not None:
             extra = self.ours - self.theirs
             verdict = f"{'+' * (extra >= 0)}{self._show(extra)}", f"≤ +{self._show(self.within)}", extra <= self.within
-        elif self.at_most is not None:
-            ratio = self.ours / self.theirs
-            verdict = f"{ratio:.3g} of it", f"≤ {self.at_most:g}", ratio <= self.at_most
+        elif self.at_most is not None or self.curve:
+            ratio, most = self.ours / self.theirs, self.at_most
+            verdict = f"{ratio:.3g} of it", f"≤ {most:g}" if most else "", ratio <= (most or 0)
         else:
             ratio, least = self.theirs / self.ours, self.better_by
             verdict = f"{ratio:.3g}x", f"≥ {least:g}x" if least else "", ratio >= (least or 0)
@@ -44,16 +52,53 @@ class Row:
         return f"| {' | '.join(cells)} |"
 
 
-def in_turns(calls: Mapping[str, Callable[[], object]], repeat: int = 200, rounds: int = 15) -> dict[str, float]:
-    """Seconds a call: the median over rounds, after one to warm up, in each of which every contender has its turn."""
+def in_turns(
+    calls: Mapping[str, Callable[[], object]],
+    repeat: int = 200,
+    rounds: int = 15,
+    between: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
+    """Seconds a call: the median over rounds, after one to warm up, in each of which every contender has its turn.
+
+    `between` is called before each turn, and is not timed.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds + 1):
         for name, call in calls.items():
+            between()
             began = time.perf_counter()
             for _ in range(repeat):
                 call()
             times[name].append((time.perf_counter() - began) / repeat)
     return {name: statistics.median(some[1:]) for name, some in times.items()}
+
+
+def without_kernel(call: Callable[[], object]) -> Callable[[], None]:
+    """The same call, with the twins. A buffer that it writes to must not be written to in the other way too."""
+    native = kernel.native
+
+    def with_twins() -> None:
+        kernel.native = None
+        call()
+        kernel.native = native
+
+    return with_twins
+
+
+@contextlib.contextmanager
+def beside_a_busy_thread() -> Iterator[None]:
+    done = threading.Event()
+
+    def spin() -> None:
+        while not done.is_set():
+            pass
+
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def median_ratio(ours: Callable[[], object], theirs: Callable[[], object], repeat: int) -> tuple[float, float]:

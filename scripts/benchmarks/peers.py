@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,16 @@ def sb3(steps: dict[str, Any], kind: str = "ReplayBuffer", **options: Any) -> Pe
     buf.rewards[:, 0], buf.dones[:, 0], buf.timeouts[:], buf.full = steps["reward"], steps["done"], 0, True
     step = (*(steps[name][:1] for name in ("obs", "next_obs", "action", "reward", "done")), [{}])
     return buf, lambda: buf.add(*step)
+
+
+def sb3_vector(steps: dict[str, Any], capacity: int) -> Callable[[], object]:
+    """A call that adds `steps`, one for each environment, to a buffer whose pages have all been touched."""
+    count, spaces = len(steps["obs"]), (Box(0, 1, steps[name].shape[1:]) for name in ("obs", "action"))
+    buf = buffers.ReplayBuffer(capacity, *spaces, device="cpu", n_envs=count)
+    for array in (buf.observations, buf.next_observations, buf.actions, buf.rewards, buf.dones, buf.timeouts):
+        array.fill(0)
+    given = [steps[name] for name in ("obs", "next_obs", "action", "reward", "done")]
+    return partial(buf.add, *given, [{} for _ in range(count)])
 
 
 def cpp(steps: dict[str, Any], kind: str = "ReplayBuffer") -> Peer:

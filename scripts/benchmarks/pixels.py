@@ -1,7 +1,6 @@
 """Pooled and compressed frames."""
 
 import itertools
-import threading
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from mmreplay import Field, ReplayBuffer
 
 from . import peers
 from .atari import Play
-from .harness import Row, disk_use, files_in, in_turns, read_through
+from .harness import Row, beside_a_busy_thread, disk_use, files_in, in_turns, read_through
 
 STEPS = 30_000
 
@@ -41,19 +40,11 @@ def run(folder: Path) -> Iterator[Row]:
     read_through(files_in(folder))
     took = in_turns(calls, 100)
     yield Row("`sample(32)`, pooled and raw", took["raw"], "SB3", took["SB3"], better_by=1)
-    yield Row("`sample(32)`, pooled and zstd", took["zstd"], "SB3", took["SB3"], at_most=5)
+    yield Row("`sample(32)`, pooled and zstd", took["zstd"], "SB3", took["SB3"], at_most=2.5)
     yield Row("`sample(32)`, pooled and LZ4", took["lz4"], "SB3", took["SB3"])
 
-    done = threading.Event()
-
-    def spin() -> None:
-        while not done.is_set():
-            pass
-
-    (thread := threading.Thread(target=spin)).start()
-    took = in_turns(calls, 5, 7)
-    done.set()
-    thread.join()
+    with beside_a_busy_thread():
+        took = in_turns(calls, 5, 7)
     yield Row("`sample(32)`, pooled and zstd, beside a busy thread", took["zstd"], "SB3", took["SB3"], at_most=5)
     yield Row("`sample(32)`, pooled and LZ4, beside a busy thread", took["lz4"], "SB3", took["SB3"])
 

@@ -61,4 +61,5 @@ def run(folder: Path) -> Iterator[Row]:
         yield Row(TITLES[name], took["1M"], peer, took["peer"], better_by=target)
         yield Row(f"{TITLES[name]}, 10M steps", took["10M"], "at 1M", took["1M"], at_most=2)
     took = in_turns({"ours": calls(tangled(folder / "tangled", steps))["windows"], "peer": rivals["windows"][2]}, 50)
-    yield Row("16 windows of 64, from 8 unevenly interleaved writers", took["ours"], "TorchRL", took["peer"])
+    measure = "16 windows of 64, from 8 unevenly interleaved writers"
+    yield Row(measure, took["ours"], "TorchRL", took["peer"], at_most=0.1)
