@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from .buffer import Internals, ReplayBuffer
 from .errors import NotEnoughStepsError
+from .kernel.tree import weights_of
 from .sampling.draw import Draw, View, identity
 from .sampling.steps import Steps
 from .sampling.tree import Forest, Tree
@@ -39,11 +40,20 @@ class Prioritized:
     """
 
     ids_are_final = True
+    _found: "tuple[object, Priorities] | None" = None  # a buffer, and its `priorities_of`, which is slow to look up
 
     def __init__(self, buffer: Any, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
-        priorities_of(buffer)  # refuses what is no buffer
         self.buffer, self.beta = buffer, beta
+        self._stored()  # refuses what is no buffer
         self._alpha, self._eps = _within("alpha", alpha, 6), _within("eps", eps, 1e30)
+
+    def _stored(self) -> "Priorities":
+        if self._found is None or self._found[0] is not self.buffer:
+            self._found = self.buffer, priorities_of(self.buffer)
+        return self._found[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_found"}
 
     @property
     def alpha(self) -> float:
@@ -88,12 +98,14 @@ class Prioritized:
             values = np.broadcast_to(values.reshape(values.shape[:-1]), where.shape)
         if values.dtype.kind not in "biuf":
             raise ValueError(f"got priorities of dtype {values.dtype}, expected real numbers")
-        where, rows = without_padding(where.ravel(), {"priority": values.ravel()})
+        if where.ndim != 1:
+            where, values = where.ravel(), values.ravel()
+        where, rows = without_padding(where, {"priority": values})
         values = rows["priority"]
         if values.size and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) <= _LARGEST:
             at = np.flatnonzero(~((values >= 0) & (values.astype(float) <= _LARGEST)))[0]
             raise ValueError(f"got the priority {values[at]} for id {where[at]}, expected 0 to {_LARGEST:.1e}")
-        priorities_of(self.buffer).set(where, values.astype(np.float32))
+        self._stored().set(where, values.astype(np.float32))
 
     def priorities(self, ids: npt.ArrayLike | range) -> Array:
         """Read the stored priorities.
@@ -113,7 +125,7 @@ class Prioritized:
         NotLiveError
             If an id is not live.
         """
-        return priorities_of(self.buffer).get(as_ids(ids))
+        return self._stored().get(as_ids(ids))
 
     def total_mass(self, view: View | None = None) -> float:
         """Sum the masses of the live steps.
@@ -128,11 +140,11 @@ class Prioritized:
         float
             The sum.
         """
-        return priorities_of(self.buffer).total_mass(self, view)
+        return self._stored().total_mass(self, view)
 
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
-        if steps.path != priorities_of(self.buffer).path:
+        if steps.path != self._stored().path:
             owner = getattr(self.buffer, "path", self.buffer)
             raise ValueError(f"this selector belongs to the buffer at {owner}, not the one at {steps.path}")
         tree = _tree(self, steps, draw.view)
@@ -144,15 +156,14 @@ class Prioritized:
             masses = tree.exact_masses(steps, candidates)
             draw.require(int(np.count_nonzero(masses)), "steps with a priority above 0")
             ids = draw.rng.choice(candidates, draw.size, draw.replace, masses / masses.sum())
-        masses = np.maximum(tree.exact_masses(steps, ids), 1e-300)  # another process may just have set one to 0
-        draw.weights = ((masses.item(masses.argmin()) / masses) ** self._beta).astype(np.float32)
+        draw.weights = weights_of(steps.priorities(ids), self._alpha, self._beta, self._eps)
         return ids
 
 
 def _tree(selector: Prioritized, steps: Steps, view: View | None) -> Tree:
     """The sum tree for the selector's `alpha` and `eps`, up to date."""
     window = view if isinstance(view, Window) and not view.pad else None
-    tree = steps.cached(Forest, Forest).tree(identity(selector), (selector.alpha, selector.eps, window))
+    tree = steps.cached(Forest, Forest).tree(identity(selector), (selector._alpha, selector._eps, window))
     tree.catch_up(steps)
     return tree
 

@@ -122,14 +122,16 @@ class VectorWriter(_BaseWriter):
         given, count = fields if steps is None else merged(steps, fields) if fields else steps, self._count
         if where is None and (first := self._streams.try_to_add_each(given, None)) >= 0:
             return np.arange(first, first + count)
-        picked, ids = pick_envs(where, count), np.empty(count, np.int64)
-        ids.fill(-1)
-        first = -1
+        picked, first = pick_envs(where, count), -1
         if where is not None and len(picked):
             first = self._streams.try_to_add_each(given, picked if len(picked) < count else None)
         if first < 0:
             leaves = pick_steps(self._streams.leaves_of(given), picked, count)
             first = self._streams.append(leaves, picked).start if len(picked) else 0
+        if len(picked) == count:
+            return np.arange(first, first + count)
+        ids = np.empty(count, np.int64)  # `np.full` takes three times as long
+        ids.fill(-1)
         ids[picked] = np.arange(first, first + len(picked))
         return ids
 
@@ -207,7 +209,7 @@ def pick_envs(where: npt.ArrayLike | None, count: int) -> Array:
     """The numbers of the environments that the mask `where` picks, out of `count`."""
     if where is None:
         return np.arange(count)
-    mask = as_array("where", where)
+    mask = where if type(where) is np.ndarray else as_array("where", where)
     if mask.dtype.kind != "b" or mask.shape != (count,):
         raise ValueError(f"got where= of dtype {mask.dtype} and shape {mask.shape}, expected {count} bools")
     return mask.nonzero()[0]

@@ -26,6 +26,8 @@ else:
 __all__ = ["Record", "RecordVector"]
 
 _PLAIN_REWARDS = (int, np.float64, np.float32)
+_NEXT_STEP = Mode.NEXT_STEP  # looking up an enum's member is slow
+_ENDED = 1  # searching a mask's bytes for this takes a tenth of the time of `any`
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -287,15 +289,14 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         obs, self._obs = self._obs, None  # if the new observations are refused, the old must not stand in for them
         try:
             # In NEXT_STEP mode, the call after an episode's end only resets that environment.
-            stepped = ~self._ended if self._mode is Mode.NEXT_STEP else np.ones(self.num_envs, bool)
+            skipped = self._ended if self._mode is _NEXT_STEP and _ENDED in self._ended.tobytes() else None
             self._ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated)).ravel()
             self._obs = next_obs = self._copy_obs(new_obs)
-            restarted = np.zeros(self.num_envs, bool)
-            if finals := self._final_observations(infos):
+            finals = self._final_observations(infos) if _ENDED in self._ended.tobytes() else {}
+            if finals:
                 next_obs = self._copy_obs(new_obs)
                 for env, final in finals.items():
                     set_row(next_obs, env, self._copy_final(final))
-                    restarted[env] = True
                 self._final_checks.check(self.env, finals, obs, next_obs, self._obs)
             step = {
                 "obs": obs,
@@ -305,9 +306,12 @@ class RecordVector(gymnasium.vector.VectorWrapper):
                 "terminated": terminated,
                 "truncated": truncated,
             }
-            if self._info and stepped.any():
+            if self._info and (skipped is None or not skipped.all()):
+                stepped = np.ones(self.num_envs, bool) if skipped is None else ~skipped
+                restarted = np.zeros(self.num_envs, bool)
+                restarted[list(finals)] = True
                 step["info"] = self._step_infos.rows(infos, stepped, restarted)
-            self.last_ids = self._writer.add(step, where=stepped)
+            self.last_ids = self._writer.add(step, where=None if skipped is None else ~skipped)
         except Exception:
             self._cut_episodes()  # the environments have moved on, so the episodes would have a gap
             raise
@@ -316,8 +320,6 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     def _final_observations(self, infos: Any) -> dict[int, Any]:
         """The last observation of each environment that ended an episode and was reset, both within this step."""
         ended = self._ended.nonzero()[0].tolist()
-        if not ended:
-            return {}
         finals = resets.final_observations(self.env.single_observation_space, infos, ended)
         if not self._mode_is_settled:
             self._mode = resets.settle_mode(self.env, self._mode, bool(finals))

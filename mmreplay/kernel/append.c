@@ -17,21 +17,20 @@ static Links *stream_of(const Append *append, Py_ssize_t step) {
     return &append->streams[append->owners ? append->owners[step] : step];
 }
 
-/* Complete `append`, which has its three numbers already. Returns false if any index is out of bounds. */
-static bool check(Append *append, PyObject *next, PyObject *streams, PyObject *owners, PyObject *ended) {
-    View next_view, streams_view, owners_view = {NULL, 0, 0}, ended_view;
-    if (!view_of(next, INT64, WRITE, &next_view) || !view_of(streams, INT64, WRITE, &streams_view) ||
-        !view_of(ended, ANY, READ, &ended_view) || (owners != Py_None && !view_of(owners, INT64, READ, &owners_view)))
+/* Complete `append`, which has its numbers and `next` already. Returns false if any index is out of bounds. */
+static bool check(Append *append, Py_ssize_t split, PyObject *streams, PyObject *owners, PyObject *ended) {
+    View streams_view, owners_view = {NULL, 0, 0};
+    if (!view_of(streams, INT64, WRITE, &streams_view) || !PyBytes_CheckExact(ended) ||
+        (owners != Py_None && !view_of(owners, INT64, READ, &owners_view)))
         return false;
-    append->next = next_view.data;
     append->streams = streams_view.data;
     append->owners = owners_view.data;
-    append->ended = ended_view.data;
-    append->count = ended_view.size;
+    append->ended = PyBytes_AS_STRING(ended);
+    append->count = PyBytes_GET_SIZE(ended);
 
     Py_ssize_t num_streams = streams_view.count / 3;
     if (append->base < 0 || append->first < append->base || append->first >= ID_LIMIT ||
-        append->first - append->base + append->count > next_view.count ||
+        append->first - append->base + append->count > split ||
         append->count != (append->owners ? owners_view.count : num_streams))
         return false;
     for (Py_ssize_t step = 0; step < append->count; step++) {
@@ -72,8 +71,10 @@ FUNCTION(link) {
     PyObject *next, *streams, *owners, *ended;
     if (!PyArg_ParseTuple(args, "OLLOOOL", &next, &append.base, &append.mark, &streams, &owners, &ended, &append.first))
         return NULL;
-    if (!check(&append, next, streams, owners, ended))
+    View next_view;
+    if (!view_of(next, INT64, WRITE, &next_view) || !check(&append, next_view.count, streams, owners, ended))
         DECLINE;
+    append.next = next_view.data;
     PyObject *links = PyBytes_FromStringAndSize(NULL, append.count * (Py_ssize_t)sizeof(Links));
     PyObject *new_next = links ? PyBytes_FromStringAndSize(NULL, append.count * 8) : NULL;
     if (!new_next) {
@@ -87,69 +88,86 @@ FUNCTION(link) {
 /* The places of the bookkeeping columns in `columns`. The fields' columns come after them. */
 enum { LINKS, CHECK, NEXT, PRIORITY, FIELDS };
 
-/* Where the `size` bytes of the new steps go in a column of a chunk of `split` rows. NULL if they do not fit. */
-static char *place_in(PyObject *column, const Append *append, Py_ssize_t split, Py_ssize_t size) {
-    View view;
-    Py_ssize_t row_size = append->count == 1 ? size : size / append->count;
-    if (!view_of(column, ANY, WRITE, &view) || row_size > INT32_MAX || row_size * append->count != size ||
-        view.size != split * row_size)
-        return NULL;
-    return (char *)view.data + (append->first - append->base) * row_size;
-}
+/* The open chunk. */
+typedef struct {
+    long long base, mark;
+    Py_ssize_t split, checked_fields, most_steps, num_fields;
+    struct {
+        char *data;
+        Py_ssize_t row_size;
+    } columns[];
+} Chunk;
 
-FUNCTION(put) {
-    Append append;
-    PyObject *columns, *streams, *owners, *rows, *ended;
-    Py_ssize_t split, checked_fields, most_steps;
-    float priority;
-    if (!PyArg_ParseTuple(args, "O!LLnnnOOO!OLf", &PyTuple_Type, &columns, &append.base, &append.mark, &split,
-                          &checked_fields, &most_steps, &streams, &owners, &PyList_Type, &rows, &ended, &append.first,
-                          &priority))
-        return NULL;
-    Py_ssize_t num_fields = PyList_GET_SIZE(rows);
-    if (PyTuple_GET_SIZE(columns) != FIELDS + num_fields ||
-        !check(&append, PyTuple_GET_ITEM(columns, NEXT), streams, owners, ended))
+/* Its arguments are those of `append.Put`. */
+static PyObject *put(PyObject *bound, PyObject *const *args, Py_ssize_t num_args) {
+    const Chunk *chunk = STATE_OF(bound);
+    if (num_args != 6 || !PyList_CheckExact(args[2]) || !PyLong_CheckExact(args[4]) || !PyFloat_CheckExact(args[5]))
+        DECLINE;
+    PyObject *rows = args[2];
+    int overflow; /* which gives -1 */
+    Append append = {chunk->base, PyLong_AsLongLongAndOverflow(args[4], &overflow), chunk->mark,
+                     .next = (int64_t *)chunk->columns[NEXT].data};
+    if (!check(&append, chunk->split, args[0], args[1], args[3]) || append.count > chunk->most_steps ||
+        PyList_GET_SIZE(rows) != chunk->num_fields)
         DECLINE;
     Py_ssize_t count = append.count, row = append.first - append.base;
-    if (count < 1 || count > most_steps || split > INT32_MAX || row + count > split)
-        DECLINE;
     for (Py_ssize_t step = 0; step < count; step++)
         if (stream_of(&append, step)->prev >= 0 && stream_of(&append, step)->prev < append.base)
             DECLINE; /* the link from that step would have to be written to another file */
-
-    /* The fields are copied first. If this declines halfway, they are past the cursor, where nobody reads them. */
     Py_ssize_t links_size = count * (Py_ssize_t)sizeof(Links), checked_size = links_size;
-    for (Py_ssize_t at = 0; at < num_fields; at++) {
-        PyObject *bytes = PyList_GET_ITEM(rows, at);
-        if (!PyBytes_CheckExact(bytes))
+    for (Py_ssize_t at = 0; at < chunk->num_fields; at++) {
+        Py_ssize_t size = count * chunk->columns[FIELDS + at].row_size;
+        if (!PyBytes_CheckExact(PyList_GET_ITEM(rows, at)) || PyBytes_GET_SIZE(PyList_GET_ITEM(rows, at)) != size)
             DECLINE;
-        char *place = place_in(PyTuple_GET_ITEM(columns, FIELDS + at), &append, split, PyBytes_GET_SIZE(bytes));
-        if (!place)
-            DECLINE;
-        memcpy(place, PyBytes_AS_STRING(bytes), (size_t)PyBytes_GET_SIZE(bytes));
-        if (at < checked_fields)
-            checked_size += PyBytes_GET_SIZE(bytes);
+        checked_size += at < chunk->checked_fields ? size : 0;
     }
-    char *links = place_in(PyTuple_GET_ITEM(columns, LINKS), &append, split, links_size);
-    char *checksums = place_in(PyTuple_GET_ITEM(columns, CHECK), &append, split, count * 8);
-    char *priorities = place_in(PyTuple_GET_ITEM(columns, PRIORITY), &append, split, count * 4);
-    if (!links || !checksums || !priorities)
-        DECLINE;
-
     PyObject *checked = PyBytes_FromStringAndSize(NULL, checked_size);
     if (!checked)
         return NULL;
+
+#define PLACE_IN(column) (chunk->columns[column].data + row * chunk->columns[column].row_size)
     char *end = PyBytes_AS_STRING(checked);
     link_steps(&append, (Links *)end, append.next + row);
-    memcpy(links, end, (size_t)links_size);
+    memcpy(PLACE_IN(LINKS), end, (size_t)links_size);
     end += links_size;
-    for (Py_ssize_t at = 0; at < num_fields && at < checked_fields; at++) {
-        PyObject *bytes = PyList_GET_ITEM(rows, at);
-        memcpy(end, PyBytes_AS_STRING(bytes), (size_t)PyBytes_GET_SIZE(bytes));
-        end += PyBytes_GET_SIZE(bytes);
+    for (Py_ssize_t at = 0; at < chunk->num_fields; at++) {
+        const char *bytes = PyBytes_AS_STRING(PyList_GET_ITEM(rows, at));
+        size_t size = (size_t)PyBytes_GET_SIZE(PyList_GET_ITEM(rows, at));
+        memcpy(PLACE_IN(FIELDS + at), bytes, size);
+        if (at < chunk->checked_fields)
+            end = (char *)memcpy(end, bytes, size) + size;
     }
-    memset(checksums, 0, (size_t)count * 8);
+    memset(PLACE_IN(CHECK), 0, (size_t)count * 8);
+    float priority = (float)PyFloat_AS_DOUBLE(args[5]);
     for (Py_ssize_t step = 0; step < count; step++)
-        memcpy(priorities + 4 * step, &priority, 4);
+        memcpy(PLACE_IN(PRIORITY) + 4 * step, &priority, 4);
     return checked;
+}
+
+FUNCTION(putter) {
+    static PyMethodDef function = BOUND(put);
+    static const Py_ssize_t row_sizes[FIELDS] = {[LINKS] = sizeof(Links), [CHECK] = 8, [NEXT] = 8, [PRIORITY] = 4};
+    PyObject *columns;
+    Chunk head;
+    if (!PyArg_ParseTuple(args, "O!LLnnn", &PyTuple_Type, &columns, &head.base, &head.mark, &head.split,
+                          &head.checked_fields, &head.most_steps))
+        return NULL;
+    head.num_fields = PyTuple_GET_SIZE(columns) - FIELDS;
+    if (head.num_fields < 0 || head.split < 1)
+        DECLINE;
+    Chunk *chunk = PyMem_Malloc(sizeof(Chunk) + (size_t)PyTuple_GET_SIZE(columns) * sizeof(chunk->columns[0]));
+    if (!chunk)
+        return PyErr_NoMemory();
+    *chunk = head;
+    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(columns); at++) {
+        View view;
+        if (!view_of(PyTuple_GET_ITEM(columns, at), ANY, WRITE, &view) || view.size % head.split ||
+            (at < FIELDS && (view.size / head.split != row_sizes[at] || (uintptr_t)view.data % 8))) {
+            PyMem_Free(chunk);
+            DECLINE;
+        }
+        chunk->columns[at].data = view.data;
+        chunk->columns[at].row_size = view.size / head.split;
+    }
+    return bind_state(&function, chunk, columns);
 }

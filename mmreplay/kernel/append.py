@@ -45,6 +45,10 @@ def link(
     if owners is not None and len(owners) > _SHORT_RUN and (len(streams) == 3 or (owners == owners[0]).all()):
         number = int(owners[0])
         return _link_run(next_ids, base, mark, streams[3 * number : 3 * number + 3], np.frombuffer(ended, bool), first)
+    if len(ended) > _SHORT_RUN and (owners is None or (owners[1:] > owners[:-1]).all()):
+        linked = _link_each(next_ids, base, mark, streams, owners, np.frombuffer(ended, bool), first)
+        if linked:
+            return linked
     links: list[int] = []
     new_next, left = array("q", [mark]) * len(ended), 0
     places = range(0, len(streams), 3) if owners is None else (3 * owners).tolist()
@@ -87,14 +91,30 @@ def _link_run(
     return links.data.cast("B"), ids.data.cast("B"), int(0 <= prev < base)
 
 
+def _link_each(
+    next_ids: Any, base: int, mark: int, streams: memoryview, owners: Array | None, ended: Array, first: int
+) -> tuple[Any, Any, int] | None:
+    """`link`, for one step each of many streams. It declines unless all of their previous steps lie in this map."""
+    table, picked = np.frombuffer(streams, np.int64).reshape(-1, 3), slice(None) if owners is None else owners
+    links, ids = table[picked].copy(), np.arange(first, first + len(ended))
+    position, prev = links[:, POSITION], links[:, PREV]
+    if not isinstance(next_ids, memoryview) or prev.item(prev.argmin()) < base:
+        return None
+    np.frombuffer(next_ids, np.int64)[prev - base] = ids
+    np.copyto(links[:, EPISODE], ids, where=position == 0)
+    table[picked, EPISODE], table[picked, PREV] = links[:, EPISODE], ids
+    table[picked, POSITION] = (position + 1) * ~ended
+    return links.tobytes(), mark.to_bytes(8, "little", signed=True) * len(ended), 0
+
+
 def native_putter(
     columns: Sequence[memoryview], base: int, mark: int, split: int, checked_fields: int, most_steps: int
-) -> Put:
+) -> Put | None:
     """`columns` are the maps of "links", "check", "next", "priority" and the fields. The first few fields are checked.
 
     The function declines more than `most_steps`, and a stream whose previous step lies in another chunk.
     """
-    return functools.partial(kernel.native.put, tuple(columns), base, mark, split, checked_fields, most_steps)
+    return kernel.native.putter(tuple(columns), base, mark, split, checked_fields, most_steps)
 
 
 _PUT = """

@@ -8,42 +8,26 @@ import numpy.typing as npt
 
 _Array: TypeAlias = npt.NDArray[Any]
 _Done: TypeAlias = Literal[True] | None
-_Ring: TypeAlias = tuple[int, int, int]  # `Ring.form`
+_Ring: TypeAlias = tuple[int, int, int, int]  # `Ring.form`
 _Maps: TypeAlias = tuple[memoryview, memoryview] | None  # `RawReader.maps`
 _Leaves: TypeAlias = tuple[_Array, _Array, _Array | None, _Array, int, int]  # see `tree.Leaves`
 
 # pack.c; see `pack.py`
-def pack(
+def packer(
     places: dict[str, Any],
-    forms: tuple[tuple[int, int, int, tuple[int, ...]], ...],
-    flags: tuple[tuple[int, bytes, bytes], ...],
+    forms: tuple[tuple[bytes, int, int, tuple[int, ...], bytes | None, bytes | None], ...],
     convert: Callable[[int, Any, int, _Array | None], bytes | None],
     ask_flags: Callable[[list[bytes], int], bytes],
-    step: Any,
-    count: int = -1,
-    picked: _Array | None = None,
     /,
-) -> tuple[list[bytes], bytes] | None: ...
+) -> Callable[..., tuple[list[bytes], bytes] | None] | None: ...
 
 # append.c; see `append.py`
 def link(
     next_ids: Any, base: int, mark: int, streams: memoryview, owners: _Array | None, ended: bytes, first: int, /
 ) -> tuple[bytes, bytes, int] | None: ...
-def put(
-    columns: tuple[memoryview, ...],
-    base: int,
-    mark: int,
-    split: int,
-    checked_fields: int,
-    most_steps: int,
-    streams: memoryview,
-    owners: _Array | None,
-    rows: list[Any],
-    ended: bytes,
-    first: int,
-    priority: float,
-    /,
-) -> bytes | None: ...
+def putter(
+    columns: tuple[memoryview, ...], base: int, mark: int, split: int, checked_fields: int, most_steps: int, /
+) -> Callable[[memoryview, _Array | None, list[Any], bytes, int, float], bytes | None] | None: ...
 
 # rows.c
 def bounds(ids: _Array, /) -> tuple[int, int] | None: ...

@@ -9,6 +9,7 @@
 #include <Python.h>
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -16,9 +17,10 @@
 #define ID_LIMIT (INT64_C(1) << 52) /* so that an id is exact as a double, and sums of ids cannot overflow */
 
 /* Memory is asked for this many rows at a time, before any of them is read, so that the cache misses overlap. */
-#define BLOCK 32
+#define BLOCK 256
 
 extern PyTypeObject *ndarray_type, *numpy_scalar_type;
+extern PyObject *detach_name, *numpy_name;
 
 /* The memory of a C-contiguous array. It is valid while the caller has a reference to the array. */
 typedef struct {
@@ -44,10 +46,16 @@ typedef struct {
     int64_t episode, position, prev;
 } Links;
 
+/* `packer` and `putter` check once what stays the same, and return a function that is bound to the result, its `state`.
+ * That is memory from `PyMem_Malloc`, and it may point into `owner`. It is freed with the function, or if this fails. */
+PyObject *bind_state(PyMethodDef *function, void *state, PyObject *owner);
+#define STATE_OF(bound) PyCapsule_GetPointer(bound, NULL)
+#define BOUND(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+
 #define FUNCTION(name) PyObject *kernel_##name(PyObject *Py_UNUSED(module), PyObject *args)
-FUNCTION(pack);
+FUNCTION(packer);
 FUNCTION(link);
-FUNCTION(put);
+FUNCTION(putter);
 FUNCTION(bounds);
 FUNCTION(gather);
 FUNCTION(scatter);

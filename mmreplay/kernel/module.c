@@ -3,6 +3,7 @@
 #include "kernel.h"
 
 PyTypeObject *ndarray_type, *numpy_scalar_type;
+PyObject *detach_name, *numpy_name;
 
 char kind_of_format(const char *format) {
     if (!format[0] || format[1]) /* a longer one has a byte order, or is for complex numbers or records */
@@ -22,8 +23,12 @@ char kind_of_format(const char *format) {
 }
 
 bool view_of(PyObject *object, char kind, Py_ssize_t itemsize, bool writable, View *view) {
+    if (!kind && !writable && PyBytes_CheckExact(object)) {
+        *view = (View){PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object), PyBytes_GET_SIZE(object)};
+        return true;
+    }
     /* The memory of these types stays where it is for as long as they exist, so the buffer can be released at once. */
-    if (!Py_IS_TYPE(object, ndarray_type) && !PyMemoryView_Check(object) && !PyBytes_CheckExact(object))
+    if (!Py_IS_TYPE(object, ndarray_type) && !PyMemoryView_Check(object))
         return false;
     Py_buffer buffer;
     if (PyObject_GetBuffer(object, &buffer, PyBUF_ND | PyBUF_FORMAT | (writable ? PyBUF_WRITABLE : 0)) < 0) {
@@ -41,17 +46,35 @@ bool view_of(PyObject *object, char kind, Py_ssize_t itemsize, bool writable, Vi
     return fits;
 }
 
+static void free_state(PyObject *bound) {
+    PyMem_Free(STATE_OF(bound));
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(bound));
+}
+
+PyObject *bind_state(PyMethodDef *function, void *state, PyObject *owner) {
+    PyObject *bound = PyCapsule_New(state, NULL, free_state);
+    if (!bound) {
+        PyMem_Free(state);
+        return NULL;
+    }
+    PyCapsule_SetContext(bound, Py_NewRef(owner));
+    Py_SETREF(bound, PyCFunction_New(function, bound));
+    return bound;
+}
+
 #define ENTRY(name) {#name, kernel_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
-    ENTRY(pack),   ENTRY(link),        ENTRY(put),   ENTRY(bounds),  ENTRY(gather), ENTRY(scatter),
-    ENTRY(follow), ENTRY(sum_rewards), ENTRY(resum), ENTRY(descend), ENTRY(choose), {NULL, NULL, 0, NULL},
+    ENTRY(packer), ENTRY(link),        ENTRY(putter), ENTRY(bounds),  ENTRY(gather), ENTRY(scatter),
+    ENTRY(follow), ENTRY(sum_rewards), ENTRY(resum),  ENTRY(descend), ENTRY(choose), {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "compiled", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit_compiled(void) {
-    PyObject *numpy = PyImport_ImportModule("numpy");
+    detach_name = PyUnicode_InternFromString("detach");
+    numpy_name = detach_name ? PyUnicode_InternFromString("numpy") : NULL;
+    PyObject *numpy = numpy_name ? PyImport_Import(numpy_name) : NULL;
     if (!numpy)
         return NULL;
     ndarray_type = (PyTypeObject *)PyObject_GetAttrString(numpy, "ndarray");

@@ -42,21 +42,25 @@ class Plan(NamedTuple):
 
 def step_packer(plan: Plan, *, nested: bool) -> Callable[[Any], Packed | None]:
     """A function that packs one step, or returns None. Unless `nested`, it may do so for any dict within the step."""
-    return _native_packer(plan) if kernel.native else _generated_packer(plan, nested)
+    return _native_packer(plan) or _generated_packer(plan, nested)
 
 
 def steps_packer(plan: Plan) -> Callable[[Any, int, Array | None], Packed | None]:
     """A function `(steps, count, picked)`, for values that have `count` rows. It packs those `picked`, or all."""
-    return _native_packer(plan) if kernel.native else functools.partial(_pack_steps, plan)
+    return _native_packer(plan) or functools.partial(_pack_steps, plan)
 
 
-def _native_packer(plan: Plan) -> Callable[..., Packed | None]:
+def _native_packer(plan: Plan) -> Callable[..., Packed | None] | None:
+    if not kernel.native:
+        return None
     places: dict[str, Any] = {}
-    for place, name in enumerate(plan.fields):
+    forms, flags = [], {flag.place: (flag.clear, flag.set) for flag in plan.flags}
+    for place, (name, (dtype, shape)) in enumerate(plan.fields.items()):
         _enter(places, name, place)
-    # C's `Form`. Text has the itemsize 0, for which all values go to `convert`.
-    forms = tuple((ord(dtype.kind), dtype.itemsize, math.prod(shape), shape) for dtype, shape in plan.fields.values())
-    return functools.partial(kernel.native.pack, places, forms, plan.flags, plan.convert, plan.ask_flags)
+        # This is C's `Form`. Text has the itemsize 0, for which all values go to `convert`.
+        clear, set_ = flags.get(place, (None, None))
+        forms.append((dtype.kind.encode(), dtype.itemsize, math.prod(shape), shape, clear, set_))
+    return kernel.native.packer(places, tuple(forms), plan.convert, plan.ask_flags)
 
 
 def _enter(places: dict[str, Any], name: str, place: int) -> None:
@@ -148,12 +152,14 @@ def _scalar_packers(dtype: np.dtype[Any]) -> dict[type, Callable[[Any], bytes]]:
 
 
 def _pack_steps(plan: Plan, steps: Any, count: int, picked: Array | None) -> Packed | None:
-    try:
-        leaves = _leaves(steps, "", {})
-    except _CAUGHT:
-        return None
-    if leaves.keys() != plan.fields.keys():
-        return None
+    leaves = steps
+    if type(steps) is not dict or steps.keys() != plan.fields.keys():
+        try:
+            leaves = _leaves(steps, "", {})
+        except _CAUGHT:
+            return None
+        if leaves.keys() != plan.fields.keys():
+            return None
     rows = []
     for place, (name, (dtype, shape)) in enumerate(plan.fields.items()):
         value = leaves[name]
@@ -164,5 +170,7 @@ def _pack_steps(plan: Plan, steps: Any, count: int, picked: Array | None) -> Pac
         else:
             return None
     count = count if picked is None else len(picked)
-    all_are_clear = all(rows[flag.place] == flag.clear * count for flag in plan.flags)
-    return rows, bytes(count) if all_are_clear else plan.ask_flags(rows, count)
+    for flag in plan.flags:
+        if rows[flag.place] != flag.clear * count:
+            return rows, plan.ask_flags(rows, count)
+    return rows, bytes(count)

@@ -9,7 +9,8 @@
 /* How the files of a store's columns lie in memory; see `Ring` in `store/encodings/ring.py`. */
 typedef struct {
     Py_ssize_t split, slots, slot_rows;
-    double per_split, per_slots; /* reciprocals, since dividing 64-bit integers takes up to 90 cycles */
+    long long lap;    /* a multiple of `slots`. All chunks lie in the two laps of the ring that start there */
+    double per_split; /* a reciprocal, since dividing 64-bit integers takes up to 90 cycles */
 } Ring;
 
 typedef struct {
@@ -23,15 +24,14 @@ typedef struct {
     int64_t chunk, slot, index;
 } Place;
 
-#define RING_FORMAT "(nnn)"
-#define RING_ARGUMENTS(ring) &ring.split, &ring.slots, &ring.slot_rows
+#define RING_FORMAT "(nnnL)"
+#define RING_ARGUMENTS(ring) &ring.split, &ring.slots, &ring.slot_rows, &ring.lap
 
 static bool check_ring(Ring *ring) {
     if (ring->split < 1 || ring->slot_rows < ring->split || ring->slot_rows > INT32_MAX || ring->slots < 1 ||
-        ring->slots > INT32_MAX)
+        ring->slots > INT32_MAX || ring->lap < 0)
         return false;
     ring->per_split = 1.0 / (double)ring->split;
-    ring->per_slots = 1.0 / (double)ring->slots;
     return true;
 }
 
@@ -46,22 +46,28 @@ static bool column_of(PyObject *maps, const Ring *ring, bool writable, Column *c
     return column->row_size > 0;
 }
 
-static inline int64_t quotient(int64_t number, int64_t divisor, double reciprocal) {
-    int64_t guess = (int64_t)((double)number * reciprocal), rest = number - guess * divisor;
-    return guess + (rest >= divisor) - (rest < 0);
-}
-
-static inline Place locate(const Ring *ring, int64_t id) {
+static inline Place locate(Ring ring, int64_t id) {
+    const Place nowhere = {INT64_MAX, 0, 0}; /* no slot has this chunk */
     if (id < 0 || id >= ID_LIMIT)
-        return (Place){INT64_MAX, 0, 0}; /* no slot has this chunk */
-    int64_t chunk = quotient(id, ring->split, ring->per_split);
-    int64_t slot = chunk - quotient(chunk, ring->slots, ring->per_slots) * ring->slots;
-    return (Place){chunk, slot, slot * ring->slot_rows + (id - chunk * ring->split)};
+        return nowhere;
+    int64_t chunk = (int64_t)((double)id * ring.per_split), row = id - chunk * ring.split;
+    if (row < 0 || row >= ring.split) { /* the product was rounded the wrong way */
+        chunk = id / ring.split;
+        row = id % ring.split;
+    }
+    int64_t slot = chunk - ring.lap;
+    slot -= slot >= ring.slots ? ring.slots : 0;
+    return slot < 0 || slot >= ring.slots ? nowhere : (Place){chunk, slot, slot * ring.slot_rows + row};
 }
 
 /* Every row is reached through this function. It returns NULL if the row's file is not mapped. */
 static inline char *row_at(const Column *column, Place place) {
     return column->chunk_in_slot[place.slot] == place.chunk ? column->data + place.index * column->row_size : NULL;
+}
+
+/* The address need not be valid. */
+static inline void prefetch(const void *row, Py_ssize_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)row + (uintptr_t)offset));
 }
 
 /* With a constant size, the compiler makes `memcpy` a single instruction. */
@@ -86,8 +92,8 @@ FUNCTION(bounds) {
     const int64_t *values = view.data;
     int64_t least = values[0], most = values[0];
     for (Py_ssize_t at = 1; at < view.count; at++) {
-        least = values[at] < least ? values[at] : least;
-        most = values[at] > most ? values[at] : most;
+        least = Py_MIN(least, values[at]);
+        most = Py_MAX(most, values[at]);
     }
     return Py_BuildValue("LL", (long long)least, (long long)most);
 }
@@ -97,7 +103,7 @@ typedef struct {
     char *out;
 } Job;
 
-static bool gather_rows(const Ring *ring, const int64_t *ids, Py_ssize_t count, const Job *jobs, Py_ssize_t num_jobs) {
+static bool gather_rows(Ring ring, const int64_t *ids, Py_ssize_t count, const Job *jobs, Py_ssize_t num_jobs) {
     for (Py_ssize_t first = 0; first < count; first += BLOCK) {
         Py_ssize_t size = Py_MIN(BLOCK, count - first);
         Place places[BLOCK];
@@ -109,8 +115,9 @@ static bool gather_rows(const Ring *ring, const int64_t *ids, Py_ssize_t count, 
                 const char *row = row_at(&column, places[at]);
                 if (!row)
                     return false;
-                __builtin_prefetch(row);
-                __builtin_prefetch(row + Py_MIN(column.row_size - 1, 64));
+                prefetch(row, 0);
+                if (column.row_size > 8)
+                    prefetch(row, Py_MIN(column.row_size - 1, 64));
             }
         }
         for (const Job *job = jobs; job < jobs + num_jobs; job++) {
@@ -146,7 +153,7 @@ FUNCTION(gather) {
         }
     }
     PyThreadState *thread = ok && work >= LONG_WORK ? PyEval_SaveThread() : NULL;
-    ok = ok && gather_rows(&ring, ids.data, ids.count, jobs, num_jobs);
+    ok = ok && gather_rows(ring, ids.data, ids.count, jobs, num_jobs);
     if (thread)
         PyEval_RestoreThread(thread);
     PyMem_Free(jobs);
@@ -164,7 +171,7 @@ FUNCTION(scatter) {
         !view_of(rows_array, ANY, READ, &rows) || rows.size / column.row_size != ids.count)
         DECLINE;
     for (Py_ssize_t at = 0; at < ids.count; at++) {
-        char *row = row_at(&column, locate(&ring, ((int64_t *)ids.data)[at]));
+        char *row = row_at(&column, locate(ring, ((int64_t *)ids.data)[at]));
         if (!row)
             DECLINE; /* the twin writes the same rows again */
         copy_row(row, (char *)rows.data + at * column.row_size, column.row_size);
@@ -180,35 +187,42 @@ typedef struct {
     int across_episodes, backward;
 } Walk;
 
+/* Most streams' steps lie side by side. So a chain's first rows are asked for together with some of those beside them. */
+#define ROWS_AHEAD 8
+
 /* Fill `count` chains, whose first ids are there already. They advance together, so that their cache misses overlap. */
-static bool walk_chains(const Walk *walk, int64_t *chains, Py_ssize_t count) {
+static bool walk_chains(const Walk walk, int64_t *chains, Py_ssize_t count) {
     const Links *links[BLOCK];
     const int64_t *next[BLOCK];
-    for (Py_ssize_t hop = 0; hop < walk->length; hop++) {
+    Py_ssize_t ahead = (Py_MIN(walk.length, ROWS_AHEAD) - 1) * (walk.backward ? -1 : 1);
+    for (Py_ssize_t hop = 0; hop < walk.length; hop++, ahead = 0) {
+        bool needs_next = !walk.backward && hop + 1 < walk.length;
         for (Py_ssize_t at = 0; at < count; at++) { /* find the rows of each chain's candidate for this hop */
-            int64_t *id = &chains[at * walk->length + hop];
-            if (*id < walk->start || *id >= walk->stop) {
+            int64_t *id = &chains[at * walk.length + hop];
+            if (*id < walk.start || *id >= walk.stop) {
                 *id = -1;
                 continue;
             }
-            Place place = locate(&walk->ring, *id);
-            links[at] = (const Links *)row_at(&walk->links, place);
-            next[at] = walk->backward ? NULL : (const int64_t *)row_at(&walk->next, place);
-            if (!links[at] || (!walk->backward && !next[at]))
+            Place place = locate(walk.ring, *id);
+            if (!(links[at] = (const Links *)row_at(&walk.links, place)))
                 return false;
-            __builtin_prefetch(links[at]);
-            __builtin_prefetch(next[at]);
+            if (needs_next && !(next[at] = (const int64_t *)row_at(&walk.next, place)))
+                return false;
+            prefetch(links[at], offsetof(Links, position));
+            prefetch(links[at], ahead * (Py_ssize_t)sizeof(Links) + (Py_ssize_t)offsetof(Links, prev));
+            if (needs_next)
+                prefetch(next[at], 0);
         }
         for (Py_ssize_t at = 0; at < count; at++) { /* confirm it, and name the candidate after it */
-            int64_t *id = &chains[at * walk->length + hop], after = -1;
-            bool may_cross = *id >= 0 && (walk->across_episodes || (hop || walk->backward ? links[at]->position : 1));
-            if (may_cross && walk->backward)
+            int64_t *id = &chains[at * walk.length + hop], after = -1;
+            bool may_cross = *id >= 0 && (walk.across_episodes || (hop || walk.backward ? links[at]->position : 1));
+            if (may_cross && walk.backward)
                 after = links[at]->prev;
             else if (may_cross && (hop == 0 || links[at]->prev == id[-1])) /* "next" is only a hint */
-                after = *next[at];
-            else if (!walk->backward)
+                after = needs_next ? *next[at] : -1;
+            else if (!walk.backward)
                 *id = -1;
-            if (hop + 1 < walk->length)
+            if (hop + 1 < walk.length)
                 id[1] = after;
         }
     }
@@ -235,7 +249,7 @@ FUNCTION(follow) {
     for (Py_ssize_t at = 0; at < ids.count; at++)
         ((int64_t *)chains.data)[at * walk.length] = ((int64_t *)ids.data)[at];
     for (Py_ssize_t first = 0; first < ids.count; first += BLOCK)
-        if (!walk_chains(&walk, (int64_t *)chains.data + first * walk.length, Py_MIN(BLOCK, ids.count - first)))
+        if (!walk_chains(walk, (int64_t *)chains.data + first * walk.length, Py_MIN(BLOCK, ids.count - first)))
             DECLINE;
     Py_RETURN_TRUE;
 }

@@ -131,6 +131,20 @@ static inline int choose_child(const double masses[FANOUT], double uniform) {
     return passed % FANOUT;
 }
 
+/* It goes by runs of 8, of which each is summed by itself, so that most additions need not wait for all before them. */
+static void accumulate(const double *values, double *running_sum, Py_ssize_t count) {
+    double before = 0;
+    Py_ssize_t first = 0;
+    for (; first + 8 <= count; first += 8) {
+        double within = 0;
+        for (int at = 0; at < 8; at++)
+            running_sum[first + at] = before + (within += values[first + at]);
+        before += within;
+    }
+    for (; first < count; first++)
+        running_sum[first] = before += values[first];
+}
+
 FUNCTION(resum) {
     PyObject *levels, *running_sum, *arrays[4];
     Nodes nodes;
@@ -150,9 +164,7 @@ FUNCTION(resum) {
             nodes.levels[level][node] = sum_of(nodes.levels[level - 1] + node * FANOUT);
         }
     }
-    double sum = 0;
-    for (Py_ssize_t node = 0; node < nodes.top_nodes; node++)
-        nodes.running_sum[node] = sum += nodes.levels[nodes.depth - 1][node];
+    accumulate(nodes.levels[nodes.depth - 1], nodes.running_sum, nodes.top_nodes);
     Py_RETURN_TRUE;
 }
 

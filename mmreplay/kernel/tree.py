@@ -17,6 +17,7 @@ _CHILD_OFFSETS = np.arange(FANOUT)
 _ONES = np.ones(FANOUT)
 _RUNNING_SUM = np.triu(np.ones((FANOUT, FANOUT)))  # multiplying by this matrix is several times as fast as `cumsum`
 _MAX_PRIORITY = np.finfo(np.float32).max / 2
+_MAX_PRIORITY_BITS = int(_MAX_PRIORITY.view(np.uint32))
 _INFINITY_LINE = 0x7F80  # the upper 16 bits of a float32 infinity. Any that are greater mean NaN or a negative number
 
 Leaves = tuple[Array, Array, Array | None, Array, int, int]
@@ -55,6 +56,19 @@ def mass_of(priorities: Array, alpha: float, eps: float) -> Array:
     """Compute masses as float64. Priorities are first limited to the valid range, and NaN becomes 0."""
     masses: Array = (np.fmin(np.fmax(priorities, 0), _MAX_PRIORITY).astype(float) + eps) ** alpha
     return masses
+
+
+def weights_of(priorities: Array, alpha: float, beta: float, eps: float) -> Array:
+    """`mass ** -beta` as float32, scaled so that the largest is 1."""
+    bases, bits = priorities.astype(float), priorities.view(np.uint32)
+    # Read as unsigned integers, negative numbers and NaN are larger than any valid priority, so one test finds all.
+    if eps > 1e-30 and bits.item(bits.argmax()) <= _MAX_PRIORITY_BITS:
+        bases += eps
+        beta *= alpha
+    else:
+        bases = np.maximum(mass_of(priorities, alpha, eps), 1e-300)  # another process may just have set one to 0
+    weights: Array = ((bases.item(bases.argmin()) / bases) ** beta).astype(np.float32)
+    return weights
 
 
 def resum(levels: tuple[Array, ...], running_sum: Array, leaves: Leaves, masses: Masses) -> None:

@@ -136,7 +136,8 @@ class NStep:
         n = min(self.n, len(steps) or 1)
         walk = self._walk if n <= _SHORT else self._walk_far
         lasts, discount, sums = walk(steps, ids, n, plan)
-        rows = steps.read(ids, plan.early) | steps.read(lasts, plan.late)
+        rows = steps.read(ids, plan.early)
+        rows |= steps.read(lasts, plan.late)
         discount[plan.flags.terminated(rows, len(lasts))] = 0
         for name, dtype in plan.rewards.items():
             rows[name] = sums[name].astype(dtype, copy=False)

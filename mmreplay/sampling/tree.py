@@ -16,6 +16,7 @@ from .steps import Steps
 from .walks import reach
 from .window import Window
 
+_FANOUT = np.array(FANOUT)  # numpy would convert an int anew on each call
 _MAX_TOP_NODES = 4096  # a level this small needs no parents, because a binary search of its running sum is fast
 _BLOCK_GROUPS = 4096  # groups are summed this many at a time, to limit the size of temporary arrays
 _KEPT_TREES = 6  # the length of each of `Forest`'s lists of recently used trees
@@ -59,7 +60,8 @@ class Tree:
         update_count, updated_ids = steps.changed_priorities(self._update_count)
         live_groups = (stop - 1) // FANOUT - start // FANOUT + 1
         try:
-            if not levels or live_groups > len(levels[0]) or start >= self._stop:
+            old_start, old_stop, self._start, self._stop = self._start, self._stop, start, stop
+            if not levels or live_groups > len(levels[0]) or start >= old_stop:
                 # Leave room for the store to double, but no more than a full store can use. Its live ids may begin and
                 # end within a group, which takes up to two more slots.
                 slots = 2 * live_groups
@@ -70,24 +72,24 @@ class Tree:
             elif updated_ids is None:  # there were too many updates for the store to remember
                 self._build(steps, len(levels[0]))
             else:
-                dirty_groups = updated_ids // FANOUT
-                if stop > self._stop or start > self._start:
-                    dirty_groups = np.concatenate([dirty_groups, *self._moved_groups(steps, start, stop)])
+                dirty_groups = updated_ids // _FANOUT
+                if stop > old_stop or start > old_start:
+                    dirty_groups = np.concatenate([dirty_groups, *self._moved_groups(steps, old_start, old_stop)])
                 if dirty_groups.size:
                     self._recompute(steps, dirty_groups)
+            self._update_count = update_count
         except BaseException:
             self._levels = ()  # the sums may be partly updated, so the next call has to build them again
             raise
-        self._start, self._stop, self._update_count = start, stop, update_count
 
-    def _moved_groups(self, steps: Steps, start: int, stop: int) -> list[Array]:
-        """The groups in which steps were added, have expired or were unparked, since the last `catch_up`."""
-        groups = [np.arange(self._stop // FANOUT, (stop - 1) // FANOUT + 1)]
-        if start > self._start:
-            groups.append(expired := np.arange(self._start // FANOUT, start // FANOUT + 1))
-            if self.window:  # the last of these groups has the id `start`, so it keeps its bits
+    def _moved_groups(self, steps: Steps, old_start: int, old_stop: int) -> list[Array]:
+        """The groups in which steps were added, have expired or were unparked, since those were the live ids."""
+        groups = [np.arange(old_stop // FANOUT, (self._stop - 1) // FANOUT + 1)]
+        if self._start > old_start:
+            groups.append(expired := np.arange(old_start // FANOUT, self._start // FANOUT + 1))
+            if self.window:  # the last of these groups has the oldest live id, so it keeps its bits
                 self._parked[expired[:-1] % len(self._parked)] = 0
-        if self._waiting.size and stop > self._stop:
+        if self._waiting.size and self._stop > old_stop:
             groups.append(self._unpark(steps) // FANOUT)
         return groups
 
@@ -110,16 +112,17 @@ class Tree:
 
     def _recompute(self, steps: Steps, groups: Array) -> None:
         """Sum the slots of one or more groups again, and then the nodes above them."""
-        oldest, slots = steps.start // FANOUT, len(self._levels[0])
+        oldest, slots = self._start // FANOUT, len(self._levels[0])
         least, most = bounds(groups)
         if least < oldest or most >= oldest + slots:  # such a group has left its slot to another
             groups = (groups - oldest) % slots + oldest
+        if len(groups) <= _BLOCK_GROUPS:
+            return resum(self._levels, self._running_sum, self._leaves(steps, groups), self._masses)
         for first in range(0, len(groups), _BLOCK_GROUPS):
-            leaves = self._leaves(steps, groups[first : first + _BLOCK_GROUPS])
-            resum(self._levels, self._running_sum, leaves, self._masses)
+            self._recompute(steps, groups[first : first + _BLOCK_GROUPS])
 
     def _leaves(self, steps: Steps, groups: Array) -> Leaves:
-        return groups, steps.priority_groups(groups), self._masses.table, self._parked, steps.start, steps.stop
+        return groups, steps.priority_groups(groups), self._masses.table, self._parked, self._start, self._stop
 
     def exact_masses(self, steps: Steps, ids: Array) -> Array:
         """The masses of live ids in full precision, whether or not they are parked."""
@@ -133,7 +136,7 @@ class Tree:
         if not count or not self.total():
             return np.empty(0, np.int64)
         uniforms = rng.random((len(self._levels) + 1, count))  # each level has its own, and so have the leaves
-        groups = descend(self._levels, self._running_sum, uniforms[:-1], steps.start // FANOUT)
+        groups = descend(self._levels, self._running_sum, uniforms[:-1], self._start // FANOUT)
         return choose(self._leaves(steps, groups), uniforms[-1], self._masses)
 
     def park(self, steps: Steps, ids: Array) -> None:

@@ -76,9 +76,11 @@ class Appender:
                         checked = chunk.put(streams, owners, rows, ended, first, self._priority[0])
                     if checked:
                         chunk.check[stop - 1 - chunk.base] = xxh3_64_intdigest(checked, first) or 1
-                        cursor[0] = stop
-                        return first
-                self._write_in_parts(streams, owners, rows, ended, first, frames or [])
+                    else:
+                        chunk.write(streams, owners, rows, ended, first, self._priority[0], frames)
+                    cursor[0] = stop
+                else:
+                    self._write_in_parts(streams, owners, rows, ended, first, frames or [])
                 return first
             except BaseException as error:
                 self._abandon(first, states, owners, before)

@@ -53,14 +53,16 @@ class OpenChunk:
         maps = [one.memory for one in (links, *fields) if isinstance(one, RawWriter) and one.memory]
         numbers = [self.check, self.next, priority]
         is_all_mapped = len(maps) > len(fields) and all(isinstance(one, memoryview) for one in numbers)
+        put = None
         if kernel.native and is_all_mapped and not layout.pools:
             most_steps = min(self._piece_steps, LARGE_WRITE * layout.split // max(map(len, maps)))
             columns = [maps[0], *numbers, *maps[1:]]
-            self.put = native_putter(columns, self.base, mark, layout.split, self._checked_count - 1, most_steps)
-        else:
+            put = native_putter(columns, self.base, mark, layout.split, self._checked_count - 1, most_steps)
+        if put is None:
             setters = [links.row_setter(), self.next, priority, *(one.row_setter() for one in fields)]
             link_earlier = functools.partial(_link_earlier, layout, meta)
-            self.put = step_putter(setters, self.base, mark, self._checked_count - 1, link_earlier)
+            put = step_putter(setters, self.base, mark, self._checked_count - 1, link_earlier)
+        self.put = put
 
     def _numbers(self, name: str, code: str) -> Any:
         writer = self._writers[name]
@@ -105,7 +107,7 @@ class OpenChunk:
         ended: bytes,
         first: int,
         priority: float,
-        frames: list[StepFrames],
+        frames: list[StepFrames] | None,
     ) -> None:
         """Write consecutive steps, with their links and checksums. `rows` has the stored rows of each field."""
         count, row = len(ended), first - self.base

@@ -47,6 +47,7 @@ class Columns:
             if column.mutable or not self._writable
         }
         self._raw = {name: reader for name, reader in self._readers.items() if isinstance(reader, RawReader)}
+        self._forms = {name: (raw, raw.column.shape, raw.column.dtype) for name, raw in self._raw.items()}
         self._pooled = {name for pool in layout.pools for name in pool.members}
         self._small = {
             name: reader
@@ -64,7 +65,7 @@ class Columns:
             self._arrange(2 * (after - first))
         some_expired = first > self._ring.chunks.start
         for size, ring in self._rings.items():
-            ring.chunks = range(first * size, after * size)
+            ring.move(range(first * size, after * size))
         if some_expired:
             for reader in self._readers.values():
                 reader.expire()
@@ -115,15 +116,14 @@ class Columns:
 
     def _gather(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None) -> dict[str, Array] | None:
         """Read all columns in one call to the kernel. It is None unless they are all raw, and mapped at these ids."""
-        found, maps, leading = {}, [], ids.shape
+        found, maps, leading, empty = {}, [], ids.shape, np.empty
         for name in names:
-            reader = self._raw.get(name)
-            if reader is None or reader.maps is None:
+            if name not in self._forms:
                 return None
-            if out and name not in self._pooled:
-                found[name] = out[name]
-            else:
-                found[name] = np.empty(leading + reader.column.shape, reader.column.dtype)
+            reader, shape, dtype = self._forms[name]
+            if reader.maps is None:
+                return None
+            found[name] = out[name] if out and name not in self._pooled else empty(leading + shape, dtype)
             maps.append(reader.maps)
         return found if kernel.native.gather(self._ring.form, ids, tuple(maps), tuple(found.values())) else None
 

@@ -5,6 +5,7 @@ import numpy as np
 from ..schema.field import Array
 
 MARKS = 384
+_MARKS = np.array(MARKS)  # numpy would convert an int anew on each call
 RING_LENGTH = 1 << 15
 _READABLE = RING_LENGTH // 2  # the other half of the ring is left to an update that is under way
 
@@ -35,7 +36,7 @@ class UpdateLog:
     def end(self, chunks: Array, reprioritized: Array | None) -> None:
         """Call this after the rows are written, with their chunks, and with their ids if priorities have changed."""
         count = self._call_count[0] = self._call_count[0] % 0xFFFFFFFF + 1
-        self._changed.put(chunks % MARKS, count)
+        self._changed.put(chunks % _MARKS, count)
         if reprioritized is not None:
             self._put_in_ring(reprioritized)
         self._under_way[0] = 0
@@ -64,10 +65,11 @@ class UpdateLog:
     def _put_in_ring(self, ids: Array) -> None:
         count = self._priority_count[0]
         if len(ids) <= _READABLE:
-            at = count % RING_LENGTH
-            before_wrap = min(len(ids), RING_LENGTH - at)
-            self._ring[at : at + before_wrap] = ids[:before_wrap]
-            self._ring[: len(ids) - before_wrap] = ids[before_wrap:]
+            start = count % RING_LENGTH
+            if start + len(ids) <= RING_LENGTH:
+                self._ring[start : start + len(ids)] = ids
+            else:
+                self._ring[start:], self._ring[: start + len(ids) - RING_LENGTH] = np.split(ids, [RING_LENGTH - start])
         self._priority_count[0] = count + len(ids)
 
     def reprioritized_since(self, seen: int) -> tuple[int, Array | None]:
@@ -77,5 +79,7 @@ class UpdateLog:
             return count, None
         start = seen % RING_LENGTH
         stop = start + count - seen
-        ids = np.concatenate([self._ring[start:stop], self._ring[: max(0, stop - RING_LENGTH)]])
+        ids = self._ring[start:stop].copy()
+        if stop > RING_LENGTH:
+            ids = np.concatenate([ids, self._ring[: stop - RING_LENGTH]])
         return count, ids if self._priority_count[0] - seen <= _READABLE else None

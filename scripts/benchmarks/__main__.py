@@ -10,6 +10,8 @@ from pathlib import Path
 
 import offline
 
+from mmreplay import kernel
+
 from . import chart
 
 GROUPS = ["core", "sizes", "inputs", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis"]
@@ -23,12 +25,14 @@ def main() -> None:
     parser.add_argument("--dir", default=".", help="a folder on the disk to measure")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     parser.add_argument("--chart", type=Path, help="also draw the ratios to other buffers in this file")
+    parser.add_argument("--curves", type=Path, help="also draw the sweeps of the group sizes in this file")
     options = parser.parse_args()
     offline.enter()
     if unknown := set(options.groups) - {*GROUPS, *OPT_IN}:
         parser.error(f"unknown groups: {sorted(unknown)}")
     packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "stable-baselines3", "torchrl", "cpprb"))
-    print(f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}, {packages}\n")
+    machine = f"{os.cpu_count()} cores, Linux {platform.release()}, Python {platform.python_version()}"
+    print(f"{machine}, {packages}, {'with' if kernel.native else 'without'} the kernel\n")
     print("| measure | mmreplay | peer | peer's | result | target | met |\n|---|--:|---|--:|--:|--:|---|")
     rows = []
     for group in options.groups or GROUPS:
@@ -40,6 +44,8 @@ def main() -> None:
         options.json.write_text(json.dumps(rows, indent=1))
     if options.chart:
         chart.draw(rows, options.chart)
+    if options.curves:
+        chart.draw_curves(rows, options.curves)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`add` with the kinds of values that people pass. SB3 always gets the arrays that it likes best."""
+"""`add` with the kinds of values that people pass. SB3 gets the same values, though never nested."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -71,13 +71,17 @@ def run(folder: Path) -> Iterator[Row]:
         took = in_turns({"ours": call, "SB3": peer}, 20_000, 9)
         return Row(measure, took["ours"], "SB3", took["SB3"], at_most=at_most)
 
-    sb3_one, sb3_each = peers.sb3_vector(make_steps(1), MILLION), peers.sb3_vector(steps, MILLION)
     for name, convert in FORMS.items():
-        first = _nested(step) if convert is _nested else step
+        is_nested = convert is _nested
+        first = _nested(step) if is_nested else step
+        sb3_one, sb3_each = (
+            peers.sb3_vector(some if is_nested else convert(some), MILLION) for some in (make_steps(1), steps)
+        )
         yield compare(f"`add`, {name}", partial(new_buffer(first).add, convert(step)), sb3_one, 0.75)
         add_each = partial(new_buffer(first).vector_writer(ENVIRONMENTS).add, convert(steps))
         yield compare(f"a vector's `add` of 8, {name}", add_each, sb3_each, 1.25)
 
+    sb3_each = peers.sb3_vector(steps, MILLION)
     add_some = partial(new_buffer().vector_writer(ENVIRONMENTS).add, steps, where=np.arange(ENVIRONMENTS) != 3)
     yield compare("a vector's `add` of 8, with `where=`", add_some, sb3_each, 1.25)
     env = RecordVector(_Replayed(steps), new_buffer())

@@ -3,29 +3,36 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium
 import torch
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common.env_util import make_vec_env
 
 from mmreplay import ReplayBuffer
 from mmreplay.integrations.gymnasium import Record
 from mmreplay.integrations.sb3 import DiskReplayBuffer
 
-from .harness import Row, in_turns
+from .harness import Row, in_turns, median_ratio
+
+
+def _training(folder: Path, algorithm: Any, env: str, count: int, steps: int) -> Row:
+    disk = {"replay_buffer_class": DiskReplayBuffer, "replay_buffer_kwargs": {"path": folder / f"{env}-{count}"}}
+    models = [algorithm("MlpPolicy", make_vec_env(env, count, seed=0), seed=0, **options) for options in (disk, {})]
+    for model in models:
+        model.learn(200)
+    ratio, seconds = median_ratio(*(partial(model.learn, steps, reset_num_timesteps=False) for model in models), 1)
+    models[0].replay_buffer.close()
+    measure = f"{steps} steps of SB3's {algorithm.__name__}, {count} environment{'s' * (count > 1)}"
+    return Row(measure, ratio * seconds, "its RAM buffer", seconds, at_most=1.02)
 
 
 def run(folder: Path) -> Iterator[Row]:
     torch.set_num_threads(1)
-    disk = {"replay_buffer_class": DiskReplayBuffer, "replay_buffer_kwargs": {"path": folder / "sb3"}}
-    models = {
-        name: DQN("MlpPolicy", "CartPole-v1", seed=0, **options) for name, options in (("disk", disk), ("RAM", {}))
-    }
-    took = in_turns(
-        {name: partial(model.learn, 400, reset_num_timesteps=False) for name, model in models.items()}, 1, 101
-    )
-    models["disk"].replay_buffer.close()
-    yield Row("400 steps of SB3's DQN on CartPole", took["disk"], "its RAM buffer", took["RAM"], better_by=0.97)
+    for count in (1, 16):
+        yield _training(folder, DQN, "CartPole-v1", count, 100 * count)
+        yield _training(folder, SAC, "Pendulum-v1", count, 10 * count)
 
     def play(env: gymnasium.Env) -> None:
         if env.step(1)[2]:

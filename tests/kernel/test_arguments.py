@@ -13,7 +13,7 @@ from .both import needs_kernel
 
 pytestmark = needs_kernel
 
-RING = (4, 3, 5)  # three slots of five rows, for chunks of four
+RING = (4, 3, 5, 0)  # three slots of five rows, for chunks of four
 
 
 def column(dtype, *shape, fill=0):
@@ -38,15 +38,25 @@ def ids():
 
 
 def packing():
-    forms = (ord("f"), 4, 2, (2,)), (ord("b"), 1, 1, ())
-    plan = {"g": {"a": 0}, "done": 1}, forms, ((1, b"\0", b"\1"),), lambda *_: None, lambda *_: None
-    return *plan, {"g": {"a": np.ones((3, 2))}, "done": [0, 1, 0]}, 3, np.array([0, 2])
+    forms = (b"f", 4, 2, (2,), None, None), (b"b", 1, 1, (), b"\0", b"\1")
+    plan = {"g": {"a": 0}, "done": 1}, forms, lambda *_: None, lambda *_: None
+    return plan, {"g": {"a": np.ones((3, 2))}, "done": [0, 1, 0]}, 3, np.array([0, 2])
 
 
 def putting():
     columns = tuple(np.zeros(shape, np.uint8) for shape in [(4, 24), (4, 8), (4, 8), (4, 4), (4, 2)])
-    columns = (*columns[:2], columns[2].view(np.int64), *columns[3:])
-    return columns, 8, -1, 4, 1, 10, streams(), np.array([1, 0]), [b"abcd"], b"\0\1", 10, 1.0
+    return (columns, 8, -1, 4, 1, 10), streams(), np.array([1, 0]), [b"abcd"], b"\0\1", 10, 1.0
+
+
+def function_of(name):
+    """For the two that return a function: this calls that too. Their own arguments come first, as a tuple."""
+    function = getattr(kernel.native, name)
+
+    def bind_and_call(fixed, *args):
+        bound = function(*fixed)
+        return bound and bound(*args)
+
+    return bind_and_call if name in ("packer", "putter") else function
 
 
 def following():
@@ -61,9 +71,9 @@ def summing():
 
 # For each function, arguments that it takes.
 CALLS = {
-    "pack": packing,
+    "packer": packing,
     "link": lambda: (np.zeros(4, np.int64), 8, -1, streams(), np.array([1, 0]), b"\0\1", 10),
-    "put": putting,
+    "putter": putting,
     "bounds": lambda: (ids(),),
     "gather": lambda: (RING, ids(), (column("f4", 3), column("u1")), (np.empty((3, 3), "f4"), np.empty(3, "u1"))),
     "scatter": lambda: (RING, ids(), column("f4"), np.ones(3, "f4")),
@@ -125,7 +135,7 @@ def test_every_function_is_tried():
 
 @pytest.mark.parametrize("name", CALLS)
 def test_any_one_wrong_argument_does_no_harm(name):
-    function, refused = getattr(kernel.native, name), 0
+    function, refused = function_of(name), 0
     assert function(*CALLS[name]()) is not None
     for args in wrong_forms(CALLS[name]()):
         try:
@@ -144,7 +154,7 @@ def test_an_array_of_another_layout_or_dtype_is_declined(name):
         for wrong in (*unusable_arrays(array), np.zeros(array.shape, "i2")):
             args = list(CALLS[name]())
             args[at] = wrong
-            assert getattr(kernel.native, name)(*args) is None, (at, wrong)
+            assert function_of(name)(*args) is None, (at, wrong)
 
 
 @pytest.mark.parametrize("wrong", [-1, -(2**63), 3, 16, 2**52, 2**63 - 1])
@@ -152,7 +162,7 @@ def test_an_id_whose_file_is_not_mapped_is_declined(wrong):
     for name in ("gather", "scatter"):
         args = CALLS[name]()
         args[1][-1] = wrong
-        assert getattr(kernel.native, name)(*args) is None
+        assert function_of(name)(*args) is None
 
 
 def test_large_ids_find_their_rows():
@@ -163,13 +173,13 @@ def test_large_ids_find_their_rows():
             chunks, wanted = np.arange(chunk, chunk + slots), np.arange(chunk * split, (chunk + slots) * split)
             by_slot = np.argsort(chunks % slots)
             maps, found = (wanted.reshape(slots, split)[by_slot], chunks[by_slot]), np.empty_like(wanted)
-            assert kernel.native.gather((split, slots, split), wanted, (maps,), (found,))
+            assert kernel.native.gather((split, slots, split, chunk - chunk % slots), wanted, (maps,), (found,))
             assert (found == wanted).all()
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_no_memory_is_leaked(name):
-    function, args = getattr(kernel.native, name), CALLS[name]()
+    function, args = function_of(name), CALLS[name]()
     blocks = []
     for _ in range(2):  # the first round fills Python's lists of free objects
         assert all(function(*copy_of(args)) is not None for _ in range(3000))

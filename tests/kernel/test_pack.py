@@ -123,6 +123,33 @@ def test_any_array_in_any_dtype(dtype, values, mask, is_misaligned):
     assert_steps(field, both, values, picked if len(picked) else None)
 
 
+class Tensor:
+    """What the packer needs of torch's, which is too slow to import here. `tests/integrations` has the real one."""
+
+    def __init__(self, result):
+        self.result, self.dtype = result, "float32"
+
+    def __len__(self):
+        return 2
+
+    def numpy(self):
+        if isinstance(self.result, BaseException):
+            raise self.result
+        return self.result
+
+    def detach(self):
+        raise ValueError("no")
+
+
+def test_tensors_and_their_errors():
+    _, both = packers("float32", (2,))
+    for packer in both:
+        assert bytes_of(packer.step({"x": Tensor(np.ones(2))})) == np.ones(2, "f4").tobytes()
+        assert packer.step({"x": Tensor(RuntimeError())}) is None
+        with pytest.raises(KeyboardInterrupt):
+            packer.step({"x": Tensor(KeyboardInterrupt())})
+
+
 def test_the_usual_values_never_reach_python():
     def fail(*args):
         raise AssertionError(args)
@@ -132,7 +159,7 @@ def test_the_usual_values_never_reach_python():
     rows = [np.float32([3, 4]).tobytes(), np.float32(0.1).tobytes(), b"\7"]
     step = {"obs": collections.OrderedDict(a=obs[1]), "reward": 0.1, "action": np.int64(7), "info": {}}
     assert step_packer(plan, nested=True)(step) == (rows, b"\0")
-    steps = {"obs/a": obs, "reward": [np.inf, 0.1], "action": np.array([-1, 7])}
+    steps = {"obs/a": Tensor(obs), "reward": [np.inf, 0.1], "action": np.array([-1, 7])}
     assert steps_packer(plan)(steps, 2, np.array([1])) == (rows, b"\0")
 
 

@@ -22,13 +22,13 @@ from ...buffer import ReplayBuffer
 from ...errors import NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
 from ...schema.field import Array, declare, flatten, nest, step_count, whole_number
 from ...schema.kinds import kind_of
-from ...writer import Writer
+from ...writer import VectorWriter
 from . import checkpoints
 from .layout import ENDS, SIZE_NOTE, Ahead, capacity_for, schema_of_spaces, was_made_for
 
 _TIMED_OUT = "TimeLimit.truncated"
 # The names of all other attributes are in saved pickles, and must stay as they are.
-_NOT_PICKLED = ("_buffer", "_writers", "_last_next_obs", "_has_slashes", "_has_warned")
+_NOT_PICKLED = ("_buffer", "_writer", "_last_next_obs", "_has_slashes", "_has_warned")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -135,9 +135,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _init_unsaved_state(self) -> None:
         """Set the attributes that are left out of a pickle."""
         self._buffer: ReplayBuffer | None = None
-        self._writers: list[Writer] = []  # one for each environment, or none if the store is not open for writing
-        # For each environment, the bytes of its last `next_obs`, or None if its episode has ended.
-        self._last_next_obs: list[object] = [None] * self.n_envs
+        self._writer: VectorWriter | None = None  # None while the store is not open for writing
+        self._last_next_obs: list[bytes] = []  # the bytes of each of its keys, for all environments
         self._has_slashes = any("/" in key for key in self._keys or ())  # such keys are stored as nested fields
         self._has_warned = False  # of infos that do not tell time-outs
 
@@ -164,53 +163,39 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         BusyError
             If the store must go back to a loaded checkpoint while another process is writing to it.
         """
-        # This runs on every step, so it keeps attributes in locals and calls no helper inside the loop.
-        as_rows, keys, last_next_obs = self._as_rows, self._keys, self._last_next_obs
+        as_rows, keys = self._as_rows, self._keys
         if keys is None:
-            obs = as_rows("obs", obs)
-            next_obs = as_rows("next_obs", next_obs)
+            obs, next_obs = as_rows("obs", obs), as_rows("next_obs", next_obs)
+            obs_bytes, next_obs_bytes = [obs.tobytes()], [next_obs.tobytes()]
         else:
-            obs = self._as_dict_of_rows("obs", obs, keys)
-            next_obs = self._as_dict_of_rows("next_obs", next_obs, keys)
-        action = as_rows("action", action)
-        rewards = as_rows("reward", reward).tolist()
-        dones = as_rows("terminated", done).tolist()
+            obs, next_obs = self._as_dict_of_rows("obs", obs, keys), self._as_dict_of_rows("next_obs", next_obs, keys)
+            obs_bytes, next_obs_bytes = ([rows.tobytes() for rows in some.values()] for some in (obs, next_obs))
+            if self._has_slashes:
+                obs, next_obs = nest(obs), nest(next_obs)
+        step = {"obs": obs, "action": as_rows("action", action), "reward": as_rows("reward", reward)}
+        ended = as_rows("terminated", done).astype(bool, copy=False)
         if type(infos) is not list and isinstance(infos, Mapping):
-            infos = self._as_list_of_infos(infos, dones)
+            infos = self._as_list_of_infos(infos, ended)
         if len(infos) != self.n_envs:
             raise SchemaError(f"got {len(infos)} infos, expected {self.n_envs}: one for each environment")
-        for env, writer in enumerate(self._writers or self._start_writing()):
-            if keys is None:
-                env_obs, env_next_obs = obs[env], next_obs[env]
-                obs_bytes, next_obs_bytes = env_obs.tobytes(), env_next_obs.tobytes()
-            else:
-                env_obs = {key: obs[key][env] for key in keys}
-                env_next_obs = {key: next_obs[key][env] for key in keys}
-                obs_bytes = [row.tobytes() for row in env_obs.values()]
-                next_obs_bytes = [row.tobytes() for row in env_next_obs.values()]
-                if self._has_slashes:
-                    env_obs, env_next_obs = nest(env_obs), nest(env_next_obs)
-            if last_next_obs[env] is not None and obs_bytes != last_next_obs[env]:
-                writer.end_episode()  # SB3 does not tell its buffer when it resets an environment in mid-episode
-            ended = bool(dones[env])
-            timed_out = bool(infos[env].get(_TIMED_OUT))
-            writer.add(
-                {
-                    "obs": env_obs,
-                    "action": action[env],
-                    "reward": rewards[env],
-                    "next_obs": env_next_obs,
-                    "terminated": ended and not timed_out,
-                    "truncated": timed_out and (ended or self.handle_timeout_termination),
-                }
-            )
-            last_next_obs[env] = None if ended else next_obs_bytes
+        timed_out: Any = [bool(info.get(_TIMED_OUT)) for info in infos]
+        if True in timed_out:
+            timed_out = np.array(timed_out) & (ended | self.handle_timeout_termination)
+            ended = ended & ~timed_out
+        step.update(next_obs=next_obs, terminated=ended, truncated=timed_out)
 
-    def _as_list_of_infos(self, infos: Mapping[str, Any], dones: list[Any]) -> list[dict[str, Any]]:
+        writer = self._writer or self._start_writing()
+        if self._last_next_obs and obs_bytes != self._last_next_obs:
+            # SB3 does not tell its buffer when it resets an environment in mid-episode.
+            writer.end_episode(_rows_that_differ(obs_bytes, self._last_next_obs, self.n_envs))
+        writer.add(step)
+        self._last_next_obs = next_obs_bytes
+
+    def _as_list_of_infos(self, infos: Mapping[str, Any], dones: Array) -> list[dict[str, Any]]:
         """What `add` needs of Gymnasium's `infos`, which has an array over the environments for each key."""
         if _TIMED_OUT in infos:
             return [{_TIMED_OUT: flag} for flag in np.ravel(infos[_TIMED_OUT])]
-        if self.handle_timeout_termination and not self._has_warned and any(dones):
+        if self.handle_timeout_termination and not self._has_warned and dones.any():
             self._has_warned = True
             warn(
                 f"got infos as a dict without {_TIMED_OUT!r}, so every `done` is stored as a termination, even at a "
@@ -237,7 +222,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             raise SchemaError(f"field {name!r} got {got}, expected a dict with the keys {list(keys)}")
         return {key: self._as_rows(f"{name}/{key}", value[key]) for key in keys}
 
-    def _start_writing(self) -> list[Writer]:
+    def _start_writing(self) -> VectorWriter:
         """Create or open the store for writing, after going back to the checkpoint if one was loaded."""
         self.close()
         if self._checkpoint:
@@ -246,11 +231,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.close()
         buffer = ReplayBuffer(self.path, capacity, self._split, schema=self._schema, ends=ENDS)
         buffer.attrs.update({checkpoints.RUN_NOTE: secrets.token_hex(8), SIZE_NOTE: self._size})
-        writers = [buffer.writer() for _ in range(self.n_envs)]
+        writer = buffer.vector_writer(self.n_envs)
         self._buffer = buffer
-        self._writers = writers
+        self._writer = writer
         self._open_for_writing.add(self)
-        return writers
+        return writer
 
     def _capacity_to_ask_for(self) -> int:
         """The capacity for a new store, or that of the existing one, which must round to this `buffer_size`."""
@@ -275,7 +260,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         """
         if self._open() is not None:
             self._close_others()
-            if not self._writers:
+            if self._writer is None:
                 self._start_writing()
             assert self._buffer is not None
             self._buffer.clear()
@@ -284,7 +269,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         """Flush, end the open episodes, and close the store's files. Any later use opens them again."""
         buffer = self._buffer
         self._buffer = None
-        self._writers = []
+        self._writer = None
         self._open_for_writing.discard(self)
         if buffer is not None:
             buffer.close()
@@ -372,7 +357,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             count = len(live)
             if not count:
                 raise NotEnoughStepsError(f"cannot sample {batch_size} from {self.path}: it is empty")
-            if count % self.n_envs:  # after a kill in the middle of an `add`, or a change in `n_envs`
+            if count % self.n_envs:  # after a change in `n_envs`, or a kill of release 0.1 in the middle of an `add`
                 slots = np.random.randint(0, count, size=batch_size)
             else:
                 slots = self._draw_slots(np.random.randint(0, count // self.n_envs, size=batch_size))
@@ -475,3 +460,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._checkpoint = None
         if warning:
             warn(warning)
+
+
+def _rows_that_differ(new: list[bytes], old: list[bytes], count: int) -> Array:
+    """A mask of the environments whose observations differ, given the bytes of each key's `count` rows."""
+    differ = np.zeros(count, bool)
+    for ours, theirs in zip(new, old, strict=True):
+        size = len(ours) // count
+        rows = [slice(env * size, (env + 1) * size) for env in range(count)]
+        differ |= [len(ours) != len(theirs) or ours[row] != theirs[row] for row in rows]
+    return differ

@@ -40,6 +40,9 @@ class Compressed(Indexed):
     def claimed_size(data: Bytes) -> int:
         """The plain size of a row, according to its header. Raises `ValueError` if the header is garbled."""
 
+    def claimed_sizes(self, stored: Sequence[Bytes]) -> set[int]:
+        return set(map(self.claimed_size, stored))
+
     def decompress_into(self, rows: Array, stored: Sequence[Bytes]) -> None:
         decode = self.compressor().decode
         for at, data in enumerate(stored):
@@ -54,7 +57,7 @@ class Compressed(Indexed):
         try:
             if self.is_text:
                 return decode_text([self._decompress_text(data) for data in stored], self.shape)
-            if set(map(self.claimed_size, stored)) != {self.row_bytes}:
+            if self.claimed_sizes(stored) != {self.row_bytes}:
                 raise ValueError("its header gives the wrong size")
             rows = np.empty((len(stored), *self.shape), self.dtype)
             self.decompress_into(rows, stored)

@@ -206,18 +206,21 @@ class _Reader(RowReader):
     def _from_maps(self, rows: list[int]) -> list[memoryview] | None:
         """The stored bytes of each row, or None if the files cannot be mapped."""
         split, files, index_size = self.column.split, self._files, self.column.empty_size
-        places = [divmod(row, split) for row in rows]
-        if not self._map({chunk for chunk, _ in places} - files.keys()):
+        if not self._mapped:
             return None
-        stored = []
-        for chunk, place in places:
-            file = files[chunk]
-            offset, length = _ENTRY.unpack_from(file.data, place * _ENTRY_BYTES)
-            if offset + length > file.size or offset < index_size:
-                if not self._follow_growth(chunk * split + place, offset, length):
+        stored, unpack, first, stop = [], _ENTRY.unpack_from, 0, 0
+        for row in rows:
+            if not first <= row < stop:  # the frames of a pool come sorted, so this is seldom true for them
+                chunk = row // split
+                if chunk not in files and not self._map({chunk}):
                     return None
-                file = files[chunk]
-            stored.append(file.data[offset : offset + length])
+                first, stop, data, size = chunk * split, (chunk + 1) * split, files[chunk].data, files[chunk].size
+            offset, length = unpack(data, (row - first) * _ENTRY_BYTES)
+            if offset + length > size or offset < index_size:
+                if not self._follow_growth(row, offset, length):
+                    return None
+                data, size = files[chunk].data, files[chunk].size
+            stored.append(data[offset : offset + length])
         return stored
 
     def _follow_growth(self, row: int, offset: int, length: int) -> bool:

@@ -119,12 +119,12 @@ class RawReader(RowReader):
 
         Where a group reaches past the ring's chunks, its values mean nothing.
         """
-        ring, (split, slots, slot_rows) = self.ring, self.ring.form
-        first_row, last_row = ring.chunks.start * split, ring.chunks.stop * split - 1
+        ring, (split, slots, slot_rows, lap) = self.ring, self.ring.form
         if kernel.native and split % size == 0:  # a group is then one row of a ring with wider rows
             found = np.empty((len(groups), size), self.column.dtype)
-            if kernel.native.gather((split // size, slots, slot_rows // size), groups, (self.maps,), (found,)):
+            if kernel.native.gather((split // size, slots, slot_rows // size, lap), groups, (self.maps,), (found,)):
                 return found
+        first_row, last_row = ring.chunks.start * split, ring.chunks.stop * split - 1
         least, most = bounds(groups)
         is_inside = first_row <= least * size and most * size + size - 1 <= last_row
         firsts = (groups if is_inside else groups.clip(first_row // size, last_row // size)) * size
