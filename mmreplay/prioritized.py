@@ -40,20 +40,11 @@ class Prioritized:
     """
 
     ids_are_final = True
-    _found: "tuple[object, Priorities] | None" = None  # a buffer, and its `priorities_of`, which is slow to look up
 
     def __init__(self, buffer: Any, alpha: float = 0.6, beta: float = 0.4, eps: float = 1e-6) -> None:
+        priorities_of(buffer)  # refuses what is no buffer
         self.buffer, self.beta = buffer, beta
-        self._stored()  # refuses what is no buffer
         self._alpha, self._eps = _within("alpha", alpha, 6), _within("eps", eps, 1e30)
-
-    def _stored(self) -> "Priorities":
-        if self._found is None or self._found[0] is not self.buffer:
-            self._found = self.buffer, priorities_of(self.buffer)
-        return self._found[1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_found"}
 
     @property
     def alpha(self) -> float:
@@ -105,7 +96,7 @@ class Prioritized:
         if values.size and not 0 <= values.item(values.argmin()) <= values.item(values.argmax()) <= _LARGEST:
             at = np.flatnonzero(~((values >= 0) & (values.astype(float) <= _LARGEST)))[0]
             raise ValueError(f"got the priority {values[at]} for id {where[at]}, expected 0 to {_LARGEST:.1e}")
-        self._stored().set(where, values.astype(np.float32))
+        priorities_of(self.buffer).set(where, values.astype(np.float32))
 
     def priorities(self, ids: npt.ArrayLike | range) -> Array:
         """Read the stored priorities.
@@ -125,7 +116,7 @@ class Prioritized:
         NotLiveError
             If an id is not live.
         """
-        return self._stored().get(as_ids(ids))
+        return priorities_of(self.buffer).get(as_ids(ids))
 
     def total_mass(self, view: View | None = None) -> float:
         """Sum the masses of the live steps.
@@ -140,11 +131,11 @@ class Prioritized:
         float
             The sum.
         """
-        return self._stored().total_mass(self, view)
+        return priorities_of(self.buffer).total_mass(self, view)
 
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
-        if steps.path != self._stored().path:
+        if steps.path != priorities_of(self.buffer).path:
             owner = getattr(self.buffer, "path", self.buffer)
             raise ValueError(f"this selector belongs to the buffer at {owner}, not the one at {steps.path}")
         tree = _tree(self, steps, draw.view)
@@ -156,14 +147,14 @@ class Prioritized:
             masses = tree.exact_masses(steps, candidates)
             draw.require(int(np.count_nonzero(masses)), "steps with a priority above 0")
             ids = draw.rng.choice(candidates, draw.size, draw.replace, masses / masses.sum())
-        draw.weights = weights_of(steps.priorities(ids), self._alpha, self._beta, self._eps)
+        draw.weights = weights_of(steps.priorities(ids), self.alpha, self._beta, self.eps)
         return ids
 
 
 def _tree(selector: Prioritized, steps: Steps, view: View | None) -> Tree:
     """The sum tree for the selector's `alpha` and `eps`, up to date."""
     window = view if isinstance(view, Window) and not view.pad else None
-    tree = steps.cached(Forest, Forest).tree(identity(selector), (selector._alpha, selector._eps, window))
+    tree = steps.cached(Forest, Forest).tree(identity(selector), (selector.alpha, selector.eps, window))
     tree.catch_up(steps)
     return tree
 

@@ -119,21 +119,30 @@ class VectorWriter(_BaseWriter):
         SchemaError
             If a field is missing or unknown, or its values do not fit. Nothing is stored.
         """
-        given, count = fields if steps is None else merged(steps, fields) if fields else steps, self._count
-        if where is None and (first := self._streams.try_to_add_each(given, None)) >= 0:
+        given, count = merged(steps, fields) if fields or steps is None else steps, self._count
+        picked = None if where is None else pick_envs(where, count)
+        if picked is None or len(picked) == count:
+            first = self._streams.try_to_add_each(given, None)
+            if first < 0:
+                first = self._add_slowly(given, np.arange(count))
             return np.arange(first, first + count)
-        picked, first = pick_envs(where, count), -1
-        if where is not None and len(picked):
-            first = self._streams.try_to_add_each(given, picked if len(picked) < count else None)
+        first = self._streams.try_to_add_each(given, picked) if len(picked) else -1
         if first < 0:
-            leaves = pick_steps(self._streams.leaves_of(given), picked, count)
-            first = self._streams.append(leaves, picked).start if len(picked) else 0
-        if len(picked) == count:
-            return np.arange(first, first + count)
+            first = self._add_slowly(given, picked)
         ids = np.empty(count, np.int64)  # `np.full` takes three times as long
         ids.fill(-1)
         ids[picked] = np.arange(first, first + len(picked))
         return ids
+
+    def _add_slowly(self, given: Any, picked: Array) -> int:
+        """Store steps of any kind, or say what is wrong with them. Returns the first id, if there is one."""
+        leaves = pick_steps(self._streams.leaves_of(given), picked, self._count)
+        try:
+            return self._streams.append(leaves, picked).start if len(picked) else -1
+        except SchemaError as error:
+            if len(picked) < self._count:
+                error.add_note(f"This counts only the {len(picked)} of the {self._count} rows that where= picks.")
+            raise
 
     def extend(self, steps: Mapping[str, Any], envs: npt.ArrayLike, *, ended: npt.ArrayLike | None = None) -> range:
         """Store the steps of several environments, interleaved in any way.

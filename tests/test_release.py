@@ -207,3 +207,14 @@ def test_copy_mends_the_episodes_that_nan_has_cut_there(old, path):
     with pytest.warns(errors.ReplayWarning, match="NaN"):
         mended = copy(path, path.with_name("mended"), ends="terminated")
     assert mended.episodes()["length"].tolist() == [5] * 3
+
+
+def test_a_seed_gives_the_same_prioritized_batches_there(old, path):
+    with ReplayBuffer(path) as buf:
+        buf.extend(x=np.arange(200_000))
+        Prioritized(buf).update(buf.ids, 1 + np.arange(200_000) % 7)
+    draw = "buf.sample(8, selector=Prioritized(buf), rng=np.random.default_rng(0))"
+    theirs = old(f"buf = ReplayBuffer(path, mode='r'); {draw}")
+    with ReplayBuffer(path, mode="r") as buf:
+        ours = buf.sample(8, selector=Prioritized(buf), rng=np.random.default_rng(0))
+    assert ours.ids.tolist() == theirs.ids.tolist() and ours.weights == pytest.approx(theirs.weights)

@@ -47,7 +47,7 @@ typedef struct {
 } Links;
 
 /* `packer` and `putter` check once what stays the same, and return a function that is bound to the result, its `state`.
- * That is memory from `PyMem_Malloc`, and it may point into `owner`. It is freed with the function, or if this fails. */
+ * That comes from `PyMem_Malloc`, and may point into `owner`. It is freed with the function, or if this fails. */
 PyObject *bind_state(PyMethodDef *function, void *state, PyObject *owner);
 #define STATE_OF(bound) PyCapsule_GetPointer(bound, NULL)
 #define BOUND(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}

@@ -254,7 +254,7 @@ static bool find_ends(const Plan *plan, PyObject *packed, char *ended, Py_ssize_
     return plan->flags_are_usual;
 }
 
-/* Replace each value in `packed` by its bytes, and return that and the ends. `picked` has the memory of `rows.picked`. */
+/* Replace each value in `packed` by its bytes, and return that and the ends. `picked` holds `rows.picked`. */
 static PyObject *pack_leaves(const Plan *plan, PyObject *packed, Rows rows, PyObject *picked) {
     for (Py_ssize_t at = 0; at < plan->num_fields; at++) {
         PyObject *value = PyList_GET_ITEM(packed, at), *bytes = pack_value(value, &plan->forms[at], rows);

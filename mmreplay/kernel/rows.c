@@ -2,9 +2,45 @@
 
 #include "kernel.h"
 
-/* From about this much work on, in bytes, the GIL is released. Getting it back can take 5 ms. */
+#include <time.h>
+
+/* Getting the GIL back can take 5 ms. So it is kept for short work, and released once for long work. Work is long if it
+ * is about this many bytes, or if it turns out to be slow, as when pages have to come from the disk. */
 #define LONG_WORK (1 << 20)
 #define MISS_COST 64 /* what finding a row counts for, in those bytes */
+#define SLOW_NANOSECONDS 1000000
+#define ROWS_PER_LOOK 32 /* at the clock */
+
+typedef struct {
+    PyThreadState *released;
+    int64_t deadline;
+    unsigned rows;
+} Gil;
+
+static void look_at_clock(Gil *gil) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    int64_t now = time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+    if (!gil->deadline)
+        gil->deadline = now + SLOW_NANOSECONDS;
+    else if (now > gil->deadline)
+        gil->released = PyEval_SaveThread();
+}
+
+/* Call this before touching so many rows. */
+static inline void count_rows(Gil *gil, Py_ssize_t rows) {
+    if (!gil->released && (gil->rows += (unsigned)rows) >= ROWS_PER_LOOK) {
+        gil->rows = 0;
+        look_at_clock(gil);
+    }
+}
+
+/* Take the GIL back if need be, and return True, or decline. */
+static PyObject *finish(Gil *gil, bool done) {
+    if (gil->released)
+        PyEval_RestoreThread(gil->released);
+    return Py_NewRef(done ? Py_True : Py_None);
+}
 
 /* How the files of a store's columns lie in memory; see `Ring` in `store/encodings/ring.py`. */
 typedef struct {
@@ -103,7 +139,7 @@ typedef struct {
     char *out;
 } Job;
 
-static bool gather_rows(Ring ring, const int64_t *ids, Py_ssize_t count, const Job *jobs, Py_ssize_t num_jobs) {
+static bool gather_rows(Ring ring, const int64_t *ids, Py_ssize_t count, const Job *jobs, size_t num_jobs, Gil *gil) {
     for (Py_ssize_t first = 0; first < count; first += BLOCK) {
         Py_ssize_t size = Py_MIN(BLOCK, count - first);
         Place places[BLOCK];
@@ -123,8 +159,12 @@ static bool gather_rows(Ring ring, const int64_t *ids, Py_ssize_t count, const J
         for (const Job *job = jobs; job < jobs + num_jobs; job++) {
             Column column = job->column;
             char *out = job->out + first * column.row_size;
-            for (Py_ssize_t at = 0; at < size; at++, out += column.row_size)
-                copy_row(out, column.data + places[at].index * column.row_size, column.row_size);
+            for (Py_ssize_t at = 0; at < size;) {
+                Py_ssize_t until = Py_MIN(at + ROWS_PER_LOOK, size);
+                count_rows(gil, until - at);
+                for (; at < until; at++, out += column.row_size)
+                    copy_row(out, column.data + places[at].index * column.row_size, column.row_size);
+            }
         }
     }
     return true;
@@ -152,12 +192,10 @@ FUNCTION(gather) {
             work += out.size + ids.count * MISS_COST;
         }
     }
-    PyThreadState *thread = ok && work >= LONG_WORK ? PyEval_SaveThread() : NULL;
-    ok = ok && gather_rows(ring, ids.data, ids.count, jobs, num_jobs);
-    if (thread)
-        PyEval_RestoreThread(thread);
+    Gil gil = {.released = ok && work >= LONG_WORK ? PyEval_SaveThread() : NULL};
+    PyObject *result = finish(&gil, ok && gather_rows(ring, ids.data, ids.count, jobs, (size_t)num_jobs, &gil));
     PyMem_Free(jobs);
-    return Py_NewRef(ok ? Py_True : Py_None);
+    return result;
 }
 
 FUNCTION(scatter) {
@@ -170,13 +208,15 @@ FUNCTION(scatter) {
     if (!check_ring(&ring) || !view_of(ids_array, INT64, READ, &ids) || !column_of(maps, &ring, WRITE, &column) ||
         !view_of(rows_array, ANY, READ, &rows) || rows.size / column.row_size != ids.count)
         DECLINE;
+    Gil gil = {.released = NULL};
     for (Py_ssize_t at = 0; at < ids.count; at++) {
         char *row = row_at(&column, locate(ring, ((int64_t *)ids.data)[at]));
         if (!row)
-            DECLINE; /* the twin writes the same rows again */
+            return finish(&gil, false); /* the twin writes the same rows again */
+        count_rows(&gil, 1);
         copy_row(row, (char *)rows.data + at * column.row_size, column.row_size);
     }
-    Py_RETURN_TRUE;
+    return finish(&gil, true);
 }
 
 typedef struct {
@@ -187,11 +227,11 @@ typedef struct {
     int across_episodes, backward;
 } Walk;
 
-/* Most streams' steps lie side by side. So a chain's first rows are asked for together with some of those beside them. */
+/* Most streams' steps lie side by side. So with a chain's first row, one up to this far along is asked for too. */
 #define ROWS_AHEAD 8
 
 /* Fill `count` chains, whose first ids are there already. They advance together, so that their cache misses overlap. */
-static bool walk_chains(const Walk walk, int64_t *chains, Py_ssize_t count) {
+static bool walk_chains(const Walk walk, int64_t *chains, Py_ssize_t count, Gil *gil) {
     const Links *links[BLOCK];
     const int64_t *next[BLOCK];
     Py_ssize_t ahead = (Py_MIN(walk.length, ROWS_AHEAD) - 1) * (walk.backward ? -1 : 1);
@@ -215,6 +255,7 @@ static bool walk_chains(const Walk walk, int64_t *chains, Py_ssize_t count) {
         }
         for (Py_ssize_t at = 0; at < count; at++) { /* confirm it, and name the candidate after it */
             int64_t *id = &chains[at * walk.length + hop], after = -1;
+            count_rows(gil, 1);
             bool may_cross = *id >= 0 && (walk.across_episodes || (hop || walk.backward ? links[at]->position : 1));
             if (may_cross && walk.backward)
                 after = links[at]->prev;
@@ -248,8 +289,9 @@ FUNCTION(follow) {
     walk.length = chains.count / ids.count;
     for (Py_ssize_t at = 0; at < ids.count; at++)
         ((int64_t *)chains.data)[at * walk.length] = ((int64_t *)ids.data)[at];
-    for (Py_ssize_t first = 0; first < ids.count; first += BLOCK)
-        if (!walk_chains(walk, (int64_t *)chains.data + first * walk.length, Py_MIN(BLOCK, ids.count - first)))
-            DECLINE;
-    Py_RETURN_TRUE;
+    Gil gil = {.released = NULL};
+    bool done = true;
+    for (Py_ssize_t first = 0; done && first < ids.count; first += BLOCK)
+        done = walk_chains(walk, (int64_t *)chains.data + first * walk.length, Py_MIN(BLOCK, ids.count - first), &gil);
+    return finish(&gil, done);
 }

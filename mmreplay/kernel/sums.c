@@ -177,7 +177,7 @@ FUNCTION(descend) {
                           &groups_array))
         return NULL;
     if (!nodes_of(levels, running_sum, &nodes) || !view_of(uniforms_array, FLOAT64, READ, &uniforms) ||
-        !view_of(groups_array, INT64, WRITE, &groups) || uniforms.count != nodes.depth * groups.count ||
+        !view_of(groups_array, INT64, WRITE, &groups) || uniforms.count != (nodes.depth + 1) * groups.count ||
         oldest_group < 0 || oldest_group >= ID_LIMIT)
         DECLINE;
     const double *uniform = uniforms.data, total = nodes.running_sum[nodes.top_nodes - 1];
@@ -190,7 +190,7 @@ FUNCTION(descend) {
             for (Py_ssize_t at = 0; at < size; at++)
                 found[at] += (nodes.running_sum[found[at] + left / 2 - 1] <= uniform[first + at] * total) * (left / 2);
         for (Py_ssize_t level = nodes.depth - 2; level >= 0; level--) {
-            const double *masses = nodes.levels[level], *own = uniform + (nodes.depth - 1 - level) * groups.count;
+            const double *masses = nodes.levels[level], *own = uniform + (nodes.depth - level) * groups.count;
             for (Py_ssize_t at = 0; at < size; at++) {
                 __builtin_prefetch(masses + found[at] * FANOUT);
                 __builtin_prefetch(masses + found[at] * FANOUT + FANOUT - 1);

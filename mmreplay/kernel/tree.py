@@ -86,7 +86,11 @@ def resum(levels: tuple[Array, ...], running_sum: Array, leaves: Leaves, masses:
 
 
 def descend(levels: tuple[Array, ...], running_sum: Array, uniforms: Array, oldest_group: int) -> Array:
-    """Draw groups in proportion to their masses. `uniforms` has a row of numbers from [0, 1) for each level."""
+    """Draw groups in proportion to their masses.
+
+    `uniforms` has rows of numbers from [0, 1): one for the top level, one that is left for `choose`, and one for each
+    level below the top.
+    """
     if kernel.native:
         groups = np.empty(uniforms.shape[1], np.int64)
         if kernel.native.descend(levels, running_sum, uniforms, oldest_group, groups):
@@ -94,7 +98,7 @@ def descend(levels: tuple[Array, ...], running_sum: Array, uniforms: Array, olde
     nodes = running_sum.searchsorted(uniforms[0] * running_sum[-1], "right")
     np.minimum(nodes, len(running_sum) - 1, out=nodes)
     for at in range(1, len(levels)):
-        nodes = nodes * FANOUT + _choose_children(levels[-1 - at].reshape(-1, FANOUT).take(nodes, 0), uniforms[at])
+        nodes = nodes * FANOUT + _choose_children(levels[-1 - at].reshape(-1, FANOUT).take(nodes, 0), uniforms[at + 1])
     drawn: Array = (nodes - oldest_group) % len(levels[0]) + oldest_group
     return drawn
 

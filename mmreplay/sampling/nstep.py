@@ -151,8 +151,8 @@ class NStep:
             _cut_after_flags(steps, chains, plan.flags)
         if not plan.summed:
             return *sum_rewards(chains, np.zeros(chains.shape, np.float32), powers)[1:], sums
-        # Any live id will do in place of a -1.
-        for name, rewards in steps.read(np.maximum(chains, steps.start), plan.summed).items():
+        # A chain's own first id stands in for each -1.
+        for name, rewards in steps.read(np.maximum(chains, chains[:, :1]), plan.summed).items():
             sums[name], lasts, discount = sum_rewards(chains, rewards, powers)
         return lasts, discount, sums
 

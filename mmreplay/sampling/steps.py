@@ -7,9 +7,10 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from .. import kernel
 from ..errors import NotLiveError
 from ..kernel.append import EPISODE, POSITION, PREV
+from ..kernel.arrays import bounds
+from ..kernel.tree import FANOUT
 from ..schema.field import INT64, Array, select
 from ..schema.values import as_ids
 from ..store.layout import LINKS, PRIORITY
@@ -19,7 +20,7 @@ from .links import Links
 
 T = TypeVar("T")
 
-GROUP = 16
+GROUP = FANOUT
 """The number of ids in a group of `Steps.priority_groups`."""
 _CACHED = 64
 
@@ -215,6 +216,9 @@ class Steps:
         groups, columns, start, stop = as_ids(groups), reader.columns, reader.start, reader.stop
         if columns is None or start == stop or not groups.size:
             return np.zeros((len(groups), GROUP), np.float32)
+        oldest, newest, (least, most) = start // GROUP, (stop - 1) // GROUP, bounds(groups)
+        if least < oldest or most > newest:  # on a full tmpfs, even reading a row that was never written gives SIGBUS
+            groups = np.minimum(np.maximum(groups, oldest), newest)
         return columns.take_groups(PRIORITY, groups, GROUP)
 
     def changed_priorities(self, since: int) -> tuple[int, Array | None]:
@@ -303,11 +307,8 @@ class Steps:
                     self._refuse(ids.start, ids.stop - 1)
                 return ids, reader.columns
             ids = as_ids(ids)
-        if ids.size:  # this is `kernel.arrays.bounds`, without the call
-            least, most = (kernel.native and kernel.native.bounds(ids)) or (
-                ids.item(ids.argmin()),
-                ids.item(ids.argmax()),
-            )
+        if ids.size:
+            least, most = bounds(ids)
             if least < reader.start or most >= reader.stop:
                 self._refuse(least, most)
         return ids, reader.columns

@@ -136,8 +136,8 @@ class Tree:
         if not count or not self.total():
             return np.empty(0, np.int64)
         uniforms = rng.random((len(self._levels) + 1, count))  # each level has its own, and so have the leaves
-        groups = descend(self._levels, self._running_sum, uniforms[:-1], self._start // FANOUT)
-        return choose(self._leaves(steps, groups), uniforms[-1], self._masses)
+        groups = descend(self._levels, self._running_sum, uniforms, self._start // FANOUT)
+        return choose(self._leaves(steps, groups), uniforms[1], self._masses)
 
     def park(self, steps: Steps, ids: Array) -> None:
         """Stop drawing these ids, at which the window does not fit, until it does. Without a window it does nothing."""

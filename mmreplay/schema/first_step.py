@@ -52,7 +52,9 @@ def _infer(name: str, value: Any, declared: Field, leading_axes: int) -> Field:
     if dtype.kind == "O":
         require_no_none(name, array)
         if not isinstance(first := next(array.flat, None), str):
-            raise SchemaError(f"field {name!r} got {first!r:.60}, expected numbers that numpy can hold, or text")
+            raise SchemaError(
+                f"field {name!r} got {first!r:.60} as an object, expected numbers that numpy can hold, or text"
+            )
         dtype = TEXT
     elif declared.dtype is None and name == "reward" and _is_python_number(value, leading_axes):
         dtype = np.dtype(np.float32)

@@ -66,6 +66,8 @@ def _ask_flags(
 def _convert(fields: list[tuple[str, Field]], place: int, value: Any, count: int, picked: Array | None) -> bytes | None:
     name, field = fields[place]
     try:
+        if isinstance(value, Mapping):
+            return None
         if count < 0:
             is_plain_text = type(value) is str and field.text and field.shape in ((), (1,))
             return encode_text((value,)) if is_plain_text else _row(name, field, value)

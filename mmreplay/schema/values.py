@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._util.warn import warn
 from ..errors import SchemaError
 from ..kernel.arrays import bounds
 from .field import INT64, Array, Field
@@ -16,6 +17,8 @@ def as_array(name: str, value: Any) -> Array:
     """`value` as numpy sees it, but with text as an object array: numpy's own strings drop trailing NULs."""
     if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isbuiltin == 1:
         return value
+    if _is_masked_array(value) and np.any(value.mask):
+        warn(f"field {name!r} got masked elements, and takes the values under the mask. Pass `.filled(value)` instead")
     try:
         if hasattr(value, "detach"):
             return _from_tensor(value)
@@ -36,15 +39,19 @@ def as_array(name: str, value: Any) -> Array:
     return array
 
 
+def _is_masked_array(value: Any) -> bool:
+    """This does not name the class, which is slow to import."""
+    return isinstance(value, np.ndarray) and hasattr(value, "mask")
+
+
 def _from_tensor(tensor: Any) -> Array:
     """A torch tensor as an array. The first way is several times as fast, but only for plain ones on the CPU."""
-    array: Array
     try:
         array = tensor.numpy()
     except (TypeError, RuntimeError, AttributeError):
         tensor = tensor.detach().cpu()
-        array = np.asarray(tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor)
-    return array
+        array = tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor
+    return np.asarray(array)
 
 
 def _is_small_float(dtype: np.dtype[Any]) -> bool:
@@ -115,14 +122,15 @@ def require_no_none(name: str, values: Any) -> None:
 def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     if _is_small_float(array.dtype):
         array = array.astype(np.float32)
-    elif array.dtype == object and dtype.kind == "f" and all(type(item) is int for item in array.flat):
-        with contextlib.suppress(OverflowError):  # these are too large for an int64
+    elif array.dtype == object and dtype.kind == "f" and _are_huge_integers(array):
+        with contextlib.suppress(OverflowError):
             array = array.astype(np.float64)
     kind = array.dtype.kind
     if kind not in "biufc" or (kind == "c" and dtype.kind != "c"):
         require_no_none(name, array)
-        sample = array.ravel()[:1].tolist() or [None]
-        raise SchemaError(f"field {name!r} got {sample[0]!r:.60} (dtype {array.dtype}), expected {dtype}")
+        raise SchemaError(
+            f"field {name!r} got {_least_like_a_real(array)!r:.60} (dtype {array.dtype}), expected {dtype}"
+        )
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
         if dtype.kind in "fc":  # rounding is allowed, overflow is not
@@ -141,6 +149,18 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
             "convert this one"
         )
     return cast
+
+
+def _least_like_a_real(array: Array) -> Any:
+    """The element to blame for an array's dtype, since one odd item in a list decides that of all."""
+    items = array.ravel()[:10_000].tolist()
+    odd = (item for item in items if not isinstance(item, int | float | complex) or item.imag or abs(item) >= 2**63)
+    return next(odd, items[0] if items else None)
+
+
+def _are_huge_integers(array: Array) -> bool:
+    """Whether numpy has made objects of these only because some are too large for its integers."""
+    return all(type(item) is int for item in array.flat) and any(abs(item) >> 63 for item in array.flat)
 
 
 def text_bytes(name: str, row: Array) -> bytes:
@@ -166,9 +186,13 @@ def conform_steps(leaves: Mapping[str, Any], schema: Mapping[str, Field], count:
 
 def picked_rows(name: str, value: Any, picked: Array) -> Any:
     """Some rows of a value. A list is not made an array first, because the rows that are left out need not be valid."""
-    if isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple) and not _is_masked_array(value):
+        value = as_array(name, value)
+    if isinstance(value, list | tuple) or (value.dtype == object and value.ndim == 1):
         return [value[at] for at in picked.tolist()]
-    return as_array(name, value)[picked]
+    if not value.ndim:
+        raise SchemaError(f"field {name!r} got {value.item()!r:.60}, expected a row for each environment")
+    return value[picked]
 
 
 def conform_update(leaves: Mapping[str, Any], schema: Mapping[str, Field], shape: tuple[int, ...]) -> dict[str, Array]:

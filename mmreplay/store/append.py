@@ -56,13 +56,16 @@ class Appender:
         they become visible one chunk's worth at a time, so that the steps which they push out can be deleted.
         """
         # Calls are a large part of the time of a single step, so `AppendLock.run` is written out here.
-        lock, cursor, streams = self._lock, self._cursor, states.words
+        lock, cursor, streams, encoder, frames = self._lock, self._cursor, states.words, self._encoder, None
+        if encoder and len(ended) > 1:  # this may take long, so other threads are not kept waiting for it
+            frames, encoder = encoder.encode(rows, len(ended), owners, states.recent_frames), None
         with lock.mutex:
             if lock.held_or_closed:
                 raise lock.unavailable_error()
             first, before = -1, streams.tobytes()
             try:
-                frames = self._encoder and self._encoder.encode(rows, len(ended), owners, states.recent_frames)
+                if encoder:
+                    frames = encoder.encode(rows, 1, owners, states.recent_frames)
                 lock.acquire()
                 first = cursor[0]
                 if first >= self._reserved or self._intent[0] != first or self._epoch[0] != self._known_epoch:

@@ -24,7 +24,7 @@ _MOST_SLOTS = 4096
 class Columns:
     """A reader for each column of a store. With `writable`, only for the mutable ones, which it can also change.
 
-    While the store seems not to be cached, it asks the kernel for all of a batch's pages before it touches any.
+    While the store seems not to be cached, it asks Linux for all of a batch's pages before it touches any.
 
     It is not safe for two threads at once, nor after an exception in `move`.
     """
@@ -104,7 +104,7 @@ class Columns:
 
     def _take(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None) -> dict[str, Array]:
         pooled = self._pooled
-        # The kernel keeps the GIL for a small batch, so it must not be the one to wait for the disk.
+        # The C kernel keeps the GIL for its first few page faults, so it is not for a store that is known to be cold.
         found = self._gather(names, ids, out) if kernel.native and not self._cold_reads_left else None
         if found is None:
             found, readers, index = {}, self._readers, self._ring.index(ids)
@@ -130,7 +130,7 @@ class Columns:
     def take_one(self, name: str, ids: Array) -> Array:
         """`take`, for one column. For small rows of a cached store, it skips the check for a cold cache."""
         if not self._cold_reads_left and (reader := self._small.get(name)):
-            return reader.take_any(ids) if kernel.native else reader.take(ids, self._ring.index(ids))
+            return reader.take_any(ids)
         return self.take((name,), ids)[name]
 
     def follow(
@@ -143,7 +143,8 @@ class Columns:
         chains = np.empty((len(ids), length), np.int64)
         if kernel.native.follow(ring, links, next_ids, start, stop, ids, chains, across_episodes, backward):
             return chains
-        self._raw[NEXT].take_any(ids)  # so that its files are mapped next time, though the twin may not need them
+        if not backward:
+            self._raw[NEXT].try_to_map(ids)  # for the next call, since the twin may not need these files
         return None
 
     def take_range(

@@ -2,6 +2,8 @@
 
 import itertools
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -80,7 +82,7 @@ CALLS = {
     "follow": following,
     "sum_rewards": summing,
     "resum": lambda: (*nodes(), leaves()),
-    "descend": lambda: (*nodes(), np.full((2, 3), 0.5), 7, np.empty(3, np.int64)),
+    "descend": lambda: (*nodes(), np.full((3, 3), 0.5), 7, np.empty(3, np.int64)),
     "choose": lambda: (leaves(), np.full(2, 0.5), np.empty(2, np.int64)),
 }
 INTEGERS = [-(2**63), -(2**31), -2, -1, 0, 1, 2, 3, 7, 16, 17, 2**24, 2**31, 2**52 - 1, 2**52, 2**61, 2**63 - 1]
@@ -185,3 +187,32 @@ def test_no_memory_is_leaked(name):
         assert all(function(*copy_of(args)) is not None for _ in range(3000))
         blocks.append(sys.getallocatedblocks())
     assert blocks[1] < blocks[0] + 1000
+
+
+@pytest.mark.parametrize(("name", "count"), list(itertools.product(["gather", "scatter", "follow"], [3, 3_000_000])))
+def test_the_gil_is_released_for_long_work_only(name, count):
+    def count_turns():
+        while not done.is_set():
+            turns.append(None)
+            time.sleep(0.0001)
+
+    many, rows = np.full(count, 4), np.ones(count, np.float32)
+    args = {
+        "gather": (RING, many, (column("f4"),), (rows,)),
+        "scatter": (RING, many, column("f4"), rows),
+        "follow": (*following()[:5], many, many.copy(), False, False),
+    }
+    done, turns, interval = threading.Event(), [], sys.getswitchinterval()
+    sys.setswitchinterval(100)  # so that the other thread runs only if this one lets it
+    (thread := threading.Thread(target=count_turns)).start()
+    try:
+        before = len(turns)
+        for _ in range(200):
+            assert getattr(kernel.native, name)(*args[name])
+            if len(turns) > before:
+                break
+        assert (len(turns) > before) == (count > 3)
+    finally:
+        sys.setswitchinterval(interval)
+        done.set()
+        thread.join()

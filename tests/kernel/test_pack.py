@@ -176,6 +176,7 @@ STRUCTURES = [
     {**GOOD, "g": {"a": {}, "h": {"b": 2}}},
     {**GOOD, "g": {"a": {"deeper": 1}, "h": {"b": 2}}},
     {**GOOD, "g": 1},
+    {**GOOD, "done": {"a": True, "b": False}},
     {**GOOD, "more": 1},
     {**GOOD, 1: 1},
     {**GOOD, "done": 2},
@@ -192,18 +193,20 @@ def with_rows(step):
 
 
 @pytest.mark.parametrize("step", STRUCTURES, ids=str)
-@pytest.mark.parametrize("is_vector", [False, True])
-def test_any_structure_is_stored_or_refused_as_a_first_call_would(fast, step, is_vector):
+@pytest.mark.parametrize("call", ["single", "vector", "where"])
+def test_any_structure_is_stored_or_refused_as_a_first_call_would(fast, step, call):
     """A writer's first call flattens the step by the general path."""
+
+    is_vector, options = call != "single", {"where": np.array([True, False])} if call == "where" else {}
 
     def outcome(name, native, is_warm):
         with using(native), ReplayBuffer(fast / name) as buf:
             writer, convert = (buf.vector_writer(2), with_rows) if is_vector else (buf.writer(), lambda one: one)
             (writer.add if is_warm else buf.add)(convert(GOOD) if is_warm else GOOD)
             try:
-                ids = writer.add(convert(step))
+                ids = writer.add(convert(step), **options)
             except SchemaError as error:
                 return str(error)
-            return repr(dict(buf.get(ids)))
+            return repr(dict(buf.get(np.max(ids))))
 
     assert outcome("native", kernel.native, True) == outcome("twin", None, True) == outcome("first", None, False)

@@ -90,6 +90,9 @@ def test_priorities_and_what_changed(buf, path):
     assert ask(buf, lambda steps: steps.priorities(np.array([[16, 17]]))).tolist() == [[1, 5]]
     groups = ask(buf, lambda steps: steps.priority_groups(np.array([1, 3, -(1 << 60), 1 << 60])))
     assert groups.shape == (4, 16) and groups[0].tolist() == [1, 5, *[1] * 14] and groups[1, :2].tolist() == [7, 1]
+    # Rows that were never written must not be read: on a full tmpfs, that gives SIGBUS.
+    for beyond in (4, 5):
+        assert ask(buf, lambda steps, at=beyond: steps.priority_groups(np.array([at])))[0, :2].tolist() == [7, 1]
     assert ask(buf, lambda steps: (steps.path, steps.capacity)) == (str(buf.path), 40)
 
 

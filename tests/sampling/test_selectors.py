@@ -257,3 +257,13 @@ def test_prefetching_passes_errors_on_and_stops(path):
     gc.collect()
     thread.join(30)
     assert not thread.is_alive()
+
+
+def test_a_subclass_of_prioritized_may_override_alpha(path):
+    class Even(Prioritized):
+        alpha = 0.0
+
+    buf = filled(path, 2)
+    (per := Even(buf)).update([0, 1], [1, 1000])
+    assert_frequencies((batch := buf.sample(2000, selector=per)).ids, {0: 1, 1: 1})
+    assert (batch.weights == 1).all()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mmreplay import Field, ReplayBuffer
-from mmreplay.errors import SchemaError
+from mmreplay.errors import ReplayWarning, SchemaError
 
 from ..helpers import contents
 
@@ -148,3 +148,33 @@ def test_limits(path):
 def test_a_dtype_that_numpy_cannot_parse(dtype):
     with pytest.raises(SchemaError, match="got the dtype"):
         Field(dtype=dtype)
+
+
+def test_masked_elements_warn_unless_where_leaves_them_out(path):
+    buf, masked = ReplayBuffer(path), np.ma.masked_equal([1.0, -999.0], -999.0)
+    vector = buf.vector_writer(2)
+    for _ in range(2):
+        vector.add(x=masked, where=[True, False])
+    for call in (lambda: vector.add(x=masked), lambda: buf.extend(x=masked), lambda: buf.add(x=masked[1:])):
+        with pytest.warns(ReplayWarning, match="'x' got masked elements"):
+            call()
+    assert buf.get(buf.ids)["x"].tolist() == [1, 1, 1, -999, 1, -999, -999]
+
+
+def test_where_takes_an_array_of_objects_as_it_does_a_list(path):
+    buf, where = ReplayBuffer(path), [False, True]
+    vector = buf.vector_writer(2)
+    for _ in range(2):
+        vector.add(x=np.array([None, np.ones(3)], object), where=where)  # as Gymnasium's "final_obs" is
+    assert buf.get(buf.ids)["x"].tolist() == [[1, 1, 1]] * 2
+    with pytest.raises(SchemaError, match="got b'ab', expected a row for each"):
+        vector.add(x=b"ab", where=where)
+    with pytest.raises(SchemaError, match=r"(?s)shape \(1, 2\).*only the 1 of the 2 rows"):
+        vector.add(x=np.ones((2, 2)), where=where)
+
+
+@pytest.mark.parametrize("odd", ["3", 2**70, 1j])
+def test_a_refusal_names_the_odd_element(path, odd):
+    buf = ReplayBuffer(path, schema={"x": Field(dtype="int32")})
+    with pytest.raises(SchemaError, match=f"got {odd!r} "):
+        buf.extend(x=[1, 2, odd])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mmreplay import Field, ReplayBuffer
+from mmreplay import Field, NStep, ReplayBuffer
 from mmreplay.errors import DamageError, SchemaError
 from mmreplay.store import meta
 from mmreplay.store.system.folder import Folder
@@ -149,3 +149,13 @@ def test_a_shape_that_the_chunks_do_not_bear_out_takes_no_memory(path):
 def test_a_field_cannot_be_a_group_too(path):
     with pytest.raises(SchemaError, match="'a' as a field"):
         ReplayBuffer(path, schema={"a": Field(), "a/b/c": Field()})
+
+
+@pytest.mark.parametrize("column", ["reward", "_mmreplay/next"])
+def test_n_step_reads_do_not_need_a_chunk_that_they_have_no_use_for(path, column):
+    with create(path, split=100) as buf:
+        buf.extend(steps(range(500)))
+    chunk_file(path, column, 0).unlink()
+    buf, ids = ReplayBuffer(path, mode="r"), [305, 307] if column == "reward" else [55, 56]
+    for _ in range(20):  # until the store counts as cached
+        assert buf.get(ids, view=NStep(3, 1))["reward"].tolist() == ([918, 307] if column == "reward" else [168, 171])

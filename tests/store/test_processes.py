@@ -8,6 +8,7 @@ import pytest
 
 from mmreplay import NStep, Prioritized, ReplayBuffer, Window, errors
 from mmreplay.store import locks, presence, reader
+from mmreplay.store.encodings.encoder import Encoder
 
 from ..helpers import assert_whole, contents, create, finish, numbers, python, start, steps, until
 from .faults import AtLine, kill
@@ -283,3 +284,16 @@ def test_the_path_for_processors_that_reorder_stores(path, monkeypatch):
     done.set()
     finish(watcher)
     assert buf.stop == 400 and buf.verify() == 50
+
+
+def test_other_threads_write_while_an_extend_compresses(path, monkeypatch):
+    def encode(encoder, rows, count, *others):
+        if count > 1:
+            (thread := threading.Thread(target=buf.add, args=(steps(9, "compressed"),))).start()
+            thread.join(60)
+        return real(encoder, rows, count, *others)
+
+    buf, real = create(path, "compressed"), Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", encode)
+    buf.extend(steps(range(3), "compressed"))
+    assert buf.get(buf.ids)["n"].tolist() == [9, 0, 1, 2]

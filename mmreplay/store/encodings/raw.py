@@ -1,5 +1,6 @@
 """The default encoding of numbers. A file is `split` rows of plain bytes in C order, and always has its full size."""
 
+import contextlib
 import errno
 import os
 import struct
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ... import kernel
-from ...kernel.arrays import bounds
+from ...errors import DamageError
 from ...schema.field import Array
 from ..system.files import File
 from ..system.filesystem import filesystem_of
@@ -108,30 +109,32 @@ class RawReader(RowReader):
 
     def take_any(self, rows: Array) -> Array:
         """`take`, by the kernel if it can."""
-        if kernel.native:
-            found = np.empty(rows.shape + self.column.shape, self.column.dtype) if self.maps else None
-            if found is not None and kernel.native.gather(self.ring.form, rows, (self.maps,), (found,)):
+        if kernel.native and self.maps:
+            found = np.empty(rows.shape + self.column.shape, self.column.dtype)
+            if kernel.native.gather(self.ring.form, rows, (self.maps,), (found,)):
                 return found
         return self.take(rows, self.ring.index(rows))
 
     def take_groups(self, groups: Array, size: int) -> Array:
         """For a column of single numbers: the `size` rows from `group * size` on, for each of one or more groups.
 
-        Where a group reaches past the ring's chunks, its values mean nothing.
+        Each group has a live row. Where it reaches past the ring's chunks, its values mean nothing.
         """
         ring, (split, slots, slot_rows, lap) = self.ring, self.ring.form
         if kernel.native and split % size == 0:  # a group is then one row of a ring with wider rows
             found = np.empty((len(groups), size), self.column.dtype)
             if kernel.native.gather((split // size, slots, slot_rows // size, lap), groups, (self.maps,), (found,)):
                 return found
-        first_row, last_row = ring.chunks.start * split, ring.chunks.stop * split - 1
-        least, most = bounds(groups)
-        is_inside = first_row <= least * size and most * size + size - 1 <= last_row
-        firsts = (groups if is_inside else groups.clip(first_row // size, last_row // size)) * size
+        firsts = groups * size
         if split % size == 0 and (self._all_mapped is ring.chunks or self._map(firsts)):
             return self._array.reshape(-1, size).take(ring.index(firsts) // size, 0, None, "clip")
         rows = firsts[:, None] + np.arange(size)
-        return self.take_any(rows if is_inside else rows.clip(first_row, last_row))
+        return self.take_any(rows.clip(ring.chunks.start * split, ring.chunks.stop * split - 1))
+
+    def try_to_map(self, rows: Array) -> None:
+        """Map the files that hold `rows`. A damaged one is left for a read of it to report."""
+        with contextlib.suppress(DamageError):
+            self._map(rows)
 
     def take_shared(self, references: dict[str, Array], wanted: Array) -> tuple[Array, dict[str, Array]]:
         """The map itself has the rows, so nothing has to be read yet."""
