@@ -18,10 +18,10 @@ def sum_rewards(chains: Array, rewards: Array, powers: Array) -> tuple[Array, Ar
         sums, lasts = np.empty(count, rewards.dtype), np.empty(count, np.int64)
         if kernel.native.sum_rewards(chains, rewards, powers, sums, lasts, discounts):
             return sums, lasts, discounts
-    discounts.fill(powers[-1])
+    discounts.fill(powers.item(-1))
     lasts = chains[:, -1].copy()
-    short = (lasts < 0).nonzero()[0]
-    if short.size:
+    if count and lasts.item(lasts.argmin()) < 0:
+        short = (lasts < 0).nonzero()[0]
         cut = chains.take(short, 0)
         discounts[short], lasts[short] = powers.take(cut.argmin(axis=1)), np.maximum.reduce(cut, 1)
         rewards[chains < 0] = 0
@@ -31,7 +31,7 @@ def sum_rewards(chains: Array, rewards: Array, powers: Array) -> tuple[Array, Ar
 def weighted_sum(rewards: Array, powers: Array) -> Array:
     """Sum along the second axis. Unlike a matrix product, it goes in order, and so rounds as the C code does."""
     terms = (rewards if rewards.ndim == 2 else np.moveaxis(rewards, 1, -1)) * powers
-    if len(powers) > 4:
+    if len(powers) > 4 or len(terms) <= 64:
         return np.add.accumulate(terms, -1)[..., -1]
     sums: Array = terms[..., 0]
     for at in range(1, len(powers)):

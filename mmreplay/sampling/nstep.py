@@ -151,8 +151,9 @@ class NStep:
             _cut_after_flags(steps, chains, plan.flags)
         if not plan.summed:
             return *sum_rewards(chains, np.zeros(chains.shape, np.float32), powers)[1:], sums
-        # A chain's own first id stands in for each -1.
-        for name, rewards in steps.read(np.maximum(chains, chains[:, :1]), plan.summed).items():
+        is_cut = chains.size and chains.item(chains.argmin()) < 0
+        live = np.maximum(chains, chains[:, :1]) if is_cut else chains  # a chain's first id stands in for each -1
+        for name, rewards in steps.read(live, plan.summed).items():
             sums[name], lasts, discount = sum_rewards(chains, rewards, powers)
         return lasts, discount, sums
 

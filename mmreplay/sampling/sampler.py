@@ -151,11 +151,9 @@ def _proposal(selector: Selector, draw: Draw) -> Array:
     """Call the selector once, and check that it gives live ids, and as many weights if it gives any."""
     ids = as_ids(selector.select(draw))
     draw.steps.require_live(ids)
-    weights = ids if draw.weights is None else np.asarray(draw.weights)
-    if ids.ndim != 1 or weights.shape != ids.shape:
-        raise ValueError(
-            f"{selector} gave ids of shape {ids.shape} and weights of {weights.shape}, expected one length"
-        )
+    if ids.ndim != 1 or (draw.weights is not None and np.asarray(draw.weights).shape != ids.shape):
+        weights = np.shape(ids if draw.weights is None else draw.weights)
+        raise ValueError(f"{selector} gave ids of shape {ids.shape} and weights of {weights}, expected one length")
     return ids
 
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from .. import kernel
 from ..errors import NotLiveError
 from ..kernel.append import EPISODE, POSITION, PREV
 from ..kernel.arrays import bounds
@@ -307,8 +308,9 @@ class Steps:
                     self._refuse(ids.start, ids.stop - 1)
                 return ids, reader.columns
             ids = as_ids(ids)
-        if ids.size:
-            least, most = bounds(ids)
+        if ids.size:  # this is `bounds`, without the call
+            found = kernel.native and kernel.native.bounds(ids)
+            least, most = found or (ids.item(ids.argmin()), ids.item(ids.argmax()))
             if least < reader.start or most >= reader.stop:
                 self._refuse(least, most)
         return ids, reader.columns

@@ -56,9 +56,10 @@ class Appender:
         they become visible one chunk's worth at a time, so that the steps which they push out can be deleted.
         """
         # Calls are a large part of the time of a single step, so `AppendLock.run` is written out here.
-        lock, cursor, streams, encoder, frames = self._lock, self._cursor, states.words, self._encoder, None
-        if encoder and len(ended) > 1:  # this may take long, so other threads are not kept waiting for it
-            frames, encoder = encoder.encode(rows, len(ended), owners, states.recent_frames), None
+        lock, cursor, streams = self._lock, self._cursor, states.words
+        count, encoder, frames = len(ended), self._encoder, None
+        if encoder and count > 1:  # this may take long, so other threads are not kept waiting for it
+            frames, encoder = encoder.encode(rows, count, owners, states.recent_frames), None
         with lock.mutex:
             if lock.held_or_closed:
                 raise lock.unavailable_error()
@@ -70,7 +71,7 @@ class Appender:
                 first = cursor[0]
                 if first >= self._reserved or self._intent[0] != first or self._epoch[0] != self._known_epoch:
                     self._prepare(first)
-                chunk, stop = self._chunk, first + len(ended)
+                chunk, stop = self._chunk, first + count
                 if stop <= self._reserved:
                     self._intent[0] = stop
                     if frames:
@@ -87,8 +88,8 @@ class Appender:
                 return first
             except BaseException as error:
                 self._abandon(first, states, owners, before)
-                if first >= 0 and len(ended) > 1 and (stored := cursor[0] - first):
-                    error.add_note(f"The first {stored} of the {len(ended)} steps were stored.")
+                if first >= 0 and count > 1 and (stored := cursor[0] - first):
+                    error.add_note(f"The first {stored} of the {count} steps were stored.")
                 raise
             finally:
                 try:

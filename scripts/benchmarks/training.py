@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.env_util import make_vec_env
@@ -20,9 +21,15 @@ from .harness import Row, in_turns, median_ratio
 def _training(folder: Path, algorithm: Any, env: str, count: int, steps: int) -> Row:
     disk = {"replay_buffer_class": DiskReplayBuffer, "replay_buffer_kwargs": {"path": folder / f"{env}-{count}"}}
     models = [algorithm("MlpPolicy", make_vec_env(env, count, seed=0), seed=0, **options) for options in (disk, {})]
-    for model in models:
-        model.learn(200)
-    ratio, seconds = median_ratio(*(partial(model.learn, steps, reset_num_timesteps=False) for model in models), 1)
+
+    def learn(model: Any) -> None:
+        """With the same seeds, both models sample the same batches, and so play the same episodes."""
+        np.random.seed(model.num_timesteps)
+        torch.default_generator.manual_seed(model.num_timesteps)
+        model.learn(steps, reset_num_timesteps=False)
+
+    ratio, seconds = median_ratio(*(partial(learn, model) for model in models), 1)
+    assert all(map(torch.equal, *(model.policy.parameters() for model in models)))
     models[0].replay_buffer.close()
     measure = f"{steps} steps of SB3's {algorithm.__name__}, {count} environment{'s' * (count > 1)}"
     return Row(measure, ratio * seconds, "its RAM buffer", seconds, at_most=1.02)

@@ -28,7 +28,7 @@ from .layout import ENDS, SIZE_NOTE, Ahead, capacity_for, schema_of_spaces, was_
 
 _TIMED_OUT = "TimeLimit.truncated"
 # The names of all other attributes are in saved pickles, and must stay as they are.
-_NOT_PICKLED = ("_buffer", "_writer", "_last_next_obs", "_has_slashes", "_has_warned")
+_NOT_PICKLED = ("_buffer", "_writer", "_last_next_obs", "_last_ended", "_has_slashes", "_has_warned")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -137,6 +137,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._buffer: ReplayBuffer | None = None
         self._writer: VectorWriter | None = None  # None while the store is not open for writing
         self._last_next_obs: list[bytes] = []  # the bytes of each of its keys, for all environments
+        self._last_ended = b""  # a byte for each environment
         self._has_slashes = any("/" in key for key in self._keys or ())  # such keys are stored as nested fields
         self._has_warned = False  # of infos that do not tell time-outs
 
@@ -172,8 +173,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             obs_bytes, next_obs_bytes = ([rows.tobytes() for rows in some.values()] for some in (obs, next_obs))
             if self._has_slashes:
                 obs, next_obs = nest(obs), nest(next_obs)
-        step = {"obs": obs, "action": as_rows("action", action), "reward": as_rows("reward", reward)}
-        ended = as_rows("terminated", done).astype(bool, copy=False)
+        action, reward = as_rows("action", action), as_rows("reward", reward)
+        terminated = ended = as_rows("terminated", done).astype(bool, copy=False)
         if type(infos) is not list and isinstance(infos, Mapping):
             infos = self._as_list_of_infos(infos, ended)
         if len(infos) != self.n_envs:
@@ -181,15 +182,18 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         timed_out: Any = [bool(info.get(_TIMED_OUT)) for info in infos]
         if True in timed_out:
             timed_out = np.array(timed_out) & (ended | self.handle_timeout_termination)
-            ended = ended & ~timed_out
-        step.update(next_obs=next_obs, terminated=ended, truncated=timed_out)
+            terminated = ended & ~timed_out
+        step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
+        step["terminated"], step["truncated"] = terminated, timed_out
 
         writer = self._writer or self._start_writing()
-        if self._last_next_obs and obs_bytes != self._last_next_obs:
+        if obs_bytes != self._last_next_obs and self._last_next_obs:
             # SB3 does not tell its buffer when it resets an environment in mid-episode.
-            writer.end_episode(_rows_that_differ(obs_bytes, self._last_next_obs, self.n_envs))
+            jumped = _jumps(obs_bytes, self._last_next_obs, self._last_ended)
+            if jumped:
+                writer.end_episode([env in jumped for env in range(self.n_envs)])
         writer.add(step)
-        self._last_next_obs = next_obs_bytes
+        self._last_next_obs, self._last_ended = next_obs_bytes, ended.tobytes()
 
     def _as_list_of_infos(self, infos: Mapping[str, Any], dones: Array) -> list[dict[str, Any]]:
         """What `add` needs of Gymnasium's `infos`, which has an array over the environments for each key."""
@@ -206,7 +210,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _as_rows(self, name: str, value: Any) -> Array:
         """`value` as an array with a row for each environment. As in SB3, axes of length 1 may be missing or extra."""
         shape = self._shapes[name]
-        array = np.asarray(value)
+        array = value if type(value) is np.ndarray else np.asarray(value)
         if array.shape == shape:
             return array
         if array.squeeze().shape != tuple(length for length in shape if length != 1):
@@ -462,11 +466,18 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             warn(warning)
 
 
-def _rows_that_differ(new: list[bytes], old: list[bytes], count: int) -> Array:
-    """A mask of the environments whose observations differ, given the bytes of each key's `count` rows."""
-    differ = np.zeros(count, bool)
-    for ours, theirs in zip(new, old, strict=True):
-        size = len(ours) // count
-        rows = [slice(env * size, (env + 1) * size) for env in range(count)]
-        differ |= [len(ours) != len(theirs) or ours[row] != theirs[row] for row in rows]
-    return differ
+def _jumps(new: list[bytes], old: list[bytes], ended: bytes) -> set[int]:
+    """The environments whose observations differ, though their byte in `ended` is 0.
+
+    `new` and `old` have the bytes of each key's rows. Each run of environments that went on is compared as a whole.
+    """
+    jumped, first = set(), 0
+    for run in ended.split(b"\1"):
+        stop = first + len(run)
+        for ours, theirs in zip(new, old, strict=True):
+            size = len(ours) // len(ended)
+            if ours[first * size : stop * size] != theirs[first * size : stop * size]:
+                rows = {env: slice(env * size, (env + 1) * size) for env in range(first, stop)}
+                jumped |= {env for env, row in rows.items() if ours[row] != theirs[row]}
+        first = stop + 1
+    return jumped
