@@ -11,7 +11,7 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.patches import Patch
 
     rows = [row for row in rows if row["peer"] in COLOURS and row["unit"] == "s"]
-    rows = [row for row in rows if row["group"] not in ("sizes", "inputs")][::-1]
+    rows = [row for row in rows if row["group"] not in ("sizes", "inputs") or row["size"] in (8, 32, 1024)][::-1]
     ratios = [row["theirs"] / row["ours"] for row in rows]
     axes = (figure := Figure((9, 0.9 + 0.27 * len(rows)), layout="constrained")).subplots()
     bars = axes.barh(range(len(rows)), [r - 1 for r in ratios], left=1, color=[COLOURS[row["peer"]] for row in rows])
