@@ -273,7 +273,7 @@ class RowReader(ABC):
 
     def take_shared(self, references: dict[str, Array], wanted: Array) -> tuple[Array, dict[str, Array]]:
         """Read each of the rows `wanted` only once. Returns an array that has them, and `references` into it."""
-        wanted = np.sort(wanted)  # `np.unique` takes four times as long
+        wanted = np.sort(wanted)  # `np.unique` takes several times as long
         wanted = np.concatenate([wanted[:1], wanted[1:][wanted[1:] != wanted[:-1]]])
         rows = self.take(wanted, self.ring.index(wanted))
         return rows, {name: wanted.searchsorted(some) for name, some in references.items()}
