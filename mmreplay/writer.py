@@ -129,7 +129,8 @@ class VectorWriter(_BaseWriter):
         first = self._streams.try_to_add_each(given, picked) if len(picked) else -1
         if first < 0:
             first = self._add_slowly(given, picked)
-        ids = np.full(count, -1)
+        ids = np.empty(count, np.int64)  # `np.full` takes twice as long
+        ids.fill(-1)
         ids[picked] = np.arange(first, first + len(picked))
         return ids
 
