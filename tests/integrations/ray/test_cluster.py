@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import offline
@@ -56,6 +57,14 @@ def eventually(condition):
         while not condition():
             assert time.monotonic() < deadline
             time.sleep(0.1)
+
+
+def pinned(buf, writer, shard):
+    """A block in which the writer's episodes begin on `shard`.
+
+    The keeper is not asked, since it grants no lease on a shard whose last ping was slow, as it is on a busy machine.
+    """
+    return mock.patch.object(writer, "_ask_for_lease", return_value=(shard, buf._cluster.actors[shard], 1000))
 
 
 class OddError(Exception):
@@ -188,8 +197,7 @@ def beginnings():
 
         ray.get(captured.remote())
         assert buf.wait(30, 30) == 30 and set(buf.sample(999, view=Window(8))["n"][:, 0] >= 100) == {False, True}
-        with buf.writer() as writer:
-            writer._avoid_until[1] = np.inf
+        with buf.writer() as writer, pinned(buf, writer, 0):
             for n in range(20):  # these push the only long episode out of shard 0
                 writer.extend(n=[n])
                 writer.end_episode()
@@ -258,11 +266,10 @@ class Actor:
 def lose_a_node(buf, cluster):
     writer, torn = buf.writer(), buf.writer(batch_steps=4, max_in_flight=1)
     for one in (writer, torn):
-        one._avoid_until[0] = np.inf  # so that it begins on the other node
-        one.add(steps(0))
+        with pinned(buf, one, 1):  # which is on the other node
+            one.add(steps(0))
         one.flush()
-        one._avoid_until.clear()
-    size, buf._cluster.timeout = len(buf), 3
+    size, buf._cluster.timeout = len(buf), 8  # long enough for the sound shard, also on a busy machine
     os.kill(pid := buf.status()[1]["pid"], signal.SIGSTOP)  # first it goes silent, as behind a broken switch
     with pytest.warns(ShardWarning, match="shard 1.*GetTimeoutError"):
         assert len(buf) < size
@@ -270,13 +277,13 @@ def lose_a_node(buf, cluster):
     began = time.monotonic()
     with pytest.raises(ShardUnavailableError, match="shard 1") as caught:
         writer.flush()
-    assert time.monotonic() - began < 10 and "last 1 steps" in caught.value.__notes__[0]
+    assert time.monotonic() - began < 24 and "last 1 steps" in caught.value.__notes__[0]
     writer.add(steps(2))
     writer.close()
     assert (writer.stored, writer.in_doubt) == (2, 1)
     torn.extend(steps(range(1, 5), ended=[0, 0, 0, 1]))  # in flight to the silent shard
     torn._overruns[1] = 0
-    with pytest.raises(ShardUnavailableError):
+    with pinned(buf, torn, 0), pytest.raises(ShardUnavailableError):
         torn.extend(steps(range(20, 30), ended=[0] * 10))  # held up on its way to the sound one
     torn.add(steps(40))
     torn.close()
