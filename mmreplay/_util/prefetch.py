@@ -16,7 +16,9 @@ class _Line(Generic[T]):
     """What the thread and the iterator share. The thread does not hold the iterator, so dropping that stops it."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        # `with self.changed` would release the lock in a Python function, so a Ctrl-C could leave it held.
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
         self.ready: collections.deque[T] = collections.deque()
         self.error: BaseException | None = None
         self.done = False
@@ -25,12 +27,12 @@ class _Line(Generic[T]):
         made = 0
         try:
             while made != count:
-                with self.changed:
+                with self.lock:
                     self.changed.wait_for(lambda: self.done or len(self.ready) < depth)
                     if self.done:
                         return
                 item, made = make(), made + 1
-                with self.changed:
+                with self.lock:
                     self.ready.append(item)
                     self.changed.notify_all()
         except BaseException as error:
@@ -39,7 +41,7 @@ class _Line(Generic[T]):
             self.stop()
 
     def stop(self) -> None:
-        with self.changed:
+        with self.lock:
             self.done = True
             self.changed.notify_all()
 
@@ -75,7 +77,7 @@ class Prefetcher(Iterator[T]):
         line = self._line
         if not (line.done or self._thread.is_alive() or line.done):
             raise RuntimeError("the prefetching thread did not survive a fork: make the iterator in the child")
-        with line.changed:
+        with line.lock:
             line.changed.wait_for(lambda: line.ready or line.done)
             if line.ready:
                 line.changed.notify_all()

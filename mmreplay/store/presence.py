@@ -18,6 +18,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from .._util.seeds import random_int64
+from .._util.wakeup import Wakeup
 from ..errors import BusyError
 from ..schema.field import BOOKKEEPING
 from .meta import META
@@ -122,7 +123,7 @@ class Presence:
     def __init__(self, root: Folder) -> None:
         self.token = random_int64()
         self._root, self._name = root, control(f"opening.{host()}.{self.token}")
-        self._left = threading.Event()
+        self._left = Wakeup()
         self._member: LockFile | None = None
         self._file = LockFile(root.create, self._name)
         self._file.lock()
@@ -204,7 +205,7 @@ class Presence:
         return True
 
     def leave(self) -> None:
-        self._left.set()
+        self._left.wake()
         try:
             if self._member:
                 self._member.release()
@@ -221,7 +222,7 @@ def locks_deleted(root: Folder) -> BusyError:
     )
 
 
-def _keep_beating(reference: "weakref.ref[Presence]", left: threading.Event) -> None:
+def _keep_beating(reference: "weakref.ref[Presence]", left: Wakeup) -> None:
     """This has a thread of its own, since a commit can take longer than other hosts are prepared to wait."""
     while not left.wait(BEAT_SECONDS):
         if (presence := reference()) is None:

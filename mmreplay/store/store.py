@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
+from .._util.wakeup import Wakeup
 from ..errors import BusyError, ClosedError, ReadOnlyError, StoreExistsError, StoreNotFoundError
 from . import meta as metafile
 from . import opening, snapshot
@@ -60,7 +61,7 @@ class Store:
         self.reader = Reader(root, salvage=self._salvage, by_path=not self.writable)
         self.session: Session | None = None
         self.background_started = self._threadless = False
-        self._mutex, self._wakeup = threading.RLock(), threading.Event()
+        self._mutex, self._wakeup = threading.RLock(), Wakeup()
         if self.closed:
             self.reader.close()
 
@@ -86,7 +87,7 @@ class Store:
             else:
                 opening.create(self.root, wanted)
 
-        self.session = Session(self.root, lock, self._wakeup.set, create_or_compare)
+        self.session = Session(self.root, lock, self._wakeup.wake, create_or_compare)
         if declares_more:
             self.session.commit_locked(change=lambda meta: opening.agree(self.path, meta, wanted))
 
@@ -107,7 +108,7 @@ class Store:
             return self.session
 
     def _join(self, lock: CommitLock) -> None:
-        self.session = Session(self.root, lock, self._wakeup.set)
+        self.session = Session(self.root, lock, self._wakeup.wake)
 
     def require_open(self) -> None:
         if self.closed:
@@ -142,7 +143,6 @@ class Store:
     def _run_background(self) -> None:
         while True:
             self._wakeup.wait(COMMIT_SECONDS / 4)
-            self._wakeup.clear()
             if self.closed:
                 return
             with contextlib.suppress(Exception):  # the caller's next read meets the same error
@@ -156,7 +156,7 @@ class Store:
             if self.closed:
                 return
             session, self.session, self.closed = self.session, None, True
-        self._wakeup.set()
+        self._wakeup.wake()
         self.reader.close()
         interrupted = AppendLock.held_by_this_thread(self.root) or (session is not None and session.commit_lock.held)
         try:

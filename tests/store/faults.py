@@ -98,6 +98,16 @@ class AtLine(AtCall):
         sys.settrace(None)
 
 
+class AtEntry(AtCall):
+    """The same on entry to the `n`th Python function, the standard library's included. Python handles signals there."""
+
+    def arm(self):
+        sys.settrace(lambda frame, *_: None if frame.f_code.co_filename == __file__ else self.step())
+
+    def disarm(self):
+        sys.settrace(None)
+
+
 def strike(at, n, fault, child, *args):
     """Run `child(point, *args)` in a process, to enter `point` around the work. Returns whether the fault struck."""
 

@@ -12,7 +12,7 @@ from mmreplay import Prioritized, ReplayBuffer, errors
 from mmreplay.store.system.flocks import LockFile
 
 from ..helpers import assert_whole, finish, numbers, python, start, steps
-from .faults import AtLine, each_point, interrupt, kill
+from .faults import AtEntry, AtLine, each_point, interrupt, kill
 
 STEP, BLOCK = steps(1), steps([1, 2, 3])
 CALLS = {
@@ -122,6 +122,34 @@ def test_ctrl_c_at_each_line_of_a_lock_file_leaves_the_commit_lock_free(fast):
         return point.struck
 
     each_point(attempt, least=30)
+
+
+def test_ctrl_c_while_waking_the_background_thread_blocks_nothing(path):
+    def attempt(buf, n):
+        with contextlib.suppress(KeyboardInterrupt), (point := AtEntry(n, interrupt, may_miss=True)):
+            buf._store.session._wake()
+        buf._store.session._wake()
+        return point.struck
+
+    def child():
+        with ReplayBuffer(path) as buf:
+            each_point(lambda n: attempt(buf, n), least=1)
+
+    finish(start(child))
+
+
+def test_ctrl_c_while_taking_a_prefetched_batch_blocks_nothing(path):
+    def attempt(n):
+        with buf.batches(4) as batches:
+            with contextlib.suppress(KeyboardInterrupt), (point := AtEntry(n, interrupt, may_miss=True)):
+                next(batches)
+            for _ in range(5):
+                assert_whole(next(batches))
+        return point.struck
+
+    with ReplayBuffer(path) as buf:
+        buf.add(STEP)
+        finish(start(lambda: each_point(attempt, least=3)))
 
 
 def test_a_closing_commit_imports_nothing(path):
