@@ -269,7 +269,7 @@ def lose_a_node(buf, cluster):
         with pinned(buf, one, 1):  # which is on the other node
             one.add(steps(0))
         one.flush()
-    size, buf._cluster.timeout = len(buf), 8  # long enough for the sound shard, also on a busy machine
+    size, buf._cluster.timeout = len(buf), 3
     os.kill(pid := buf.status()[1]["pid"], signal.SIGSTOP)  # first it goes silent, as behind a broken switch
     with pytest.warns(ShardWarning, match="shard 1.*GetTimeoutError"):
         assert len(buf) < size
@@ -277,7 +277,7 @@ def lose_a_node(buf, cluster):
     began = time.monotonic()
     with pytest.raises(ShardUnavailableError, match="shard 1") as caught:
         writer.flush()
-    assert time.monotonic() - began < 24 and "last 1 steps" in caught.value.__notes__[0]
+    assert time.monotonic() - began < 10 and "last 1 steps" in caught.value.__notes__[0]
     writer.add(steps(2))
     writer.close()
     assert (writer.stored, writer.in_doubt) == (2, 1)
