@@ -21,6 +21,7 @@ from .sampling.draw import Draw, Selector, View
 from .sampling.epochs import Epochs
 from .sampling.hindsight import Hindsight
 from .sampling.nstep import NStep
+from .sampling.offsets import Offsets
 from .sampling.selectors import Episodes, Newest
 from .sampling.steps import Steps
 from .sampling.window import Window
@@ -60,6 +61,7 @@ __all__ = [
     "Mix",
     "NStep",
     "Newest",
+    "Offsets",
     "Prefetcher",
     "Prioritized",
     "ReplayBuffer",

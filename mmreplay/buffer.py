@@ -27,6 +27,7 @@ from .sampling import episodes
 from .sampling.draw import Selector, View
 from .sampling.sampler import Sampler
 from .sampling.steps import Steps
+from .sampling.whole import WholeEpisodes
 from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, step_count, whole_number
 from .schema.values import as_ids, conform_update, without_padding
 from .store.damage import describe
@@ -269,12 +270,52 @@ class ReplayBuffer:
         NotEnoughStepsError
             If the live steps cannot fill the request.
         SchemaError
-            If a field is unknown, or `out` has another form.
+            If a field is unknown, or `out` has another form or is given for a ragged field.
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number(batch_size, "batch_size")
         sampler, names = self._sampler, as_names(fields)
         return sampler.read(lambda steps: sampler.sample(steps, batch_size, replace, names, selector, view, out), rng)
+
+    def sample_episodes(
+        self,
+        count: int,
+        *,
+        replace: bool = True,
+        fields: Names = None,
+        selector: Selector | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """Draw whole episodes: those that have ended, by a flag or by being cut short, and have lost no steps.
+
+        Parameters
+        ----------
+        count : int
+            The number of episodes.
+        replace : bool
+            Whether an episode may be repeated within the batch.
+        fields : str or iterable of str, optional
+            The fields or groups of fields to read. By default, all.
+        selector : Selector, optional
+            Picks among the episodes' first steps. By default every episode has the same chance, whatever its length.
+        rng : numpy.random.Generator, optional
+            Is used instead of the buffer's own random stream.
+
+        Returns
+        -------
+        Batch
+            Arrays of shape `(count, longest, ...)`, with zeros after the end of each episode. `ids` are the first ids.
+            It also has `valid`, `step_ids` and `episode_length`.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If there are too few such episodes.
+        SchemaError
+            If a field is unknown.
+        """
+        count = whole_number(count, "count")
+        return self.sample(count, replace=replace, fields=fields, selector=selector, view=WholeEpisodes(), rng=rng)
 
     def get(
         self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None, out: Batch | None = None
@@ -304,7 +345,7 @@ class ReplayBuffer:
         NotEnoughStepsError
             If the view does not fit at an id.
         SchemaError
-            If a field is unknown, or `out` has another form.
+            If a field is unknown, or `out` has another form or is given for a ragged field.
         """
         where, names = ids if isinstance(ids, range) else as_ids(ids), as_names(fields)
         return self._sampler.read(lambda steps: self._sampler.get(steps, where, names, view, out))
@@ -701,6 +742,11 @@ class Internals:
     def read(self, action: Callable[[Steps], T]) -> T:
         """Call `action` with the live steps, as a view is called."""
         return self._buffer._sampler.read(action)
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """The buffer's own random stream."""
+        return self._buffer._sampler.seeds.rng
 
     def meta(self) -> Meta:
         """The store's metadata."""

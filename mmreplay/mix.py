@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ._util.prefetch import Prefetcher, batches
-from .batch import Batch
-from .buffer import ReplayBuffer
+from .batch import Batch, join, shuffled_positions
+from .buffer import Internals, ReplayBuffer
 from .errors import NotEnoughStepsError, SchemaError
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
-from .schema.field import Array, Names, as_names, whole_number
+from .schema.field import Array, Names, as_names, flatten, whole_number
 
 
 class Mix:
@@ -27,7 +27,11 @@ class Mix:
         A number of 0 or more for each buffer. Only their ratios matter. By default they are equal.
     selectors : sequence of Selector or None, optional
         The selector to use for each buffer.
+    shuffle : bool
+        Whether the rows of a batch come in random order, so that it can be cut into minibatches.
     """
+
+    shuffle = False  # pickles from release 0.1 lack it
 
     def __init__(
         self,
@@ -35,8 +39,9 @@ class Mix:
         shares: Sequence[float] | None = None,
         *,
         selectors: Sequence[Selector | None] | None = None,
+        shuffle: bool = False,
     ) -> None:
-        self.buffers = list(buffers)
+        self.buffers, self.shuffle = list(buffers), shuffle
         self.selectors = [None] * len(self.buffers) if selectors is None else list(selectors)
         self.shares = shares
         if len(self.selectors) != len(self.buffers):
@@ -84,8 +89,8 @@ class Mix:
         Returns
         -------
         Batch
-            Its rows are in the order of the buffers. `source` says which buffer each came from, and `ids` are that
-            buffer's.
+            Without `shuffle`, its rows are in the order of the buffers. `source` says which buffer each came from, and
+            `ids` are that buffer's.
 
         Raises
         ------
@@ -134,8 +139,13 @@ class Mix:
             part.source = np.full(len(part.ids), source)
             if any(self.selectors) and part.weights is None:
                 part.weights = np.ones(len(part.ids), np.float32)
-            parts.append(part)
-        return Batch.concatenate(parts)
+            parts.append((flatten(part), part.extras()))
+        if not self.shuffle:
+            return join(parts)
+        if rng is None:
+            first = self.buffers[0]
+            rng = Internals(first).rng if isinstance(first, ReplayBuffer) else np.random.default_rng()
+        return join(parts, shuffled_positions([len(attributes["ids"]) for _, attributes in parts], rng))
 
     def batches(
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any

@@ -11,8 +11,10 @@ from .buffer import Internals, ReplayBuffer
 from .errors import NotEnoughStepsError
 from .kernel.tree import weights_of
 from .sampling.draw import Draw, View, identity
+from .sampling.nstep import NStep, has_unlinked_flags
 from .sampling.steps import Steps
-from .sampling.tree import Forest, Tree
+from .sampling.tree import Forest, Needs, Tree
+from .sampling.whole import WholeEpisodes
 from .sampling.window import Window
 from .schema.field import Array
 from .schema.values import as_array, as_ids, without_padding
@@ -124,7 +126,8 @@ class Prioritized:
         Parameters
         ----------
         view : View, optional
-            If it is a `Window`, the steps are left out at which sampling has found that it does not fit.
+            If it is a `Window`, the steps are left out that its stride skips, or at which sampling has found that it
+            does not fit.
 
         Returns
         -------
@@ -139,7 +142,7 @@ class Prioritized:
             owner = getattr(self.buffer, "path", self.buffer)
             raise ValueError(f"this selector belongs to the buffer at {owner}, not the one at {steps.path}")
         tree = _tree(self, steps, draw.view)
-        if not tree.total() and not tree.window:
+        if not tree.total() and not tree.needs:
             raise NotEnoughStepsError(f"all {len(steps)} live steps have the priority 0, and eps is {self._eps}")
         ids = draw.collect(lambda count: tree.propose(steps, count, draw.rng), lambda unfit: tree.park(steps, unfit))
         if ids is None:
@@ -153,10 +156,21 @@ class Prioritized:
 
 def _tree(selector: Prioritized, steps: Steps, view: View | None) -> Tree:
     """The sum tree for the selector's `alpha` and `eps`, up to date."""
-    window = view if isinstance(view, Window) and not view.pad else None
-    tree = steps.cached(Forest, Forest).tree(identity(selector), (selector.alpha, selector.eps, window))
+    needs = None if view is None else _needs(steps, view)
+    tree = steps.cached(Forest, Forest).tree(identity(selector), (selector.alpha, selector.eps, needs))
     tree.catch_up(steps)
     return tree
+
+
+def _needs(steps: Steps, view: View) -> Needs | None:
+    """The ids at which a view does not fit are never updated, so they keep a high priority unless they are parked."""
+    if isinstance(view, Window):
+        if view.pad:
+            return Needs(1, stride=view.stride) if view.stride > 1 else None
+        return Needs(view.length, view.across_episodes, view.stride, type(view))
+    if isinstance(view, NStep) and view.next and not has_unlinked_flags(view, steps):
+        return Needs(2, variant=(type(view), view.terminal))
+    return Needs(1, stride=view.stride) if isinstance(view, WholeEpisodes) else None
 
 
 def _within(name: str, value: float, most: float) -> float:

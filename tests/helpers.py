@@ -25,10 +25,32 @@ SCHEMAS = {
     "pooled": pooled(),
     "pooled-zstd": {**pooled(codec="zstd"), "info/note": Field(dtype=str, codec="zstd")},
 }
+if hasattr(Field, "ragged"):  # the last release runs this module too
+    SCHEMAS["media"] = {
+        "film": Field(codec="jpeg", quality=100, pool="film", stack_axis=0),
+        "camera": Field(codec="jpeg", quality=100),
+        "tokens": Field((None, 2), np.int32),
+        "info/blob": Field(dtype=bytes, codec="zstd"),
+        "info/half": Field(dtype="bfloat16", default=0),
+    }
 
 
 def frames(numbers):
     return (np.asarray(numbers, np.int64)[..., None] * 7 + np.arange(6)).astype(np.int32)
+
+
+def pictures(numbers):
+    """Two flat squares of grey for each number. JPEG keeps those exactly at its best quality."""
+    shades = np.asarray(numbers, np.int64)[..., None, None] >> np.repeat([0, 8], 8)
+    return shades.repeat(8, axis=-2).astype(np.uint8)
+
+
+def _media(n):
+    tokens = [np.arange(k, k + k % 4 * 2).reshape(-1, 2) % 30_000 + 1 for k in n.ravel().tolist()]
+    blobs = [b"\0%d\0" % k * (k % 3) for k in n.ravel().tolist()]
+    tokens, blobs = (np.fromiter(some, object, n.size).reshape(n.shape)[()] for some in (map(np.int32, tokens), blobs))
+    info = {"blob": blobs, "half": np.asarray(n % 128 / 2).astype("bfloat16")}
+    return {"film": pictures(n[..., None] + np.arange(2)), "camera": pictures(3 * n), "tokens": tokens, "info": info}
 
 
 def steps(numbers, encoding="raw", ended=None):
@@ -44,7 +66,28 @@ def steps(numbers, encoding="raw", ended=None):
         "reward": (n % 1000).astype(np.float32),
         "terminated": n % 11 == 10 if ended is None else np.asarray(ended, bool),
         "info": info,
+        **(_media(n) if encoding == "media" else {}),
     }
+
+
+def is_ragged(rows):
+    return getattr(rows, "dtype", None) == np.dtype(object) and rows.size and isinstance(rows.flat[0], np.ndarray)
+
+
+def listed(rows):
+    """Nested lists, which can be compared even if the rows are ragged."""
+    if not isinstance(rows, np.ndarray):
+        return rows
+    return [listed(row) for row in rows] if is_ragged(rows) else rows.tolist()
+
+
+def assert_padded(got, lengths, rows):
+    """`got` must have the ragged `rows`, and zeros up to the length of the longest."""
+    expected = np.zeros((*rows.shape, max(map(len, rows.flat)), *rows.flat[0].shape[1:]), rows.flat[0].dtype)
+    for at, row in np.ndenumerate(rows):
+        expected[at][: len(row)] = row
+    np.testing.assert_array_equal(got, expected, strict=True)
+    assert lengths.shape == rows.shape and lengths.ravel().tolist() == list(map(len, rows.flat))
 
 
 def assert_same(got, expected):
@@ -52,6 +95,10 @@ def assert_same(got, expected):
     for name, value in expected.items():
         if isinstance(value, dict):
             assert_same(got[name], value)
+        elif is_ragged(value):
+            assert_padded(got[name], got.lengths[name], value)
+        elif isinstance(value, bytes):
+            assert got[name][()] == value
         else:
             np.testing.assert_array_equal(got[name], value, err_msg=name, strict=True)
 

@@ -10,13 +10,14 @@ from pathlib import Path
 import numcodecs
 import numpy as np
 import pytest
+import simplejpeg
 import xxhash
 
 from mmreplay import Field, Prioritized, ReplayBuffer, Window
 from mmreplay.schema.field import flatten
 from mmreplay.store import features
 
-from .helpers import assert_same, finish, start
+from .helpers import assert_same, finish, listed, start
 
 GOLDEN = Path(__file__).with_name("golden")
 ENCODINGS = {
@@ -31,10 +32,40 @@ ENDS = {
     "agents": {"terminated": {"red": [0, 1, 1, 0, 1, 1], "blue": [0, 0, 1, 0, 0, 0]}, "truncated": [0, 0, 0, 0, 0, 1]},
     "time-outs": {"dones": [0, 0, 1, 0, 0, 1], "timeouts": [0, 0, 0, 0, 0, 1]},
 }
+# For the other features: the fields of a store, which has the same steps as those above.
+FIELDS = {
+    "jpeg": {
+        "camera": {"codec": "jpeg", "quality": 100},
+        "film": {"codec": "jpeg", "quality": 100, "pool": "f", "stack_axis": 0},
+    },
+    "ragged": {"points": {"shape": (None, 2)}, "tokens": {"shape": (None,), "codec": "zstd", "pool": "t"}},
+    "bytes": {"blob": {"dtype": bytes}, "pair": {"dtype": bytes, "codec": "lz4"}},
+    "bfloat16": {"logit": {"dtype": "bfloat16"}, "logits": {"dtype": "bfloat16", "codec": "zstd"}},
+    "defaults": {"bonus": {"default": float("-inf")}, "goal": {"default": [1, 2]}},
+}
 STORES = {file.stem.partition("-")[2]: file for file in sorted(GOLDEN.glob("*.zip"))}
 
 
-def steps(ids):
+def more_fields(ids, name):
+    """Values for the fields of `FIELDS[name]`. These must never change either."""
+    n = np.array(ids)
+    grey = np.broadcast_to((n[:, None] + np.arange(2)).astype(np.uint8)[..., None, None], (len(n), 2, 8, 8))
+    values = {
+        "camera": grey[:, 0, :, :, None].repeat(3, -1),
+        "film": grey,
+        "points": np.fromiter((np.full((k % 3, 2), k / 2, np.float32) for k in ids), object),
+        "tokens": np.fromiter((np.arange(1, 2 + k // 2 % 4) for k in ids), object),
+        "blob": np.array([b"\0%d\0" % k * (k % 3) for k in ids], object),
+        "pair": np.array([[b"", b"%d" % k] for k in ids], object),
+        "logit": (n / 4).astype(Field(dtype="bfloat16").dtype),
+        "logits": (n[:, None] * [-1, 2.0**100]).astype("bfloat16"),
+        "bonus": np.where(n % 2, n, -np.inf),
+        "goal": n[:, None] * [1, 2],
+    }
+    return {field: values[field] for field in FIELDS.get(name, ())}
+
+
+def steps(ids, name=None):
     """What the stores hold, so it must never change."""
     n = np.array(ids)
     frames = (n[:, None, None] + np.arange(4)[:, None] + np.arange(4)).astype(np.uint8)
@@ -45,22 +76,24 @@ def steps(ids):
         "note": np.array([f"é{k}" * (k % 3) for k in ids], object),
         "reward": n.astype(np.float32),
         "done": n % 5 == 4,
+        **more_fields(ids, name),
     }
 
 
 def write(path, encoding):
     """Wrapped, from two writers, and killed with three steps after the commit."""
-    image = Field(**ENCODINGS[encoding])
+    image = Field(**ENCODINGS.get(encoding, {}))
     schema = {"obs/image": image, "next_obs/image": image, "value": Field(mutable=True)}
     note = Field(dtype=str, codec=image.codec if image.codec in ("zstd", "lz4") else None)
+    schema |= {name: Field(**options) for name, options in FIELDS.get(encoding, {}).items()}
     buf = ReplayBuffer(path, 12, 8, schema={**schema, "note": note})
-    buf.extend(steps(range(15)))
-    buf.writer().extend(steps(range(15, 18)))
+    buf.extend(steps(range(15), encoding))
+    buf.writer().extend(steps(range(15, 18), encoding))
     Prioritized(buf).update([10, 12], [3, 0.5])
     buf.attrs["env"] = "Golden-v0"
     buf.flush()
     for n in range(18, 21):
-        buf.extend(steps([n]))
+        buf.extend(steps([n], encoding))
     os._exit(0)
 
 
@@ -69,37 +102,49 @@ def write_ends(path, name):
         buf.extend(ENDS[name])
 
 
-@pytest.fixture(params=ENCODINGS)
-def store(request, tmp_path):
-    with zipfile.ZipFile(STORES[request.param]) as archive:
+@pytest.fixture(params=[*ENCODINGS, *FIELDS])
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def store(name, tmp_path):
+    with zipfile.ZipFile(STORES[name]) as archive:
         archive.extractall(tmp_path)
     return tmp_path
 
 
 def test_each_encoding_and_each_feature_has_a_store():
-    assert features.known() <= {*ENCODINGS, *ENDS} == STORES.keys()
+    assert features.known() <= {*ENCODINGS, *FIELDS, *ENDS} == STORES.keys()
 
 
-@pytest.mark.parametrize("store", ENDS, indirect=True)
-def test_ends_of_format_2_keep_their_meaning(store, request):
+@pytest.mark.parametrize("name", ENDS)
+def test_ends_of_format_2_keep_their_meaning(store, name):
     with ReplayBuffer(store) as buf:
-        buf.extend(ENDS[request.node.callspec.params["store"]])
+        buf.extend(ENDS[name])
         table = buf.episodes()
         assert table["end"].tolist() == ["terminated", "truncated"] * 2 and buf.verify() == 12
         assert table["length"].tolist() == [3] * 4
 
 
+@pytest.mark.parametrize("name", ["defaults"])
+def test_defaults_keep_their_values(store):
+    with ReplayBuffer(store) as buf:
+        step = buf.get(buf.extend(steps([21])))
+        assert (step["bonus"].tolist(), step["goal"].tolist()) == ([-np.inf], [[1, 2]])
+
+
 @pytest.mark.parametrize("mode", ["r", "a"])
-def test_it_opens_whole_and_takes_steps(store, mode):
+def test_it_opens_whole_and_takes_steps(store, name, mode):
     with ReplayBuffer(store, mode=mode) as buf:
         assert (buf.ids, buf.verify(), dict(buf.attrs)) == (range(9, 21), 12, {"env": "Golden-v0"})
-        assert_same(buf.get(buf.ids), steps(buf.ids))
+        assert_same(buf.get(buf.ids), steps(buf.ids, name))
         assert Prioritized(buf).priorities([9, 10, 12, 20]).tolist() == [1, 3, 0.5, 3]
         assert buf.episodes()["first_id"].tolist() == [5, 10, 15, 18, 20]
         assert buf.get(13, view=Window(4, across_episodes=True)).step_ids.tolist() == [13, 14, 18, 19]
         if mode == "a":
-            buf.extend(steps(range(21, 26)))
-            assert_same(buf.get(buf.ids), steps(range(14, 26)))
+            buf.extend(steps(range(21, 26), name))
+            assert_same(buf.get(buf.ids), steps(range(14, 26), name))
             assert buf.verify() == 12 and buf.to_zarr()["reward"][14:].tolist() == list(range(14, 26))
 
 
@@ -123,7 +168,7 @@ class PlainReader:
         """The number of references, the shape of a row or frame, and its size if it is raw."""
         shape = list(field["shape"])
         count = shape.pop(field["stack_axis"]) if "stack_axis" in field else 1
-        raw = "codec" not in field and field["dtype"] != "str"
+        raw = "codec" not in field and field["dtype"] not in ("str", "bytes") and None not in shape
         return count, shape, int(np.prod(shape)) * np.dtype(field["dtype"]).itemsize if raw else None
 
     def cell(self, name, i):
@@ -132,15 +177,22 @@ class PlainReader:
 
     def value(self, name, i):
         def decode(data):
+            if codec == "jpeg":
+                return simplejpeg.decode_jpeg(data[8:], "RGB" if shape[2:] == [3] else "GRAY").reshape(shape)
             data = {"zstd": numcodecs.Zstd(), "lz4": numcodecs.Blosc()}[codec].decode(data) if codec else data
-            return bytes(data)[8:].decode() if dtype == "str" else np.frombuffer(data, dtype).reshape(shape)
+            if dtype in ("str", "bytes"):
+                return {"str": numcodecs.VLenUTF8(), "bytes": numcodecs.VLenBytes()}[dtype].decode(data).reshape(shape)
+            if None in shape:
+                return np.frombuffer(data[8:], dtype).reshape(-1, *shape[1:])
+            return np.frombuffer(data, dtype).reshape(shape)
 
         _, shape, size = self.forms(field := self.fields[name])
         codec, dtype = field.get("codec"), field["dtype"]
         if "pool" not in field:
             return decode(self.cell(name, i))
         refs, frames = np.frombuffer(self.cell(name, i), "<i8"), f"_mmreplay/pools/{field['pool']}/frames"
-        return np.stack([decode(self.stored(frames, ref, size)) for ref in refs], field["stack_axis"])
+        rows = [decode(self.stored(frames, ref, size)) for ref in refs]
+        return np.stack(rows, field["stack_axis"]) if "stack_axis" in field else rows[0]
 
     def checksum(self, ids):
         pools = dict.fromkeys(field["pool"] for field in self.fields.values() if "pool" in field)
@@ -156,14 +208,14 @@ class PlainReader:
         return xxhash.xxh3_64_intdigest(b"".join(parts), ids[0]) or 1
 
 
-def test_the_format_page_is_enough_for_another_reader(store):
+def test_the_format_page_is_enough_for_another_reader(store, name):
     reader, first = PlainReader(store), 8
     rest = {key: value for key, value in reader.meta.items() if key != "checksum"}
     assert reader.meta["checksum"] == xxhash.xxh3_64_hexdigest(json.dumps(rest, separators=(",", ":")).encode())
     assert reader.meta["stop"] == 18 and (store / "_mmreplay/control/live").read_bytes()[:8] == struct.pack("<q", 21)
     for i in range(first, 21):
-        for name, rows in flatten(steps([i])).items():
-            np.testing.assert_array_equal(reader.value(name, i), rows[0])
+        for field, rows in flatten(steps([i], name)).items():
+            assert listed(reader.value(field, i)) == listed(rows)[0]
         if check := reader.number("check", i):
             assert check == reader.checksum(range(first, i + 1))
             first = i + 1
@@ -171,7 +223,7 @@ def test_the_format_page_is_enough_for_another_reader(store):
 
 
 if __name__ == "__main__":
-    for name in {*ENCODINGS, *ENDS} - STORES.keys():
+    for name in {*ENCODINGS, *FIELDS, *ENDS} - STORES.keys():
         with tempfile.TemporaryDirectory() as folder:
             finish(start(write_ends if name in ENDS else write, folder, name))
             with zipfile.ZipFile(GOLDEN / f"{PlainReader(Path(folder)).meta['format']}-{name}.zip", "x") as out:

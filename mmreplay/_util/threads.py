@@ -1,7 +1,9 @@
 """Work that gives up the GIL, on a few threads."""
 
 import collections
+import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -26,3 +28,35 @@ def threaded_map(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def for_each(function: Callable[[int], object], count: int, *, threaded: bool = True) -> None:
+    """Call `function` with each number below `count`, in any order, and raise the first error.
+
+    The calling thread takes part, so the work gets done even if no other can start. None is left running afterwards.
+    """
+    numbers, errors = iter(range(count)), list[BaseException]()
+
+    def work() -> None:
+        try:
+            for number in numbers:
+                function(number)
+        except BaseException as error:
+            errors.append(error)
+            collections.deque(numbers, 0)  # leaves no work for the others
+
+    threads = []
+    try:
+        with contextlib.suppress(RuntimeError):  # no thread can start past a limit, or while the interpreter exits
+            for _ in range(min(THREADS, count) - 1 if threaded else 0):
+                thread = threading.Thread(target=work, name="mmreplay-codec", daemon=True)
+                thread.start()
+                threads.append(thread)
+        work()
+    finally:
+        collections.deque(numbers, 0)
+        for thread in threads:
+            thread.join()
+    if errors:
+        interrupts = [error for error in errors if not isinstance(error, Exception)]
+        raise (interrupts or errors)[0]

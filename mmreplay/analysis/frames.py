@@ -8,9 +8,10 @@ import numpy as np
 
 from .._util.optional import require
 from ..buffer import ReplayBuffer
+from ..bulk.blocks import cut_by_size
 from ..errors import SchemaError
 from ..schema.field import Array, Field, flatten
-from ..schema.kinds import kind_of
+from ..schema.kinds import kind_of, numbers_of
 
 _MIN_IMAGE_SIDE = 7  # a shorter axis is taken for channels or for a stack of frames
 _MAX_CURVES = 8
@@ -29,7 +30,7 @@ def is_image(field: Field) -> bool:
 
 def pick_field(buf: ReplayBuffer) -> str | None:
     """The field to show by default, or None if none has real numbers. Images come first, and then observations."""
-    real = {name: field for name, field in buf.schema.items() if kind_of(field).is_real}
+    real = {name: field for name, field in buf.schema.items() if numbers_of(field).is_real}
     return min(real, key=lambda name: (not is_image(real[name]), not name.startswith("obs")), default=None)
 
 
@@ -74,7 +75,13 @@ def evenly_spaced(ids: Array, count: int) -> Array:
 
 
 def curves(buf: ReplayBuffer, name: str, ids: Array) -> Array:
-    """The first few elements of each row, as a column for each curve of a chart. Infinities become NaN."""
+    """The first few elements of each row, as a column for each curve of a chart. Infinities become NaN.
+
+    Of a ragged field, the one curve is the length of the rows.
+    """
+    if buf.schema[name].ragged:
+        lengths = [buf.get(ids[part], fields=name).lengths[name] for part in cut_by_size(buf, ids, [name])]
+        return np.concatenate(lengths)[:, None].astype(float)
     rows: Array = flatten(buf.get(ids, fields=name))[name]
     values = rows.reshape(len(ids), -1)[:, :_MAX_CURVES].astype(float)
     return np.where(np.isfinite(values), values, np.nan)
@@ -87,6 +94,7 @@ def _chart_frames(buf: ReplayBuffer, name: str, ids: Array, positions: Array) ->
     axes = figure.subplots()
     axes.plot(positions, curves(buf, name, ids))
     axes.set_xlabel("step of the episode")
+    axes.set_ylabel("length" if buf.schema[name].ragged else "")
     canvas.draw()
     rgb = np.asarray(canvas.buffer_rgba())[..., :3]
     chart = require("PIL.Image", "analysis").fromarray(rgb).quantize(_CHART_COLOURS)
@@ -104,7 +112,7 @@ def play(buf: ReplayBuffer, episode: int, path: Path, name: str | None, fps: flo
     It shows the field `name`, or else the one from `pick_field`. A field that is not an image is shown as a chart with
     a moving cursor. Raises `SchemaError` if the field is unknown, or does not have real numbers.
     """
-    real = [key for key, field in buf.schema.items() if kind_of(field).is_real]
+    real = [key for key, field in buf.schema.items() if numbers_of(field).is_real]
     name = name or pick_field(buf)
     if name is None or name not in real:
         raise SchemaError(f"got the field {name!r} to play, expected one of {real}")

@@ -1,20 +1,25 @@
 """A store as an xarray Dataset of lazy Dask arrays. They read through a buffer, so every encoding works."""
 
+import contextlib
 import functools
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._util.optional import require
+from ..bulk.blocks import cut_by_size, read_block, true_sizes
 from ..bulk.readable import Readable
 from ..errors import NotLiveError
-from ..schema.field import Array, Field, Names, flatten, select
+from ..schema.field import Array, Field, Names, is_float, select
 from ..schema.kinds import kind_of
+from ..schema.ragged import as_objects
 
 # The limits on the size of one Dask chunk.
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 1 << 20
+_SIZE_PROBES = 256
 _LINK_FIELD = Field((), np.int64)
 
 
@@ -34,7 +39,7 @@ def _read(buf: Readable, name: str, field: Field | None, fill: Any, edges: Array
                 f"ids {start} to {live.start - 1} of {name!r} have expired: pass fill_value=, or use a snapshot"
             )
         try:
-            rows: Array = buf.links(live)[name] if field is None else flatten(buf.get(live, fields=name))[name]
+            rows = buf.links(live)[name] if field is None else _rows(buf, name, live)
         except NotLiveError:
             if buf.start > live.start:  # more steps expired before they could be read
                 continue
@@ -44,16 +49,33 @@ def _read(buf: Readable, name: str, field: Field | None, fill: Any, edges: Array
         return np.concatenate([np.full((expired, *rows.shape[1:]), fill, rows.dtype), rows])
 
 
+def _rows(buf: Readable, name: str, ids: range) -> Array:
+    if not buf.schema[name].ragged:
+        return read_block(buf, ids, [name])[name]
+    parts = (read_block(buf, ids[part], [name])[name] for part in cut_by_size(buf, ids, [name]))
+    return as_objects([row.copy() for rows in parts for row in rows])  # the copies let go of the padding
+
+
 def _fill_for_expired(field: Field | None, fill_value: int | None) -> Any:
     """The value that stands for an expired step in a field, or in a link if `field` is None. None means to raise."""
     if field is None:
         return -1
     kind = kind_of(field)
-    if np.issubdtype(kind.dtype, np.inexact):
+    if is_float(kind.dtype) or kind.dtype.kind == "c":
         return np.nan
     if fill_value is None:
         return None
     return fill_value if kind.is_real else kind.blank
+
+
+def _widest_row(buf: Readable, ids: range, names: Sequence[str]) -> int:
+    """The bytes of a row of the largest field. Where rows vary in size, it goes by the mean of some."""
+    schema = buf.schema
+    sizes = [kind_of(schema[name]).row_bytes for name in names]
+    with contextlib.suppress(NotLiveError):
+        probes = ids[:: -max(1, len(ids) // _SIZE_PROBES)][:_SIZE_PROBES]
+        sizes += [int(some.mean()) for some in true_sizes(buf, probes, names).values() if some.size]
+    return max(sizes, default=1)
 
 
 def _chunk_bounds(ids: range, row_bytes: int) -> Array:
@@ -73,7 +95,7 @@ def to_xarray(buf: Readable, reader: Readable, fields: Names, fill_value: int | 
     schema = buf.schema if buf.stop else {}  # before the first step, a field may have no shape or dtype yet
     names = list(schema) if fields is None else select(schema, fields)
     # All fields get the same chunks, because xarray aligns variables best when their chunks agree.
-    bounds = _chunk_bounds(ids, max((kind_of(schema[name]).row_bytes for name in names), default=1))
+    bounds = _chunk_bounds(ids, _widest_row(buf, ids, names))
     chunk_lengths = tuple((bounds[:, 1] - bounds[:, 0]).tolist())
 
     def unique(name: str) -> str:

@@ -20,8 +20,8 @@ from ..buffer import ReplayBuffer
 from ..bulk.blocks import BLOCK_BYTES, in_order
 from ..errors import DamageError, NotLiveError
 from ..sampling.episodes import is_complete, one_axis_each
-from ..schema.field import Array, Field
-from ..schema.kinds import kind_of
+from ..schema.field import Array, Field, is_float
+from ..schema.kinds import numbers_of
 from ..schema.meanings import FLAG_MEANINGS, meaning_of
 from . import frames
 from .stats import FieldStats
@@ -113,8 +113,7 @@ def _ends_chart(table: dict[str, Array]) -> str:
 def _bin_edges(field: Field, least: float, most: float) -> Array:
     """The edges of equal bins that cover the values. Integers in a small range get one bin each."""
     span = most - least
-    is_float = np.issubdtype(kind_of(field).dtype, np.floating)
-    if not is_float and span < _MAX_INTEGER_BINS and abs(most) < _MAX_BINNED_INTEGER:
+    if not is_float(numbers_of(field).dtype) and span < _MAX_INTEGER_BINS and abs(most) < _MAX_BINNED_INTEGER:
         return np.linspace(least - 0.5, most + 0.5, int(span) + 2)
     half_bin = span / (2 * (_BINS - 1))  # as a margin, it centres the outer bins on the extremes
     if not half_bin:  # the field is constant
@@ -145,7 +144,8 @@ def _histograms(buf: ReplayBuffer, stats: dict[str, FieldStats]) -> Iterator[str
     for _, block in in_order(buf, edges, BLOCK_BYTES):
         for name, rows in block.items():
             limits = (edges[name][0], edges[name][-1])
-            counts[name] += np.histogram(rows.astype(float), len(counts[name]), limits)[0]
+            values = np.concatenate(rows.tolist()) if rows.dtype == object else rows  # the former if it is ragged
+            counts[name] += np.histogram(values.astype(float), len(counts[name]), limits)[0]
     for name in edges:
         yield _chart(f"Values of {name}", functools.partial(_draw_histogram, counts[name], edges[name]))
 
@@ -165,7 +165,8 @@ def _episode_figure(buf: ReplayBuffer, label: str, table: dict[str, Array], row:
             ids = frames.evenly_spaced(ids, _MAX_CURVE_POINTS)
             positions = buf.links(ids)["position"]
             curves = frames.curves(buf, name, ids)
-            return _chart(f"{title}; {name}", lambda axes: axes.plot(positions, curves), "step of the episode")
+            shown = f"length of {name}" if buf.schema[name].ragged else name
+            return _chart(f"{title}; {shown}", lambda axes: axes.plot(positions, curves), "step of the episode")
     return f"<p>{_escape(title)}. Its steps cannot be shown.</p>"
 
 

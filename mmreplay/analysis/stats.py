@@ -10,8 +10,8 @@ from .._util.threads import THREADS, threaded_map
 from ..bulk.blocks import in_order
 from ..bulk.readable import Readable
 from ..errors import SchemaError
-from ..schema.field import Array, Names, select
-from ..schema.kinds import kind_of
+from ..schema.field import Array, Names, is_bfloat16, select
+from ..schema.kinds import numbers_of
 
 _MAX_LISTED_IDS = 10
 _BLOCK_BYTES = 24 << 20
@@ -36,7 +36,8 @@ class FieldStats:
         How many steps were read.
     mean, std, min, max : ndarray
         Each has the shape of a row. They are over the finite values, and NaN for an element that has none. For float32
-        and narrower fields, the error of `mean` and `std` is about a millionth of `std`.
+        and narrower fields, the error of `mean` and `std` is about a millionth of `std`. For a ragged field they
+        lack the first axis, and are over all items of all rows.
     nan_count, inf_count : int
         How many values are NaN, and how many are infinite.
     nan_ids, inf_ids : list of int
@@ -129,7 +130,7 @@ def _empty_tally(shape: tuple[int, ...]) -> _Tally:
 def _tally(first_id: int, rows: Array) -> _Tally:
     """Tally the rows of consecutive steps."""
     rows = rows.reshape(len(rows), -1)
-    if rows.dtype == np.float16:
+    if rows.dtype == np.float16 or is_bfloat16(rows.dtype):
         rows = rows.astype(np.float32)
     max_fold = max(1, min(len(rows) // _MIN_FOLDED_ROWS, _WIDTH // rows.shape[1]))
     fold = 1 << (max_fold.bit_length() - 1)  # a full block's length is a power of two, so this leaves no remainder
@@ -138,6 +139,18 @@ def _tally(first_id: int, rows: Array) -> _Tally:
     if count < len(rows):
         return tally.join(_tally(first_id + count, rows[count:]))
     return tally
+
+
+def _tally_ragged(first_id: int, rows: Array) -> _Tally:
+    """`_tally`, for an object array of rows. Each of their items counts as a row would."""
+    items = np.concatenate(rows.tolist())
+    tally = _tally(0, items) if len(items) else _empty_tally(items.shape[1:])
+    ids = tally.nonfinite_ids
+    if any(tally.nonfinite_counts):
+        step_of_item = first_id + np.repeat(np.arange(len(rows)), list(map(len, rows)))
+        masks = (test(items).reshape(len(items), -1).any(axis=1) for test in (np.isnan, np.isinf))
+        ids = tuple(np.unique(step_of_item[mask])[:_MAX_LISTED_IDS].tolist() for mask in masks)
+    return tally._replace(steps=len(rows), nonfinite_ids=ids)
 
 
 def _quick_tally(rows: Array, fold: int) -> _Tally | None:
@@ -195,7 +208,7 @@ def _careful_tally(first_id: int, rows: Array) -> _Tally:
 def stats(buf: Readable, fields: Names, progress: bool | None) -> dict[str, FieldStats]:
     """The implementation of `ReplayBuffer.stats`."""
     schema = buf.schema if buf.stop else {}  # before the first step, a field may have no shape or dtype yet
-    real = [name for name, field in schema.items() if kind_of(field).is_real]
+    real = [name for name, field in schema.items() if numbers_of(field).is_real]
     if fields is None:
         names = real
     else:
@@ -206,13 +219,15 @@ def stats(buf: Readable, fields: Names, progress: bool | None) -> dict[str, Fiel
     def tally_block(block: tuple[range, dict[str, Array]]) -> tuple[int, dict[str, _Tally]]:
         ids, rows = block
         with np.errstate(all="ignore"):  # each thread has its own error state
-            return len(ids), {name: _tally(ids.start, rows[name]) for name in names}
+            return len(ids), {
+                name: (_tally_ragged if schema[name].ragged else _tally)(ids.start, rows[name]) for name in names
+            }
 
-    totals = {name: _empty_tally(kind_of(schema[name]).shape) for name in names}
+    totals = {name: _empty_tally(numbers_of(schema[name]).shape) for name in names}
     with np.errstate(all="ignore"), bar("Reading", len(buf), progress) as advance:
         blocks = in_order(buf, names, _BLOCK_BYTES, THREADS + 1)  # one for each thread, and the one being read
         for count, tallies in threaded_map(tally_block, blocks):
             for name, tally in tallies.items():
                 totals[name] = totals[name].join(tally) if totals[name].steps else tally
             advance(count)
-        return {name: total.result(kind_of(schema[name]).shape) for name, total in totals.items()}
+        return {name: total.result(numbers_of(schema[name]).shape) for name, total in totals.items()}

@@ -32,10 +32,11 @@ def format_encoding(field: Field) -> str:
     if field.pool:
         parts.append(f"pool {field.pool}")
     if field.codec:
-        parts.append(field.codec)
+        parts.append(field.codec if field.quality is None else f"{field.codec} {field.quality}")
     if field.mutable:
         parts.append("mutable")
-    return ", ".join(parts) or "raw"
+    default = "" if field.default is None else f", default {field.default!r:.24}"
+    return (", ".join(parts) or "raw") + default
 
 
 def format_row_type(field: Field) -> str:

@@ -1,13 +1,17 @@
 """Reading a whole store in the order of its ids, a block at a time, so that memory stays bounded."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from ..batch import Batch
+import numpy as np
+
+from ..batch import Batch, Rows
 from ..errors import NotLiveError
+from ..sampling.steps import Steps
 from ..schema.field import Array, flatten
-from ..schema.kinds import step_bytes
+from ..schema.kinds import kind_of, step_bytes
+from ..schema.ragged import as_objects, unpad
 from .readable import Readable
 
 BLOCK_BYTES = 8 << 20
@@ -31,6 +35,61 @@ def block_rows(bytes_of_a_step: int) -> int:
     return max(1, BLOCK_BYTES // (bytes_of_a_step + _BOOKKEEPING_BYTES))
 
 
+class _Sizes:
+    """A view that gives the size of each row in place of the row."""
+
+    def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> Rows:
+        return steps.sizes(ids, fields), {}
+
+
+class _Files(NamedTuple):
+    """A view that gives some JPEG fields as their files."""
+
+    names: Collection[str]
+
+    def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> Rows:
+        rows = steps.read(ids, [name for name in fields if name not in self.names])
+        rows |= steps.read(ids, [name for name in fields if name in self.names], decode=False)
+        return {name: rows[name] for name in fields}, {}
+
+
+def true_sizes(buf: Readable, ids: Array | range, fields: Iterable[str]) -> dict[str, Array]:
+    """The bytes of each row, for those of the fields whose rows vary in size."""
+    schema = buf.schema
+    varying = [name for name in fields if not kind_of(schema[name]).has_fixed_size]
+    return flatten(buf.get(ids, fields=varying, view=_Sizes())) if varying else {}
+
+
+def cut_by_size(
+    buf: Readable, ids: Array | range, fields: Iterable[str], block_bytes: int = BLOCK_BYTES
+) -> list[slice]:
+    """Cut a block further if its rows of varying size would take more than `block_bytes`, even once they are padded."""
+    sizes = list(true_sizes(buf, ids, fields).values())
+    if not sizes or not len(ids):
+        return [slice(0, len(ids))]
+    parts, first = [], 0
+    while first < len(ids):
+        at_most = block_bytes // max(1, sum(int(some[first]) for some in sizes)) + 1
+        longest = np.sum([np.maximum.accumulate(some[first : first + at_most]) for some in sizes], axis=0)
+        count = max(1, int(np.count_nonzero(longest * np.arange(1, len(longest) + 1) <= block_bytes)))
+        parts.append(slice(first, first + count))
+        first += count
+    return parts
+
+
+def read_block(
+    buf: Readable, ids: Array | range, fields: Iterable[str], files: Collection[str] = ()
+) -> dict[str, Array]:
+    """Read rows as `Steps.read` gives them. The JPEG fields in `files` are not decoded."""
+    return without_padding(buf.get(ids, fields=fields, view=_Files(files) if files else None))
+
+
+def without_padding(batch: Batch) -> dict[str, Array]:
+    """The flat fields of a batch with one leading axis. A ragged one becomes an object array of its rows."""
+    rows = flatten(batch)
+    return rows | {name: as_objects(unpad(rows[name], lengths)) for name, lengths in batch.lengths.items()}
+
+
 def in_order(
     buf: Readable, fields: Iterable[str], block_bytes: int, kept: int = 1
 ) -> Iterator[tuple[range, dict[str, Array]]]:
@@ -38,15 +97,19 @@ def in_order(
 
     Only the last `kept` blocks stay valid. Their arrays are reused, because fresh memory costs more than the read.
     """
-    ids, names = buf.ids, list(fields)
-    most = max(1, block_bytes // (_ID_BYTES + step_bytes(buf.schema, names)))
+    ids, names, schema = buf.ids, list(fields), buf.schema
+    most = max(1, block_bytes // (_ID_BYTES + step_bytes(schema, names)))
     size = 1 << (most.bit_length() - 1)
     used: collections.deque[Batch] = collections.deque(maxlen=kept)
-    first = ids.start
+    can_reuse = not any(schema[name].ragged for name in names)
+    first, parts = ids.start, collections.deque[range]()
     while first < ids.stop:
-        part = range(first, min(first + size, ids.stop))
-        spare = used[0] if len(used) == kept and len(part) == size else None
         try:
+            if not parts:
+                whole = range(first, min(first + size, ids.stop))
+                parts.extend(whole[cut] for cut in cut_by_size(buf, whole, names, block_bytes))
+            part = parts.popleft()
+            spare = used[0] if can_reuse and len(used) == kept and len(part) == len(used[0].ids) else None
             batch = buf.get(part, fields=names, out=spare)
         except NotLiveError:
             oldest = buf.start
@@ -54,7 +117,8 @@ def in_order(
                 raise
             # Skip twice as far as the writers have come, or they would overtake the next block too.
             first = max(oldest, min(2 * oldest - first, ids.stop - 1))
+            parts.clear()
         else:
             used.append(batch)
-            yield part, flatten(batch)
+            yield part, without_padding(batch)
             first = part.stop

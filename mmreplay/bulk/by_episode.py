@@ -1,21 +1,26 @@
 """Reading a whole store a block at a time, with the steps of each episode together."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
 from ..buffer import Internals, ReplayBuffer
 from ..sampling.episodes import ids_before
-from ..schema.field import Array, flatten
+from ..schema.field import Array
 from ..schema.kinds import step_bytes
-from .blocks import Block, block_rows
+from .blocks import Block, block_rows, cut_by_size, read_block
 
 _IDS_AT_ONCE = 1 << 18
 
 
-def by_episode(buf: ReplayBuffer, table: dict[str, Array], fields: Iterable[str] | None = None) -> Iterator[Block]:
-    """Yield the steps of the episodes in `table`. Raises `NotLiveError` if any has expired since the table was made."""
+def by_episode(
+    buf: ReplayBuffer, table: dict[str, Array], fields: Iterable[str] | None = None, files: Collection[str] = ()
+) -> Iterator[Block]:
+    """Yield the steps of the episodes in `table`, as `read_block` gives them.
+
+    Raises `NotLiveError` if any has expired since the table was made.
+    """
     schema = buf.schema
     names = list(schema if fields is None else fields)
     size = block_rows(step_bytes(schema, names))
@@ -26,8 +31,9 @@ def by_episode(buf: ReplayBuffer, table: dict[str, Array], fields: Iterable[str]
         last = np.zeros(len(ids), bool)
         last[last_positions[lo:hi] - done] = True
         done += len(ids)
-        consecutive = (np.diff(ids) == 1).all()
-        yield Block(flatten(buf.get(range(ids[0], ids[-1] + 1) if consecutive else ids, fields=names)), last)
+        where = range(ids[0], ids[-1] + 1) if (np.diff(ids) == 1).all() else ids
+        for part in cut_by_size(buf, where, names):
+            yield Block(read_block(buf, where[part], names, files), last[part])
 
 
 def _ids(buf: ReplayBuffer, table: dict[str, Array], size: int) -> Iterator[Array]:

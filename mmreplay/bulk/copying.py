@@ -5,7 +5,7 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -13,16 +13,19 @@ import numpy.typing as npt
 
 from .._util.paths import AnyPath
 from .._util.progress import bar
+from .._util.warn import warn
 from ..attrs import MAX_BYTES
 from ..batch import Batch
 from ..buffer import ReplayBuffer, open_for_salvage
 from ..errors import DamageError, ReplayWarning, SchemaError
 from ..prioritized import Prioritized
-from ..schema.field import Array, Field, Names, declare, end_names, flatten, nest, select, spread
+from ..schema.field import Array, Field, Names, completed, declare, end_names, nest, select, spread
 from ..schema.flags import renamed_ends
+from ..schema.jpeg import JPEG
 from ..schema.kinds import step_bytes
+from ..schema.plain import takes_files_of
 from ..schema.values import as_array, as_ids
-from .blocks import block_rows
+from .blocks import block_rows, cut_by_size, read_block, without_padding
 from .output import new_store, retry_on_snapshots
 from .salvage import find_sound_episodes
 from .streams import find_continued, open_streams
@@ -65,7 +68,8 @@ def copy(
         The number of steps in a chunk of the new store. By default it is the source's, unless `capacity`, `schema` or
         `derive` is given.
     schema : dict, optional
-        A `Field` for each field whose encoding or dtype is to change, by its new name.
+        A `Field` for each field whose encoding or dtype is to change, by its new name. JPEG files are moved as they
+        are, unless this gives them a lower quality or cuts their frames in another way.
     fields : str or iterable of str, optional
         The fields or groups of fields to keep. By default, all.
     rename : dict of str, optional
@@ -156,7 +160,8 @@ def merge(
     Warns
     -----
     ReplayWarning
-        If the notes have no room for all of `attrs["sources"]`.
+        If the notes have no room for all of `attrs["sources"]`, or if a field becomes JPEG only because the first store
+        has it so.
     """
     stores = [] if isinstance(sources, str) else list(sources)
     if not stores:
@@ -195,11 +200,25 @@ class _Changes:
         """The fields of the new store. A declared field that has no shape or dtype takes that of the source's."""
         schema = {new: buf.schema[name] for name, new in names.items()}
         for name, declared in spread(self.schema, schema).items():
-            old = schema.get(name, declared)
-            dtype = old.dtype if declared.dtype is None else declared.dtype
-            shape = old.shape if declared.shape is None else declared.shape
-            schema[name] = replace(declared, shape=shape, dtype=dtype)
+            try:
+                schema[name] = completed(declared, schema.get(name, declared))
+            except SchemaError as error:
+                raise SchemaError(f"field {name!r}: {error}") from None
         return schema
+
+    def moved_files(self, source: ReplayBuffer, target: ReplayBuffer, names: dict[str, str]) -> set[str]:
+        """The JPEG fields of `source` whose files go into the new store as they are."""
+        old_schema, schema, moved = source.schema, target.schema, set()
+        declared = spread(self.schema, schema)
+        for old, new in names.items():
+            if takes_files_of(schema[new], old_schema[old], is_declared=new in declared):
+                moved.add(old)
+            elif schema[new].codec == JPEG and new not in declared:
+                warn(
+                    f"field {new!r} of {source.path} is encoded as JPEG, which is lossy, because the first store has "
+                    "it so. Choose its encoding with schema="
+                )
+        return moved
 
     def new_ends(self, buf: ReplayBuffer, names: dict[str, str]) -> list[str] | None:
         """By default, the new names of the source's ends that are copied or derived. None if it has none yet."""
@@ -319,15 +338,34 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, p
     names = changes.new_names(source)
     fields_to_read = list(source.schema if changes.derive else names)
     size = block_rows(step_bytes(source.schema, fields_to_read))
+    files = changes.moved_files(source, target, names)
     with bar("Copying", int(table["length"].sum()), progress) as advance:
-        for ids, table_rows in _blocks_of_ids(source, runs, table, size):
-            batch = source.get(ids, fields=fields_to_read)
-            leaves = flatten(batch)
-            steps = {new: leaves[name] for name, new in names.items()}
-            steps.update({name: function(batch) for name, function in changes.derive.items()})
-            new_ids = writer.extend(nest(steps), streams[table_rows], ended=batch.ids == last_ids[table_rows])
-            Prioritized(target).update(new_ids, _priorities(source, batch.ids, changes.salvage))
-            advance(len(new_ids))
+        for block, block_table_rows in _blocks_of_ids(source, runs, table, size):
+            for part in cut_by_size(source, block, fields_to_read):
+                ids, table_rows = as_ids(block[part]), block_table_rows[part]
+                steps = _new_steps(source, block[part], names, files, changes.derive)
+                new_ids = writer.extend(nest(steps), streams[table_rows], ended=ids == last_ids[table_rows])
+                Prioritized(target).update(new_ids, _priorities(source, ids, changes.salvage))
+                advance(len(new_ids))
+
+
+def _new_steps(
+    source: ReplayBuffer,
+    ids: Array | range,
+    names: dict[str, str],
+    files: set[str],
+    derive: Mapping[str, Callable[[Batch], Any]],
+) -> dict[str, Any]:
+    """Read some steps, and give them by their new names, with the derived fields."""
+    if derive:
+        batch = source.get(ids)
+        rows = without_padding(batch) | read_block(source, ids, files, files)
+    else:
+        rows = read_block(source, ids, names, files)
+    schema = source.schema
+    # As a list, ragged rows also fit a field of one shape, if they all have that shape.
+    steps = {new: list(rows[name]) if schema[name].ragged else rows[name] for name, new in names.items()}
+    return steps | {name: function(batch) for name, function in derive.items()}
 
 
 def _blocks_of_ids(

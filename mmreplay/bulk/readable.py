@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..batch import Batch
+from ..sampling.draw import View
 from ..schema.field import Array, Field, Names
 
 
@@ -34,5 +35,7 @@ class Readable(Protocol):
     @property
     def num_writers(self) -> int: ...
     def __len__(self) -> int: ...
-    def get(self, ids: Array | range, *, fields: Names = None, out: Batch | None = None) -> Batch: ...
+    def get(
+        self, ids: Array | range, *, fields: Names = None, view: View | None = None, out: Batch | None = None
+    ) -> Batch: ...
     def links(self, ids: Array | range) -> dict[str, Array]: ...

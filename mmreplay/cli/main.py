@@ -82,7 +82,9 @@ def _old_and_new(text: str) -> tuple[str, str]:
 
 def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
     """Parse text such as "obs,next_obs=pool:0+zstd" into the names of the fields and the arguments of `Field`."""
-    problem = f"got {text!r}, expected FIELDS= and raw, {', '.join(CODECS)}, pool or pool:AXIS, joined by +"
+    problem = (
+        f"got {text!r}, expected FIELDS= and raw, {', '.join(CODECS)}, jpeg:QUALITY, pool or pool:AXIS, joined by +"
+    )
     fields, _, how = text.rpartition("=")
     if not fields:
         raise argparse.ArgumentTypeError(problem)
@@ -91,6 +93,8 @@ def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
     for word in how.split("+"):
         if word in CODECS:
             options["codec"] = word
+        elif match := re.fullmatch(r"jpeg:(\d{1,3})", word):
+            options.update(codec="jpeg", quality=int(match[1]))
         elif match := re.fullmatch(r"pool(?::(-?\d+))?", word):
             options["pool"] = names[0].replace("/", ".")  # a pool's name may not have a slash
             options["stack_axis"] = None if match[1] is None else int(match[1])
@@ -166,9 +170,8 @@ def _add_command(
             action="append",
             metavar="FIELDS=HOW",
             help="choose how to store some fields, as in obs,next_obs=pool:0+zstd. HOW is one or more of these, joined "
-            f"by +: raw, a codec ({', '.join(CODECS)}), pool (store repeated frames once), or "
-            "pool:AXIS (the "
-            "same, for frames stacked along AXIS). Repeat the flag for other fields",
+            f"by +: raw, a codec ({', '.join(CODECS)}), jpeg:QUALITY (from 1 to 100), pool (store repeated frames "
+            "once), or pool:AXIS (the same, for frames stacked along AXIS). Repeat the flag for other fields",
         )
     return add
 

@@ -1,6 +1,6 @@
 """What the writer of a format is given."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ..buffer import ReplayBuffer
 from ..bulk.blocks import Block
 from ..bulk.by_episode import by_episode
 from ..errors import DatasetError
-from ..schema.field import Array
+from ..schema.field import Array, Field, is_bfloat16
 from ..schema.flags import Flags, is_per_agent
 from ..schema.meanings import meaning_of
 from .source import FLAGS, Marker, top_level
@@ -25,23 +25,44 @@ class Export:
         The episode table.
     schema : dict of Field
         The fields, by flat name. It is empty if the store never had a step, since their shapes may then be unknown.
+        Unless the format `holds_any_field`, none is ragged or bytes, and bfloat16 has become float32.
     stops : ndarray
         The index after the last step of each episode, in the order in which the steps are yielded.
     count : int
         The number of steps.
     """
 
-    def __init__(self, buf: ReplayBuffer, table: dict[str, Array], advance: Advance) -> None:
+    def __init__(self, buf: ReplayBuffer, table: dict[str, Array], advance: Advance, *, holds_any_field: bool) -> None:
         self._buf = buf
         self._advance = advance
         self.table = table
         self.schema = buf.schema if len(table["length"]) or buf.stop else {}
+        self._widened = set() if holds_any_field else self._simplify_schema()
         self.stops = table["length"].cumsum()
         self.count = int(table["length"].sum())
 
-    def blocks(self, fields: Iterable[str] | None = None, share: float = 1) -> Iterator[Block]:
-        """Yield the steps, episode by episode. `share` is the fraction of the progress bar that this pass fills."""
-        for block in by_episode(self._buf, self.table, fields):
+    def _simplify_schema(self) -> set[str]:
+        """Refuse the fields that only some formats hold, and return those whose dtype is widened."""
+        for name, field in self.schema.items():
+            if field.ragged or field.opaque:
+                raise DatasetError(
+                    f"field {name!r} {'is ragged' if field.ragged else 'holds bytes'}, which this format cannot hold: "
+                    "export to Parquet, or leave it out with `copy` and fields="
+                )
+        widened = {name for name, field in self.schema.items() if is_bfloat16(np.dtype(field.dtype))}
+        self.schema.update({name: Field(self.schema[name].shape, np.float32) for name in widened})
+        return widened
+
+    def blocks(
+        self, fields: Iterable[str] | None = None, share: float = 1, files: Collection[str] = ()
+    ) -> Iterator[Block]:
+        """Yield the steps, episode by episode. The JPEG fields in `files` are not decoded.
+
+        `share` is the fraction of the progress bar that this pass fills.
+        """
+        for block in by_episode(self._buf, self.table, fields, files):
+            for name in self._widened & block.fields.keys():
+                block.fields[name] = block.fields[name].astype(np.float32)
             yield block
             self._advance(round(len(block.last) * share))
 

@@ -49,6 +49,8 @@ class Format(NamedTuple):
     """The suffixes, in lower case, that pick it for an export with no `format=`."""
     folder_marker: str | None = None
     """A path inside every folder of this format. An export replaces a folder with files in it only if it has this."""
+    holds_any_field: bool = False
+    """Whether its writer takes ragged, bytes and bfloat16 fields as they are."""
 
 
 # Detection tries the formats in this order, so the more specific of two comes first: npz accepts any zip file.
@@ -57,7 +59,7 @@ FORMATS = (
     Format("diffusion-policy", diffusion, diffusion, suffixes=(".zarr", ".zip"), folder_marker="meta/episode_ends"),
     Format("dqn-replay", dqn),
     Format("d4rl", d4rl, d4rl, suffixes=(".hdf5", ".h5")),
-    Format("parquet", parquet, parquet, suffixes=(".parquet",)),
+    Format("parquet", parquet, parquet, suffixes=(".parquet",), holds_any_field=True),
     Format("npz", npz, npz, suffixes=(".npz",)),
     Format("classic", classic),
 )

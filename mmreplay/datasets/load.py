@@ -17,8 +17,10 @@ from ..buffer import ReplayBuffer
 from ..bulk.blocks import Block
 from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
-from ..schema.field import BOOKKEEPING, Array, Field, declare, nest, select, spread, whole_number
+from ..schema.field import BOOKKEEPING, Array, Field, completed, declare, nest, select, spread, whole_number
+from ..schema.jpeg import JPEG
 from ..schema.meanings import find_reward
+from ..schema.plain import decoded_files, takes_files_of
 from ..store.zarr_json import RESERVED_ATTRS
 from .formats import FORMATS
 from .source import FLAGS, Options, check_text, top_level
@@ -132,6 +134,12 @@ def import_dataset(
                 raise DatasetError(f"cannot import {origin}: it has no steps")
             ends = [name for name in FLAGS if name in block.fields]
         declared = _with_reward_dtypes(declare(schema or {}), block.fields if block else {})
+        declared = _with_source_fields(declared, dataset.schema)
+        to_decode = {
+            name: field
+            for name, field in dataset.schema.items()
+            if field.codec == JPEG and not takes_files_of(declared[name], field, is_declared=True)
+        }
         buf = stack.enter_context(
             new_store(path, [origin], overwrite, schema=declared, capacity=capacity, split=split, ends=ends)
         )
@@ -139,7 +147,8 @@ def import_dataset(
         writer = buf.vector_writer(1)  # only a vector writer can end episodes within a block where no flag is set
         while block is not None:
             try:
-                writer.extend(nest(block.fields), np.zeros(len(block.last), int), ended=block.last)
+                pixels = {name: decoded_files(name, field, block.fields[name]) for name, field in to_decode.items()}
+                writer.extend(nest(block.fields | pixels), np.zeros(len(block.last), int), ended=block.last)
             except SchemaError as error:
                 raise DatasetError(
                     f"cannot import {origin}, from step {buf.stop}: {error}; see schema=, rename=, exclude="
@@ -158,6 +167,17 @@ def _with_reward_dtypes(declared: dict[str, Field], rows: dict[str, Array]) -> d
         if field.dtype is None and rows[name].dtype.kind in "biu":
             declared[name] = dataclasses.replace(field, dtype=rows[name].dtype)
     return declared
+
+
+def _with_source_fields(declared: dict[str, Field], known: dict[str, Field]) -> dict[str, Field]:
+    """Add the fields that the dataset describes. A user's declaration takes the shape and dtype of such a field."""
+    fields = known | declared
+    for name in known.keys() & declared.keys():
+        try:
+            fields[name] = completed(declared[name], known[name])
+        except SchemaError as error:
+            raise SchemaError(f"field {name!r}: {error}") from None
+    return fields
 
 
 def _find_dataset(source: Path, format: str | None) -> tuple[Path, str]:

@@ -1,7 +1,8 @@
 """Parquet files, with a row for each step and a column for each field. Only files that mmreplay wrote are imported.
 
-A value that has axes is flattened to a list, and its shape is kept in the column's metadata. Two more columns number
-the episodes and flag their last steps.
+A value that has axes is flattened to a list, and its shape is kept in the column's metadata. A ragged row is a list of
+such values. JPEG files and bytes are binary, and bfloat16 is widened to float32; for these the metadata also has the
+field. Two more columns number the episodes and flag their last steps.
 """
 
 import json
@@ -14,10 +15,12 @@ from typing import Any
 import numpy as np
 
 from .._util.optional import require
-from ..bulk.blocks import Block
+from ..bulk.blocks import Block, block_rows
 from ..errors import DatasetError
-from ..schema.field import Array, Field
-from ..schema.kinds import Text, kind_of
+from ..schema.field import Array, Field, is_bfloat16
+from ..schema.jpeg import JPEG
+from ..schema.kinds import numbers_of, step_bytes
+from ..schema.ragged import as_objects
 from .arrays import field_names
 from .export import Export
 from .source import MARKER, Marker, Options, Source, starts_with
@@ -42,14 +45,28 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         raise DatasetError("it is a Parquet file that mmreplay did not export: read it with pyarrow, and call extend")
     fields = field_names(marker.names, options, marker)
     shapes = {name: json.loads(schema.field(name).metadata[b"shape"]) for name in fields}
+    described = {field: schema.field(name).metadata.get(b"field") for name, field in fields.items()}
+    known = {field: Field(**json.loads(text)) for field, text in described.items() if text}
+    most_rows = block_rows(step_bytes(known, [name for name, field in known.items() if field.codec == JPEG]))
 
     def blocks() -> Iterator[Block]:
         for index in range(file.num_row_groups):
             table = file.read_row_group(index, [*fields, _LAST], use_threads=False)
-            rows = {name: to_numpy(name, table[name].combine_chunks()) for name in (*fields, _LAST)}
-            yield Block({field: rows[name].reshape(-1, *shapes[name]) for name, field in fields.items()}, rows[_LAST])
+            rows = {field: _rows(name, table[name].combine_chunks(), shapes[name]) for name, field in fields.items()}
+            block = Block(rows, to_numpy(_LAST, table[_LAST].combine_chunks()))
+            for first in range(0, len(block.last), most_rows):  # the files may have to be decoded
+                yield block.cut(slice(first, first + most_rows))
 
-    return Source(blocks(), file.metadata.num_rows, marker.attrs, marker.ends_after(fields))
+    return Source(blocks(), file.metadata.num_rows, marker.attrs, marker.ends_after(fields), schema=known)
+
+
+def _rows(name: str, values: Any, shape: list[Any]) -> Array:
+    """The rows of a column, as `Steps.read` would give them."""
+    if shape[:1] != [None] or values.null_count:
+        return to_numpy(name, values).reshape(-1, *shape)
+    lengths = values.value_lengths().to_numpy()
+    items = to_numpy(name, values.flatten()) if lengths.any() else np.empty(0, bool)
+    return as_objects(np.split(items.reshape(lengths.sum(), *shape[1:]), lengths.cumsum()[:-1]))
 
 
 def to_numpy(name: str, values: Any) -> Array:
@@ -77,7 +94,7 @@ def write(export: Export, path: Path) -> None:
     parquet = require("pyarrow.parquet", "datasets")
     with parquet.ParquetWriter(path, schema, use_dictionary=False, write_page_checksum=True) as writer:
         episodes_done = 0
-        for rows, last in export.blocks():
+        for rows, last in export.blocks(files=[name for name, field in export.schema.items() if field.codec == JPEG]):
             episode_numbers = episodes_done + last.cumsum() - last
             arrays = [episode_numbers, last]
             arrays.extend(_to_arrow(arrow, rows[column.name], column.type) for column in columns)
@@ -87,18 +104,39 @@ def write(export: Export, path: Path) -> None:
 
 def _arrow_field(arrow: Any, name: str, field: Field) -> Any:
     """Describe the column for a field. `arrow` is the module `pyarrow`."""
-    kind = kind_of(field)
-    if isinstance(kind, Text):
-        item_type = arrow.large_string()
+    kind, described = numbers_of(field), _described(field)
+    shape = kind.shape
+    if field.codec == JPEG:
+        item_type, shape = arrow.large_binary(), () if field.stack_axis is None else (shape[field.stack_axis],)
+    elif field.text or field.opaque:
+        item_type = arrow.large_string() if field.text else arrow.large_binary()
     elif kind.is_real:
-        item_type = arrow.from_numpy_dtype(kind.dtype)
+        item_type = arrow.float32() if is_bfloat16(kind.dtype) else arrow.from_numpy_dtype(kind.dtype)
     else:
-        raise DatasetError(f"field {name!r} is {kind.dtype}, which Parquet cannot hold: export to npz")
-    row_type = arrow.list_(item_type, math.prod(kind.shape)) if kind.shape else item_type
-    return arrow.field(name, row_type, metadata={"shape": json.dumps(kind.shape)})
+        advice = "split it into real numbers" if field.ragged else "export to npz"
+        raise DatasetError(f"field {name!r} is {kind.dtype}, which Parquet cannot hold: {advice}")
+    row_type = arrow.list_(item_type, math.prod(shape)) if shape else item_type
+    metadata = {"shape": json.dumps(field.shape if field.ragged else shape)}
+    if described:
+        metadata["field"] = json.dumps(described.to_json())
+    return arrow.field(name, arrow.large_list(row_type) if field.ragged else row_type, metadata=metadata)
+
+
+def _described(field: Field) -> Field | None:
+    """What an import must know of a field beyond its values, if anything. How numbers are compressed is not kept."""
+    if field.codec == JPEG:
+        return field
+    if field.ragged or field.opaque or field.default is not None or is_bfloat16(np.dtype(field.dtype)):
+        return Field(field.shape, field.dtype, default=field.default)
+    return None
 
 
 def _to_arrow(arrow: Any, rows: Array, row_type: Any) -> Any:
+    if arrow.types.is_large_list(row_type):
+        items = _to_arrow(arrow, np.concatenate(rows.tolist()), row_type.value_type)
+        return arrow.LargeListArray.from_arrays(np.cumsum([0, *map(len, rows)]), items, type=row_type)
+    if is_bfloat16(rows.dtype):
+        rows = rows.astype(np.float32)
     if rows.ndim == 1:
         return arrow.array(rows, row_type)
     items = arrow.array(rows.reshape(-1), row_type.value_type)

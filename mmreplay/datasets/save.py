@@ -17,7 +17,7 @@ _LISTED = sorted(FORMATS, key=lambda format: (bool(format.suffixes), format.name
 WRITERS = {format.name: format.writer for format in _LISTED if format.writer is not None}
 """The module that writes each format that can be exported."""
 _SUFFIXES = {suffix: format.name for format in _LISTED for suffix in format.suffixes}
-_FOLDER_MARKERS = {format.name: format.folder_marker for format in FORMATS}
+_BY_NAME = {format.name: format for format in FORMATS}
 
 
 def export_dataset(
@@ -75,10 +75,11 @@ def export_dataset(
         """Write the dataset, and return how many of its episodes lack their first steps."""
         table = buffers[0].episodes()
         with (
-            new_file(path, [source.path], overwrite, _FOLDER_MARKERS[format_name]) as target,
+            new_file(path, [source.path], overwrite, _BY_NAME[format_name].folder_marker) as target,
             bar("Exporting", int(table["length"].sum()), progress) as advance,
         ):
-            WRITERS[format_name].write(Export(buffers[0], table, advance), target)
+            export = Export(buffers[0], table, advance, holds_any_field=_BY_NAME[format_name].holds_any_field)
+            WRITERS[format_name].write(export, target)
         return int(table["expired"].sum())
 
     opened = contextlib.nullcontext(buffer) if isinstance(buffer, ReplayBuffer) else ReplayBuffer(buffer, mode="r")

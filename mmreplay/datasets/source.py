@@ -12,7 +12,7 @@ import numpy as np
 
 from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..schema.field import Array, flatten
+from ..schema.field import Array, Field, flatten
 from ..schema.flags import renamed_ends
 
 MARKER = "mmreplay"
@@ -52,6 +52,8 @@ class Source:
     """The fields that end an episode. By default, whichever of `FLAGS` the blocks have."""
     derive_next: bool = False
     """Whether the blocks lack `next_obs`, and the import should make it from `obs`."""
+    schema: dict[str, Field] = field(default_factory=dict)
+    """The fields that the blocks alone would not give rightly. The blocks have those that are JPEG as files."""
 
 
 class SourceArray(NamedTuple):

@@ -42,11 +42,13 @@ def to_device(batch: Batch, device: Any = None) -> Batch:
     Raises
     ------
     SchemaError
-        If a field holds text, or a field or the ids hold an integer that JAX's type would change.
+        If a field holds text or bytes, or a field or the ids hold an integer that JAX's type would change.
     """
     for name, values in [*flatten(batch).items(), *batch.extras().items()]:
         if values.dtype == object:
-            raise SchemaError(f"field {name!r} holds text, which JAX cannot hold; sample with fields= to leave it out")
+            raise SchemaError(
+                f"field {name!r} holds text or bytes, which JAX cannot hold; sample with fields= to leave it out"
+            )
         if (value := _wrapped_integer(values)) is not None:
             raise SchemaError(f"{name!r} has the value {value}, which JAX would cut to 32 bits; call {_ENABLE_X64}")
     on_device: Batch = jax.device_put(batch, device)

@@ -13,6 +13,7 @@ from .steps import Steps
 from .walks import FEW_LINKS
 
 _ROUNDS = 12  # of proposals, before `collect` gives up
+_MOST_EXTRA_TRIES = 64  # for a view with a stride, as a factor
 _BLOCK = 4096  # ids that are put to a view's `fits` at once
 
 
@@ -46,6 +47,9 @@ class View(Protocol):
     If it may fit very few, it should be hashable and also have `fitting_ids(steps, block)`. That is called once for
     each range of new ids, and returns the ids that fit now and did not before those steps came. An attribute `length`
     then says how many steps `fits` looks at for each id, and `why_unfit` is the reason to give if none fits.
+
+    If it fits only at steps whose position in their episode is a multiple of some integer, an attribute `stride` with
+    that integer makes drawing quicker.
     """
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -151,7 +155,12 @@ class Draw:
         candidates = self._live(candidates)
         self.require(len(candidates), "steps to choose from")
         if self._fits is not None:
-            ids = self.collect(lambda count: _pick(candidates, uniform(self.rng, len(candidates), count)))
+            known, factor = candidates, min(stride_of(self.view), _MOST_EXTRA_TRIES)
+
+            def propose(count: int) -> Array:
+                return _pick(known, uniform(self.rng, len(known), max(count, min(count * factor, len(known)))))
+
+            ids = self.collect(propose)
             if ids is not None:
                 return ids
             candidates = self.fitting(candidates)
@@ -175,7 +184,8 @@ class Draw:
             The ids, which are distinct unless `replace` is true. None if too few proposals were usable: choose among
             the result of `fitting` then.
         """
-        if self._is_sifted():
+        # A stride alone makes fitting ids rare, but that does not slow down a selector that leaves the others out.
+        if self._is_sifted() and not (on_unfit and stride_of(self.view) > 1):
             return None
         found, tried = None, 0
         ask = self.size if self._fits is None else self.size + self.size // 4 + 4
@@ -280,6 +290,12 @@ class Draw:
         fitting_ids = self._fitting_ids
         assert fitting_ids is not None
         return sift(self.steps, cast(Hashable, self.view), lambda block: fitting_ids(self.steps, block))
+
+
+def stride_of(view: object) -> int:
+    """The view's `stride`, or 1 if it has none."""
+    stride = getattr(view, "stride", 1)
+    return int(stride) if isinstance(stride, int | np.integer) and stride > 1 else 1
 
 
 class _Identity:

@@ -18,6 +18,7 @@ from .walks import stretches
 ENDS = np.array(["cut short", "open", "truncated", "terminated"])
 """The values of the episode table's column "end". `_end_codes` relies on their order."""
 _CUT_SHORT = 0
+_OPEN = 1
 _TRUNCATED = 2
 
 _BLOCK_STEPS = 1 << 16  # links are read this many at a time
@@ -230,6 +231,12 @@ def _end_codes(steps: Steps, last_ids: Array, flags: Flags) -> Array:
     if not ended.all():
         codes[~ended] = steps.is_open(last_ids[~ended])  # false is 0, "cut short", and true is 1, "open"
     return codes
+
+
+def are_open(steps: Steps, last_ids: Array, flags: Flags) -> Array:
+    """A mask of the episodes that may still go on, given their newest steps."""
+    is_open: Array = _end_codes(steps, last_ids, flags) == _OPEN
+    return is_open
 
 
 def ids_of(steps: Steps, step: int) -> Array | range:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._util.seeds import Seeds
-from ..batch import Batch
+from ..batch import Batch, Rows
 from ..errors import NotEnoughStepsError, SchemaError
 from ..schema.field import Array, flatten, nest, select
-from ..schema.kinds import Kind, kind_of
+from ..schema.kinds import Kind, Ragged, kind_of
+from ..schema.ragged import LENGTHS, holds_arrays, pad
 from ..schema.values import as_ids
 from ..store.store import Store
 from .draw import Draw, Selector, View, first_of_each, uniform
@@ -27,6 +28,9 @@ class _Selection(NamedTuple):
     names: tuple[str, ...]
     kinds: dict[str, Kind]
     are_nested: bool
+    ragged: tuple[str, ...]
+    store_has_ragged: bool
+    """A view may read such a field even if it was not asked for."""
 
 
 class Sampler:
@@ -111,20 +115,28 @@ class Sampler:
         """Read at ids that are known to be live. Without a view, this goes to the store directly, for speed."""
         selection = self._selections.get(fields)
         if selection is None:
-            names = tuple(steps.schema) if fields is None else select(steps.schema, fields)
-            kinds = {name: kind_of(steps.schema[name]) for name in names}
-            selection = self._selections[fields] = _Selection(names, kinds, any("/" in name for name in names))
-        names, kinds, are_nested = selection
+            selection = self._selections[fields] = _selection(steps, fields)
+        names, kinds, are_nested, ragged, store_has_ragged = selection
         columns = self._store.reader.columns
         attributes: dict[str, Array] = {}
+        if ragged and out is not None:
+            raise SchemaError(
+                f"got out= with the ragged field {ragged[0]!r}, whose shape differs from batch to batch; omit out=, or "
+                "leave that field out with fields="
+            )
         if view is not None:
             rows, attributes = view.read(steps, ids.ravel(), names)
+            if store_has_ragged:
+                rows, attributes = _padded(steps, rows, attributes)
             if ids.ndim != 1:
                 rows, attributes = unravel(rows, ids.shape), unravel(attributes, ids.shape)
             if out is None:
                 out = Batch(nest(rows))
             else:
                 _fill(_targets(out, {name: (some.shape, some.dtype) for name, some in rows.items()}), rows)
+        elif ragged and columns is not None:
+            rows, attributes = _padded(steps, columns.read(names, ids), {})
+            out = Batch(nest(rows))
         elif out is None:
             rows = {} if columns is None else columns.read(names, ids)
             batch = Batch(nest(rows) if are_nested else rows)
@@ -138,6 +150,27 @@ class Sampler:
         vars(out).clear()
         vars(out).update(attributes, ids=as_ids(ids))
         return out
+
+
+def _selection(steps: Steps, fields: Fields) -> _Selection:
+    names = tuple(steps.schema) if fields is None else select(steps.schema, fields)
+    kinds = {name: kind_of(steps.schema[name]) for name in names}
+    ragged = tuple(name for name in names if steps.schema[name].ragged)
+    store_has_ragged = any(field.ragged for field in steps.schema.values())
+    return _Selection(names, kinds, any("/" in name for name in names), ragged, store_has_ragged)
+
+
+def _padded(steps: Steps, rows: dict[str, Array], attributes: dict[str, Array]) -> Rows:
+    """Pad the ragged rows, under whatever name a view has put them, and add their lengths to the attributes."""
+    rows, attributes = dict(rows), dict(attributes)
+    for name, some in rows.items():
+        if holds_arrays(some):
+            rows[name], attributes[LENGTHS + name] = pad(some, some.flat[0].dtype, some.flat[0].shape[1:])
+        elif some.dtype == object and not some.size:
+            field = steps.schema.get(name) or steps.schema.get(name.removeprefix("next_"))
+            if field and isinstance(kind := kind_of(field), Ragged):
+                rows[name], attributes[LENGTHS + name] = kind.pad(some)
+    return rows, attributes
 
 
 def require_protocols(selector: object, view: object) -> None:

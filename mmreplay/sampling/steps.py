@@ -13,6 +13,8 @@ from ..kernel.append import EPISODE, POSITION, PREV
 from ..kernel.arrays import bounds
 from ..kernel.tree import FANOUT
 from ..schema.field import INT64, Array, select
+from ..schema.jpeg import JPEG
+from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from ..store.layout import LINKS, PRIORITY
 from ..store.reader import Reader
@@ -73,7 +75,7 @@ class Steps:
 
     # Rows and links
 
-    def read(self, ids: Array | range, fields: Iterable[str] | None = None) -> dict[str, Array]:
+    def read(self, ids: Array | range, fields: Iterable[str] | None = None, *, decode: bool = True) -> dict[str, Array]:
         """Read rows.
 
         Parameters
@@ -82,11 +84,14 @@ class Steps:
             Live ids, in any shape. A range is read fastest.
         fields : iterable of str, optional
             The fields or groups to read. By default, all.
+        decode : bool
+            If false, a JPEG field gives an object array of its files, with a last axis for the frames of a stack.
 
         Returns
         -------
         dict of ndarray
-            New arrays by flat field name, whose leading axes are those of `ids`.
+            New arrays by flat field name, whose leading axes are those of `ids`. A ragged field gives an object array
+            with an array for each row. Those that a view returns are padded afterwards.
         """
         asked = fields if fields is None or type(fields) is tuple else tuple(fields)
         names = self._names.get(asked)
@@ -95,7 +100,36 @@ class Steps:
         ids, columns = self._check(ids)
         if columns is None:
             return {}
+        if not decode:
+            files = [name for name in names if self.schema[name].codec == JPEG]
+            rows = columns.read([name for name in names if name not in files], ids)
+            return {name: rows[name] if name in rows else columns.read_files(name, as_ids(ids)) for name in names}
         return {names[0]: columns.read_one(names[0], ids)} if len(names) == 1 else columns.read(names, ids)
+
+    def sizes(self, ids: Array | range, fields: Iterable[str] | None = None) -> dict[str, Array]:
+        """Find out how much memory rows would take, without decoding them.
+
+        Parameters
+        ----------
+        ids : array of int or range
+            Live ids, in any shape.
+        fields : iterable of str, optional
+            The fields or groups. By default, all.
+
+        Returns
+        -------
+        dict of ndarray
+            By flat field name, the bytes of each row. For text, bytes and ragged rows, a few more are counted.
+        """
+        ids, columns = self._check(as_ids(ids))
+        sizes: dict[str, Array] = {}
+        if columns is not None:
+            for name in self.schema if fields is None else select(self.schema, fields):
+                kind = kind_of(self.schema[name])
+                sizes[name] = (
+                    np.full(ids.shape, kind.row_bytes) if kind.has_fixed_size else columns.plain_sizes(name, ids)
+                )
+        return sizes
 
     def links(self, ids: Array | range) -> dict[str, Array]:
         """Find where steps lie in their episodes.

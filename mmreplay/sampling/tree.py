@@ -6,6 +6,7 @@ The leaves are the priorities in the store, so only the inner nodes take memory.
 
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,27 @@ from ..kernel.tree import FANOUT, Leaves, choose, descend, mass_of, masses_for, 
 from ..schema.field import Array
 from .steps import Steps
 from .walks import reach
-from .window import Window
 
 _FANOUT = np.array(FANOUT)  # numpy would convert an int anew on each call
 _MAX_TOP_NODES = 4096  # a level this small needs no parents, because a binary search of its running sum is fast
 _BLOCK_GROUPS = 4096  # groups are summed this many at a time, to limit the size of temporary arrays
 _KEPT_TREES = 6  # the length of each of `Forest`'s lists of recently used trees
 
-TreeKey = tuple[float, float, Window | None]
-"""The arguments of `Tree`: `alpha`, `eps` and `window`."""
+
+class Needs(NamedTuple):
+    """What a view needs to fit at an id."""
+
+    length: int
+    """If it does not fit at an id, it will as soon as the id's stream has this many steps, counting from the id."""
+    across_episodes: bool = False
+    stride: int = 1
+    """It never fits at an id whose position in its episode is not a multiple of this."""
+    variant: object = None
+    """Tells apart the views that agree in the rest, but do not fit at the same ids."""
+
+
+TreeKey = tuple[float, float, Needs | None]
+"""The arguments of `Tree`: `alpha`, `eps` and `needs`."""
 
 
 class Tree:
@@ -32,21 +45,21 @@ class Tree:
     `g % len(level)`, which holds the sum of its masses. Each node of a higher level is the sum of 16 nodes of the level
     below. A node is always summed again from its children, so rounding errors do not build up.
 
-    With a `window`, an id that was drawn and at which the window did not fit is *parked*. It has no mass until its
-    stream has grown enough for the window to fit, which may never happen.
+    With `needs`, an id that was drawn and at which the view did not fit is *parked*. It has no mass until its stream
+    has grown enough for the view to fit, which may never happen. The ids that a stride skips are parked from the start.
 
     Call `catch_up` before any other method, and again whenever the store may have changed.
     """
 
-    def __init__(self, alpha: float, eps: float, window: Window | None) -> None:
+    def __init__(self, alpha: float, eps: float, needs: Needs | None) -> None:
         self._masses = masses_for(alpha, eps)
-        self.window = window
+        self.needs = needs
         self._levels: tuple[Array, ...] = ()  # the lowest first; empty if the tree has to be built
         self._start = self._stop = self._update_count = 0  # the state of the store at the last `catch_up`
         self._running_sum: Array = np.zeros(1)  # of the highest level
         self._parked: Array = np.empty(0, np.uint16)  # for each slot, a bit for each of its ids
-        # A column for each parked id at which the window may still come to fit. The three rows are the id, the last
-        # known id of its stream, and the number of steps that the window still lacks.
+        # A column for each parked id at which the view may still come to fit. The three rows are the id, the last
+        # known id of its stream, and the number of steps that the view still lacks.
         self._waiting: Array = np.empty((3, 0), np.int64)
 
     def total(self) -> float:
@@ -87,8 +100,9 @@ class Tree:
         groups = [np.arange(old_stop // FANOUT, (self._stop - 1) // FANOUT + 1)]
         if self._start > old_start:
             groups.append(expired := np.arange(old_start // FANOUT, self._start // FANOUT + 1))
-            if self.window:  # the last of these groups has the oldest live id, so it keeps its bits
+            if self.needs:  # the last of these groups has the oldest live id, so it keeps its bits
                 self._parked[expired[:-1] % len(self._parked)] = 0
+        self._park_off_stride(steps, range(old_stop, self._stop))
         if self._waiting.size and self._stop > old_stop:
             groups.append(self._unpark(steps) // FANOUT)
         return groups
@@ -101,13 +115,14 @@ class Tree:
             depth += 1
         self._levels = tuple(np.zeros(top_nodes * FANOUT**below_top) for below_top in range(depth, -1, -1))
         self._running_sum = np.zeros(top_nodes)
-        self._parked = np.zeros(len(self._levels[0]) if self.window else 0, np.uint16)
+        self._parked = np.zeros(len(self._levels[0]) if self.needs else 0, np.uint16)
         self._waiting = self._waiting[:, :0]
         start_group = steps.start // FANOUT
         stop_group = (steps.stop - 1) // FANOUT + 1
         for first in range(start_group, stop_group, _BLOCK_GROUPS):
             ids = range(max(steps.start, first * FANOUT), min(steps.stop, (first + _BLOCK_GROUPS) * FANOUT))
             steps.priorities(ids)  # if they are not cached, one read is faster than a page fault for each page
+            self._park_off_stride(steps, ids)
             self._recompute(steps, np.arange(first, min(first + _BLOCK_GROUPS, stop_group)))
 
     def _recompute(self, steps: Steps, groups: Array) -> None:
@@ -140,18 +155,29 @@ class Tree:
         return choose(self._leaves(steps, groups), uniforms[1], self._masses)
 
     def park(self, steps: Steps, ids: Array) -> None:
-        """Stop drawing these ids, at which the window does not fit, until it does. Without a window it does nothing."""
-        if self.window:
+        """Stop drawing these ids, at which the view does not fit, until it does, if `needs` says when that is."""
+        if self.needs and self.needs.length > 1:
             ids = np.unique(ids)
-            lacking = np.full(len(ids), self.window.length - 1)
+            lacking = np.full(len(ids), self.needs.length - 1)
             _, waiting = self._follow_waiting(steps, np.stack([ids, ids, lacking]))
             self._waiting = np.concatenate([self._waiting, waiting], axis=1)
             slots = ids // FANOUT % len(self._parked)
             np.bitwise_or.at(self._parked, slots, (1 << ids % FANOUT).astype(np.uint16))
             self._recompute(steps, np.unique(ids // FANOUT))
 
+    def _park_off_stride(self, steps: Steps, ids: range) -> None:
+        """Park those of some new ids that the stride skips. Their sums are not yet updated."""
+        if not self.needs or self.needs.stride == 1:
+            return
+        for first in range(ids.start, ids.stop, _BLOCK_GROUPS * FANOUT):
+            block = range(first, min(first + _BLOCK_GROUPS * FANOUT, ids.stop))
+            groups = np.arange(block.start // FANOUT, (block.stop - 1) // FANOUT + 1)
+            skipped = np.zeros(len(groups) * FANOUT, bool)
+            skipped[block.start % FANOUT :][: len(block)] = steps.links(block)["position"] % self.needs.stride
+            self._parked[groups % len(self._parked)] |= np.packbits(skipped, bitorder="little").view(np.uint16)
+
     def _unpark(self, steps: Steps) -> Array:
-        """Release the parked ids at which the window now fits, and return them. Their sums are not yet updated."""
+        """Release the parked ids at which the view now fits, and return them. Their sums are not yet updated."""
         is_live = self._waiting[0] >= steps.start
         ids, self._waiting = self._follow_waiting(steps, self._waiting[:, is_live])
         slots = ids // FANOUT % len(self._parked)
@@ -161,13 +187,13 @@ class Tree:
     def _follow_waiting(self, steps: Steps, waiting: Array) -> tuple[Array, Array]:
         """Follow the streams of some parked ids, given in the form of `_waiting`, as far as they have grown.
 
-        Returns the ids at which the window now fits, and the updated columns of those at which it may still come to.
+        Returns the ids at which the view now fits, and the updated columns of those at which it may still come to.
         """
-        assert self.window is not None
-        across_episodes = self.window.across_episodes
+        assert self.needs is not None
+        across_episodes = self.needs.across_episodes
         # Many parked ids wait on the same stream, which is followed only once.
         old_lasts, stream_of_id = np.unique(waiting[1], return_inverse=True)
-        new_steps, lasts = reach(steps, old_lasts, self.window.length - 1, across_episodes)
+        new_steps, lasts = reach(steps, old_lasts, self.needs.length - 1, across_episodes)
         lacking = waiting[2] - new_steps[stream_of_id]
         may_grow = (across_episodes | (steps.next_ids(lasts) < 0))[stream_of_id]
         updated = np.stack([waiting[0], lasts[stream_of_id], lacking])

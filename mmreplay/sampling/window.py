@@ -1,11 +1,12 @@
 """Runs of consecutive steps."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 import numpy as np
 
-from ..schema.field import Array, whole_number
+from ..schema.field import Array, as_names, select, whole_number
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from .steps import Steps
@@ -39,6 +40,10 @@ class Window:
         Whether the padding repeats the nearest step, or is zeros.
     across_episodes : bool
         Whether a window may run on into the same writer's next episode.
+    stride : int
+        Only ids are drawn whose position in their episode is 0, `stride`, `2 * stride` and so on.
+    once : sequence of str, optional
+        The fields or groups to read only at the window's first step, such as a recurrent state. They get no time axis.
     """
 
     length: int
@@ -47,6 +52,8 @@ class Window:
     before: int = 0
     fill: Literal["edge", "zero"] = "edge"
     across_episodes: bool = False
+    stride: int = 1
+    once: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if whole_number(self.length, "length") <= whole_number(self.before, "before", 0):
@@ -55,12 +62,25 @@ class Window:
             raise ValueError(f"got before={self.before}, which needs pad=True: a whole window starts at its id")
         if self.fill not in ("edge", "zero"):
             raise ValueError(f"got fill={self.fill!r}, expected 'edge' or 'zero'")
+        whole_number(self.stride, "stride")
+        object.__setattr__(self, "once", as_names(self.once))
 
     def __repr__(self) -> str:
         changed = (f", {name}={value!r}" for name, value in vars(self).items() if value != getattr(Window, name, value))
         return f"Window({self.length}{''.join(changed)})"
 
     def fits(self, steps: Steps, ids: Array) -> Array:
+        if self.stride == 1:
+            return self._have_room(steps, ids)
+        fit = self._are_on_stride(steps, ids)
+        fit[fit] = self._have_room(steps, as_ids(ids)[fit])
+        return fit
+
+    def _are_on_stride(self, steps: Steps, ids: Array) -> Array:
+        on_stride: Array = steps.links(ids)["position"] % self.stride == 0
+        return on_stride
+
+    def _have_room(self, steps: Steps, ids: Array) -> Array:
         if self.pad or self.length > len(steps):
             steps.require_live(ids)
             return np.full(len(ids), self.pad)
@@ -84,10 +104,16 @@ class Window:
         if is_padded:
             oldest = np.where(valid, step_ids, steps.stop).min(axis=1, keepdims=True)
             nearest = np.maximum(np.maximum.accumulate(step_ids, axis=1), oldest)
-        rows = steps.read(nearest, fields)
+        once = select(steps.schema, self.once) if self.once else ()
+        if once:
+            rows = steps.read(nearest, [name for name in fields if name not in once])
+            rows |= steps.read(nearest[:, 0].copy(), [name for name in fields if name in once])
+            rows = {name: rows[name] for name in fields}
+        else:
+            rows = steps.read(nearest, fields)
         if is_padded and self.fill == "zero":
             for name, array in rows.items():
-                array[~valid] = kind_of(steps.schema[name]).blank
+                array[~valid[:, 0] if name in once else ~valid] = kind_of(steps.schema[name]).blank
         if self.across_episodes or self.before:
             first = (steps.links(nearest)["position"] == 0) & valid
         else:  # only a window's own first step can be the first of its episode
@@ -110,9 +136,16 @@ class Window:
     @property
     def why_unfit(self) -> str:
         unit = "writer's stream" if self.across_episodes else "episode"
-        return f"no {unit} is long enough: it takes {self.length} live steps, or pad=True"
+        if self.pad:
+            return f"no live step has a position that is a multiple of {self.stride}"
+        start = "" if self.stride == 1 else f" from a position that is a multiple of {self.stride}"
+        return f"no {unit} is long enough: it takes {self.length} live steps{start}, or pad=True"
 
     def fitting_ids(self, steps: Steps, block: range) -> Array:
+        ids = self._completed_by(steps, block)
+        return ids if self.stride == 1 else ids[self._are_on_stride(steps, ids)]
+
+    def _completed_by(self, steps: Steps, block: range) -> Array:
         ends = as_ids(block)
         if self.pad or self.length == 1:
             return ends

@@ -1,38 +1,54 @@
 """What a store's first step settles for good: the fields, and the flags that end episodes."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._util.warn import warn
 from ..errors import SchemaError
-from .field import TEXT, Field, require_no_field_is_a_group, spread
+from . import jpeg
+from .field import Field, frame_shape, require_no_field_is_a_group, spread
 from .flags import can_end_episodes, check_ends, is_per_agent, members_of
+from .inference import infer_schema
 from .kinds import kind_of
 from .meanings import FLAG_MEANINGS, find_reward, hints_at_ends, is_next, is_zero_at_ends, meaning_of, top_levels
-from .values import as_array, check_names, conform, require_no_none, text_bytes
+from .plain import checked_rows, plain_rows, with_defaults
+from .values import as_array, check_names
+
+_BEST_JPEG_RATIO = 50  # a first frame that shrinks more than this is taken for a blank one
+
+
+class Settled(NamedTuple):
+    fields: dict[str, Field]
+    ends: tuple[str, ...]
+    row_sizes: dict[str, int]
+    """For the fields whose rows vary in size: the mean size of the first ones, in bytes."""
 
 
 def settle(
     leaves: Mapping[str, Any], leading: tuple[int, ...], declared: Mapping[str, Field], ends: tuple[str, ...] | None
-) -> tuple[dict[str, Field], tuple[str, ...]]:
+) -> Settled:
     """The schema and the ends, given what was declared. The values have the axes `leading` before those of a row.
 
     It raises if the values would be refused, since such a step must not fix the schema. It warns of what it had to
     guess and may have guessed wrongly.
     """
-    if not leaves:
-        raise SchemaError("got a step with no fields, expected at least one")
-    require_no_field_is_a_group(leaves)
     declared = spread(declared, leaves)
-    check_names(leaves, {**leaves, **declared})
-    schema = {name: _infer(name, value, declared.get(name, Field()), len(leading)) for name, value in leaves.items()}
+    schema = infer_schema(leaves, len(leading), declared)
+    if not schema:
+        raise SchemaError("got a step with no fields, expected at least one")
+    require_no_field_is_a_group(schema)
+    leaves = with_defaults(leaves, schema, leading)
+    check_names(leaves, {**schema, **declared})
+    row_sizes = {}
     for name, field in schema.items():
-        rows = conform(name, field, leaves[name], leading)
-        if field.text:
-            text_bytes(name, rows)
+        rows = checked_rows(name, field, leaves[name], leading)
+        if field.codec == jpeg.JPEG:
+            row_sizes[name] = _jpeg_size(field, plain_rows(name, field, rows[:1])[0])
+        elif rows.dtype == object:
+            row_sizes[name] = sum(map(len, plain_rows(name, field, rows))) // len(rows)
     chosen = _usual_ends(schema, leaves) if ends is None else ends
     check_ends(schema, chosen)
     if ends is None:
@@ -43,32 +59,20 @@ def settle(
             "ends an episode, store a flag such as `terminated` beside them, and leave them out of ends="
         )
     _warn_of_integer_rewards(schema, declared)
-    return schema, chosen
+    return Settled(schema, chosen, row_sizes)
 
 
-def _infer(name: str, value: Any, declared: Field, leading_axes: int) -> Field:
-    array = as_array(name, value)
-    dtype = array.dtype if declared.dtype is None else declared.dtype
-    if dtype.kind == "O":
-        require_no_none(name, array)
-        if not isinstance(first := next(array.flat, None), str):
-            raise SchemaError(
-                f"field {name!r} got {first!r:.60} as an object, expected numbers that numpy can hold, or text"
-            )
-        dtype = TEXT
-    elif declared.dtype is None and name == "reward" and _is_python_number(value, leading_axes):
-        dtype = np.dtype(np.float32)
-    try:
-        shape = array.shape[leading_axes:] if declared.shape is None else declared.shape
-        return replace(declared, shape=shape, dtype=dtype)
-    except SchemaError as error:
-        raise SchemaError(f"field {name!r}: {error}") from None
-
-
-def _is_python_number(value: Any, leading_axes: int) -> bool:
-    if leading_axes and isinstance(value, list | tuple):
-        return all(type(item) in (int, float) for item in value)
-    return type(value) in (int, float)
+def _jpeg_size(field: Field, row: Any) -> int:
+    """The stored size of one frame, given a plain row."""
+    assert field.quality is not None
+    shape = frame_shape(field)
+    frame = row[0] if isinstance(row, tuple) else row
+    if not isinstance(frame, jpeg.JpegBytes):
+        pixels = np.ndarray(field.shape or (), np.uint8, row)
+        frame = jpeg.encode(
+            pixels if field.stack_axis is None else pixels.take(0, field.stack_axis), shape, field.quality
+        )
+    return max(len(frame), math.prod(shape) // _BEST_JPEG_RATIO)
 
 
 def _usual_ends(schema: Mapping[str, Field], leaves: Mapping[str, Any]) -> tuple[str, ...]:

@@ -6,12 +6,13 @@ it is neither 0 nor NaN. An episode ends at a step at which every agent has one 
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from .._util.warn import warn
 from ..errors import SchemaError
-from .field import Array, Field
+from .field import Array, Field, is_float
 from .kinds import kind_of
 from .meanings import FLAG_MEANINGS, is_zero_at_ends, meaning_of, tells_of_an_end, top_levels
 
@@ -80,7 +81,7 @@ class Flags:
 
     def __init__(self, schema: Mapping[str, Field], ends: Sequence[str], terminal: str | None = None) -> None:
         others = [top for top in top_levels(schema) if _is_clearly_a_flag(schema, top)]
-        others += [name for name in schema if name.endswith("/TimeLimit.truncated") and schema[name] == Field((), bool)]
+        others += [name for name in schema if name.endswith("/TimeLimit.truncated") and _is_one_bool(schema[name])]
         self._inverted = terminal if terminal and terminal not in ends and is_zero_at_ends(terminal) else None
         self._members = {flag: members_of(schema, flag) for flag in (*ends, *others, *filter(None, [terminal]))}
         self.ends = tuple(ends)
@@ -106,10 +107,10 @@ class Flags:
         # Flags are combined agent by agent only if they all have the same agents. If not, each counts for all agents.
         agents = {_agents(schema, flag, members) for flag, members in self._members.items()}
         self._have_same_agents = len(agents - {1}) <= 1
-        self._may_be_nan = [name for name in self.end_fields if np.dtype(schema[name].dtype).kind == "f"]
+        self._may_be_nan = [name for name in self.end_fields if is_float(kind_of(schema[name]).dtype)]
         # Most stores have one bool that marks terminations, and `NStep` asks for it in every batch.
         deciding = self._terminations + self._unless_timed_out + (self._time_outs if self._unless_timed_out else [])
-        is_one_bool = len(deciding) == 1 and schema.get(deciding[0]) == Field((), bool) and not self._inverted
+        is_one_bool = len(deciding) == 1 and _is_one_bool(schema.get(deciding[0])) and not self._inverted
         self._termination_mask = deciding[0] if is_one_bool else None
 
     def ended(self, rows: Mapping[str, Array], count: int) -> Array:
@@ -156,6 +157,11 @@ class Flags:
         return mask if self._have_same_agents else _for_all_agents(mask)[:, None]
 
 
+def _is_one_bool(field: Field | None) -> bool:
+    """Whether it is a raw bool that cannot be updated. It may have a default."""
+    return field is not None and replace(field, default=None) == Field((), bool)
+
+
 def _is_clearly_a_flag(schema: Mapping[str, Field], name: str) -> bool:
     members = members_of(schema, name) if meaning_of(name) in FLAG_MEANINGS else []
     return bool(members) and (name in FLAG_MEANINGS or all(schema[member].dtype == bool for member in members))
@@ -171,7 +177,7 @@ def _agents(schema: Mapping[str, Field], flag: str, members: list[str]) -> objec
 def _is_set(values: Array) -> Array:
     if values.dtype.kind == "b":
         return values
-    is_set: Array = np.abs(values) > 0 if values.dtype.kind == "f" else values != 0
+    is_set: Array = np.abs(values) > 0 if is_float(values.dtype) else values != 0
     return is_set
 
 

@@ -4,15 +4,16 @@ Code outside `schema/` and `store/` asks `kind_of(field)`, and does not work the
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import SchemaError
-from .field import Array, Field
+from .field import Array, Field, is_float
+from .ragged import as_objects, decode_ragged, pad
+from .text import decode_values
 
-_GUESSED_TEXT_BYTES = 256
+_GUESSED_BYTES = 256  # of a value of any length
 
 
 class Kind:
@@ -37,7 +38,7 @@ class Kind:
     @property
     def is_real(self) -> bool:
         """Whether the values are bools, integers or floats."""
-        return self.dtype.kind in "biuf"
+        return self.dtype.kind in "biu" or is_float(self.dtype)
 
     @property
     def is_single_number(self) -> bool:
@@ -48,11 +49,18 @@ class Kind:
         """An uninitialized batch, whose leading axes have these lengths."""
         return np.empty(leading + self.shape, self.dtype)
 
+    def blanks(self, *leading: int) -> Array:
+        """A batch of nothing but padding."""
+        if self.has_fixed_size:
+            return np.zeros(leading + self.shape, self.dtype)
+        rows = self.empty(*leading)
+        rows[...] = self.blank
+        return rows
 
-class Text(Kind):
-    """Rows of strings of any length. They are held in object arrays, since numpy's own strings drop trailing NULs."""
 
-    blank = ""
+class Varying(Kind):
+    """Rows whose sizes vary. They are held in object arrays, and `Steps.sizes` gives their true sizes."""
+
     has_fixed_size = False
 
     def __init__(self, field: Field) -> None:
@@ -61,27 +69,58 @@ class Text(Kind):
 
     @property
     def row_bytes(self) -> int:
-        return math.prod(self.shape) * _GUESSED_TEXT_BYTES
+        return math.prod(self.shape) * _GUESSED_BYTES
+
+    def decode(self, rows: Sequence[bytes | memoryview]) -> Array:
+        """A batch of plain rows, as `schema.plain` made them. Raises `ValueError` if any is garbled."""
+        return decode_values(rows, self.shape, text=isinstance(self, Text))
+
+
+class Text(Varying):
+    """Rows of str. numpy's own strings would drop trailing NULs."""
+
+    blank = ""
+
+
+class Opaque(Varying):
+    """Rows of bytes."""
+
+    blank = b""
+
+
+class Ragged(Varying):
+    """Each element of the object array is a row: an array of any number of *items*. Only a `Batch` has them padded."""
+
+    def __init__(self, field: Field) -> None:
+        super().__init__(field)
+        self.item = Kind(Field(self.shape[1:], field.dtype))
+        """The kind of the items."""
+        self.shape = ()
+        self.blank = as_objects([self.item.empty(0)]).reshape(())
+
+    def decode(self, rows: Sequence[bytes | memoryview]) -> Array:
+        return decode_ragged(rows, self.item.dtype, self.item.shape)
+
+    def pad(self, rows: Array) -> tuple[Array, Array]:
+        """The rows as one array with zeros after each, and their lengths."""
+        return pad(rows, self.item.dtype, self.item.shape)
 
 
 def kind_of(field: Field) -> Kind:
     """The kind of rows of a field whose shape and dtype are known."""
+    if field.ragged:
+        return Ragged(field)
+    if field.opaque:
+        return Opaque(field)
     return Text(field) if field.text else Kind(field)
+
+
+def numbers_of(field: Field) -> Kind:
+    """`kind_of`, but for a ragged field the kind of its items."""
+    kind = kind_of(field)
+    return kind.item if isinstance(kind, Ragged) else kind
 
 
 def step_bytes(schema: Mapping[str, Field], names: Iterable[str] | None = None) -> int:
     """The size in memory of one step's rows, in all fields or in those named."""
     return sum(kind_of(schema[name]).row_bytes for name in (schema if names is None else names))
-
-
-def join(parts: list[dict[str, Array]]) -> dict[str, Array]:
-    """Join flat batches along their first axis. Raises `SchemaError` unless they have the same names and forms."""
-    forms = [{name: f"{rows.dtype}{list(rows.shape[1:])}" for name, rows in part.items()} for part in parts]
-    for form in forms[1:]:
-        if differing := sorted({name for name, _ in form.items() ^ forms[0].items()}):
-            name = differing[0]
-            raise SchemaError(
-                f"field {name!r} is {forms[0].get(name, 'missing')} in one batch and {form.get(name, 'missing')} in "
-                "another, expected the same; fields= picks those that they share"
-            )
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -8,7 +8,8 @@ import numpy as np
 
 from .._util.warn import warn
 from ..errors import SchemaError
-from .field import MAX_DEPTH, Array, flatten
+from .field import MAX_DEPTH, Array, flatten, nest
+from .ragged import LENGTHS, unpad
 from .values import as_array
 
 
@@ -27,13 +28,28 @@ def leaves_of(step: Any, *, many: bool = False, first: bool = False) -> dict[str
 
 def parts_of(step: Any) -> Mapping[str, Any]:
     """A step as a dict. Raises `SchemaError` if it has no named parts."""
-    if isinstance(step, Mapping):
+    if type(step) is dict:
         return step
+    if isinstance(step, Mapping):
+        return _without_padding(step)
     if _is_named_tuple(step):
         return dict(zip(step._fields, step, strict=True))
     if _is_dataclass(step):
         return {part.name: getattr(step, part.name) for part in dataclasses.fields(step)}
     raise SchemaError(f"got a {type(step).__name__}, expected a dict of fields, a named tuple or a dataclass")
+
+
+def _without_padding(steps: Mapping[str, Any]) -> Mapping[str, Any]:
+    """If the steps are a `Batch`, cut its ragged rows to their lengths again, so that the padding is not stored."""
+    attributes = getattr(steps, "__dict__", {})
+    names = [name for name, lengths in attributes.items() if name.startswith(LENGTHS) and np.ndim(lengths) == 1]
+    if not names:
+        return steps
+    leaves = flatten(steps, paths=True)
+    for name in names:
+        if (field := name.removeprefix(LENGTHS)) in leaves and hasattr(leaves[field], "shape"):
+            leaves[field] = unpad(leaves[field], attributes[name])
+    return nest(leaves)
 
 
 def _is_named_tuple(value: Any) -> bool:

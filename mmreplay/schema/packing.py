@@ -8,11 +8,14 @@ import numpy as np
 
 from ..errors import SchemaError
 from ..kernel.pack import Flag, Packed, Plan, step_packer, steps_packer
-from .field import Array, Field
+from .field import TEXT, Array, Field
 from .flags import Flags
+from .jpeg import JPEG
+from .kinds import kind_of
 from .leaves import leaves_of
+from .plain import are_pixels, checked_rows, plain_rows, with_defaults
 from .text import encode_text
-from .values import check_names, conform, picked_rows, text_bytes
+from .values import check_names, picked_rows
 
 
 class Packer:
@@ -23,13 +26,13 @@ class Packer:
     step : callable
         Packs a single step. If it returns None, call `any_step`.
     steps : callable
-        `steps(given, count, picked)` packs the rows `picked`, or all, of values that have `count` rows. It is not for a
-        schema with text. If it returns None, `values.conform_steps` takes the steps, or says what is wrong with them.
+        `steps(given, count, picked)` packs the rows `picked`, or all, of values that have `count` rows. It is only for
+        rows of fixed size. If it returns None, `plain.conform_steps` takes the steps, or says what is wrong with them.
     """
 
     def __init__(self, schema: Mapping[str, Field], flags: Flags, *, has_empty_dicts: bool = False) -> None:
         self._schema, fields = schema, list(schema.items())
-        forms = {name: (np.dtype(field.dtype), field.shape or ()) for name, field in fields}
+        forms = {name: _form(field) for name, field in fields}
         places = {name: at for at, name in enumerate(schema) if name in flags.end_fields}
         # A field that is all ones settles it, unless it is only one agent's part of a flag.
         ends = tuple(
@@ -43,12 +46,18 @@ class Packer:
 
     def any_step(self, given: Any) -> Packed:
         """Pack a step of any structure, or raise `SchemaError`."""
-        leaves = leaves_of(given)
+        leaves = with_defaults(leaves_of(given), self._schema, ())
         if packed := self.step(leaves):
             return packed
         check_names(leaves, self._schema)
         rows = [_row(name, field, leaves[name]) for name, field in self._schema.items()]
         return rows, self._ask_flags(rows, 1)
+
+
+def _form(field: Field) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """The kernel hands every value for a dtype of no size to `_convert`."""
+    kind = kind_of(field)
+    return (kind.dtype if kind.has_fixed_size else TEXT), kind.shape
 
 
 def _filled(field: Field, value: int) -> bytes:
@@ -66,20 +75,23 @@ def _ask_flags(
 def _convert(fields: list[tuple[str, Field]], place: int, value: Any, count: int, picked: Array | None) -> bytes | None:
     name, field = fields[place]
     try:
-        if isinstance(value, Mapping):
-            return None
+        if isinstance(value, Mapping) or (
+            field.codec == JPEG and not are_pixels(field, value, () if count < 0 else (count,))
+        ):
+            return None  # the kernel cannot pass on a JPEG file
         if count < 0:
             is_plain_text = type(value) is str and field.text and field.shape in ((), (1,))
-            return encode_text((value,)) if is_plain_text else _row(name, field, value)
+            row: bytes = encode_text((value,)) if is_plain_text else _row(name, field, value)
+            return row
         if isinstance(value, tuple | str) or len(value) != count:  # a named tuple's parts are not its rows
             return None
         if picked is not None:
             value, count = picked_rows(name, value, picked), len(picked)
-        return conform(name, field, value, (count,)).tobytes()
+        return checked_rows(name, field, value, (count,)).tobytes()
     except (SchemaError, TypeError, UnicodeEncodeError):
         return None
 
 
-def _row(name: str, field: Field, value: Any) -> bytes:
-    row = conform(name, field, value)
-    return text_bytes(name, row) if field.text else row.tobytes()
+def _row(name: str, field: Field, value: Any) -> Any:
+    rows = checked_rows(name, field, value, ())
+    return plain_rows(name, field, rows)[0] if rows.dtype == object else rows.tobytes()

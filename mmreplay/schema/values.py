@@ -9,8 +9,10 @@ import numpy as np
 from .._util.warn import warn
 from ..errors import SchemaError
 from ..kernel.arrays import bounds
-from .field import INT64, Array, Field
-from .text import encode_text
+from .field import INT64, Array, Field, is_float
+from .jpeg import JPEG
+
+_RAGGED_HINT = " If the first axis is to vary, declare it as None in a new store, as in Field(shape=(None,))"
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -27,7 +29,9 @@ def as_array(name: str, value: Any) -> Array:
         array = np.asarray(value, object) if _starts_with_text(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         require_no_none(name, value)
-        raise SchemaError(f"field {name!r} got a {type(value).__name__} that makes no array: {error}") from None
+        raise SchemaError(
+            f"field {name!r} got a {type(value).__name__} that makes no array: {error}{_RAGGED_HINT}"
+        ) from None
     if _is_small_float(array.dtype):
         return array.astype(np.float32)
     if array.dtype.kind in "UT":
@@ -92,20 +96,23 @@ def check_names(leaves: Mapping[str, Any], schema: Mapping[str, Any]) -> None:
 
 
 def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
-    """`value` with the field's dtype, and the shape `leading + field.shape`."""
+    """`value` with the field's dtype, and the shape `leading + field.shape`. It is for text and fixed-size numbers."""
     assert field.shape is not None and field.dtype is not None
     array = value if type(value) is np.ndarray and not field.text else as_array(name, value)
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
             require_no_none(name, array)
-            raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}")
+            later = len(leading) + 1
+            could_be_ragged = array.ndim == len(shape) >= later and array.shape[later:] == shape[later:]
+            hint = f".{_RAGGED_HINT}" if could_be_ragged and not (field.text or field.codec == JPEG) else ""
+            raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}{hint}")
         array = array.reshape(shape)
     if field.text:
         for item in array.flat:
             if not isinstance(item, str):
                 raise SchemaError(f"field {name!r} got {item!r:.60} of type {type(item).__name__}, expected a str")
         return array
-    return array if array.dtype == field.dtype else _cast(name, array, field.dtype)
+    return array if array.dtype == field.dtype else cast(name, array, field.dtype)
 
 
 def require_no_none(name: str, values: Any) -> None:
@@ -115,14 +122,16 @@ def require_no_none(name: str, values: Any) -> None:
     if isinstance(values, list | tuple) and any(item is None for item in values):
         raise SchemaError(
             f"field {name!r} got None, expected a value at every step. Where there is none, as for the next "
-            "observation after a termination, pass zeros of the field's shape"
+            "observation after a termination, pass zeros of the field's shape, or declare Field(default=0) in a new "
+            "store"
         ) from None
 
 
-def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Numbers in another dtype. Floats may be rounded, and any other change is refused."""
     if _is_small_float(array.dtype):
         array = array.astype(np.float32)
-    elif array.dtype == object and dtype.kind == "f" and _are_huge_integers(array):
+    elif array.dtype == object and is_float(dtype) and _are_huge_integers(array):
         with contextlib.suppress(OverflowError):
             array = array.astype(np.float64)
     kind = array.dtype.kind
@@ -132,23 +141,23 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
             f"field {name!r} got {_least_like_a_real(array)!r:.60} (dtype {array.dtype}), expected {dtype}"
         )
     with np.errstate(all="ignore"):
-        cast = array.astype(dtype)
-        if dtype.kind in "fc":  # rounding is allowed, overflow is not
-            changed = np.isinf(cast)
+        converted = array.astype(dtype)
+        if dtype.kind not in "biu":
+            changed = np.isinf(converted)
             if changed.any():
                 changed = changed & ~np.isinf(array)
         else:
-            changed = cast != array
+            changed = converted != array
             if kind == "f" and dtype.kind != "b":  # the comparison above rounds the largest integers up
                 changed |= array >= np.float64(np.iinfo(dtype).max + 1)
     if changed.any():
-        wider = np.promote_types(dtype, array.dtype)
+        wider = np.promote_types(np.float32 if _is_small_float(dtype) else dtype, array.dtype)
         raise SchemaError(
             f"field {name!r} got {array[changed][0]} (dtype {array.dtype}), which {dtype} cannot hold. If the value is "
             f'right, declare schema={{{name!r}: Field(dtype="{wider}")}} in a new store, or pass that to `copy` to '
             "convert this one"
         )
-    return cast
+    return converted
 
 
 def _least_like_a_real(array: Array) -> Any:
@@ -163,32 +172,20 @@ def _are_huge_integers(array: Array) -> bool:
     return all(type(item) is int for item in array.flat) and any(abs(item) >> 63 for item in array.flat)
 
 
-def text_bytes(name: str, row: Array) -> bytes:
-    """The plain bytes of one row of text."""
-    try:
-        return encode_text(row.flat)
-    except UnicodeEncodeError as error:
-        raise SchemaError(f"field {name!r} got text that is not valid Unicode: {error}") from None
-
-
-def conform_steps(leaves: Mapping[str, Any], schema: Mapping[str, Field], count: int) -> dict[str, Any]:
-    """`count` steps: a contiguous array for each field of numbers, and a list of encoded rows for each of text."""
-    check_names(leaves, schema)
-    block: dict[str, Any] = {}
-    for name, field in schema.items():
-        array = conform(name, field, leaves[name], (count,))
-        if field.text:
-            block[name] = [text_bytes(name, row) for row in array.reshape(count, -1)]
-        else:
-            block[name] = np.ascontiguousarray(array)
-    return block
+def is_list_of_rows(value: Any) -> bool:
+    """Whether each item of `value` is a value of its own, of any type."""
+    return isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+    )
 
 
 def picked_rows(name: str, value: Any, picked: Array) -> Any:
     """Some rows of a value. A list is not made an array first, because the rows that are left out need not be valid."""
+    if value is None:  # the field's default, if it has one
+        return None
     if not isinstance(value, list | tuple) and not _is_masked_array(value):
         value = as_array(name, value)
-    if isinstance(value, list | tuple) or (value.dtype == object and value.ndim == 1):
+    if is_list_of_rows(value):
         return [value[at] for at in picked.tolist()]
     if not value.ndim:
         raise SchemaError(f"field {name!r} got {value.item()!r:.60}, expected a row for each environment")
@@ -208,13 +205,13 @@ def conform_update(leaves: Mapping[str, Any], schema: Mapping[str, Field], shape
 
 
 def count_steps(leaves: Mapping[str, Any]) -> int:
-    """The length of the leading axis, which all fields must share."""
+    """The length of the leading axis, which all fields must share. A None stands for any number of defaults."""
     lengths = {}
-    for name, value in leaves.items():
+    given = {name: value for name, value in leaves.items() if value is not None} or leaves
+    for name, value in given.items():
         try:
-            lengths[name] = len(
-                as_array(name, value) if isinstance(value, str) or not hasattr(value, "__len__") else value
-            )
+            has_rows = hasattr(value, "__len__") and not isinstance(value, str | bytes)
+            lengths[name] = len(value if has_rows else as_array(name, value))
         except TypeError:
             raise SchemaError(
                 f"field {name!r} got the single value {value!r:.60}, expected one row for each step"

@@ -22,11 +22,18 @@ from .page import SharedPage
 from .stream import StreamStates
 from .system.folder import Folder
 
+_PACED_BYTES = 64 << 20  # of rows that vary in size, between two calls of `pace`
+
 
 class Appender:
     """Appends to a store whose schema is fixed.
 
     Whenever it needs more room, it calls `pace` with the cursor. That may wait for a commit.
+
+    Attributes
+    ----------
+    step_bytes : float
+        The size of a step. If that varies, it is the mean of the steps that this appender was given lately.
     """
 
     def __init__(
@@ -38,6 +45,8 @@ class Appender:
         self._epoch, self._priority = page.writer_epoch_cell, page.max_priority_cell
         encoder = Encoder(self.layout)
         self._encoder = encoder if encoder.is_needed else None
+        self.step_bytes: float = self.layout.step_bytes
+        self._measured_steps = self._measured_bytes = 0
         # In NEXT, -T marks the newest step of a stream of the writer whose token is T. Unless a flag has ended that
         # step's episode, the episode is open for as long as the writer is running.
         self._newest_mark = -lock.token
@@ -50,7 +59,7 @@ class Appender:
     def append(self, states: StreamStates, owners: Array | None, rows: list[Any], ended: bytes) -> int:
         """Append steps, and return the id of the first. `kernel/append.py` describes `owners` and `ended`.
 
-        `rows` has the plain bytes of each field's rows. For text they are a list, unless `owners` is None.
+        `rows` has the plain bytes of each field's rows. They are a list if their sizes vary, unless `owners` is None.
 
         The steps become visible all at once, unless they are more than a chunk and also overflow the capacity. Then
         they become visible one chunk's worth at a time, so that the steps which they push out can be deleted.
@@ -67,6 +76,8 @@ class Appender:
             try:
                 if encoder:
                     frames = encoder.encode(rows, 1, owners, states.recent_frames)
+                if self.layout.varying:
+                    self._measure(rows, count, frames or [])
                 lock.acquire()
                 first = cursor[0]
                 if first >= self._reserved or self._intent[0] != first or self._epoch[0] != self._known_epoch:
@@ -97,6 +108,15 @@ class Appender:
                 except BaseException:
                     lock.release()
                     raise
+
+    def _measure(self, rows: list[Any], count: int, frames: list[StepFrames]) -> None:
+        """Keep `step_bytes` true, and see to it that large rows do not go unpaced until the chunk is full."""
+        assert self._encoder is not None
+        self._measured_steps += count
+        self._measured_bytes += self._encoder.varying_bytes(rows, frames)
+        self.step_bytes = self.layout.step_bytes + self._measured_bytes / self._measured_steps
+        if self._measured_bytes > _PACED_BYTES:
+            self._reserved = self._measured_steps = self._measured_bytes = 0
 
     def _write_in_parts(
         self,

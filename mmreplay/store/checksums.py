@@ -111,18 +111,27 @@ def _scan_chunk(layout: Layout, first: int, stop: int) -> list[Damage]:
 def _scan_block(layout: Layout, bounds: Array, sums: Array) -> list[Damage]:
     """Check the pieces between `bounds`. If they cannot be read, halve the block until the culprits are found."""
     edges: list[int] = bounds.tolist()
+    half = len(sums) // 2
     try:
-        found = _recompute(layout, bounds)
+        found = None if half and _is_too_large(layout, bounds) else _recompute(layout, bounds)
     except OSError as error:
         if not isinstance(error, DamageError) and error.errno not in (errno.EIO, errno.ESTALE):
             raise
-        if half := len(sums) // 2:
-            earlier = _scan_block(layout, bounds[: half + 1], sums[:half])
-            return earlier + _scan_block(layout, bounds[half:], sums[half:])
-        cause = error.damage[0] if isinstance(error, DamageError) else Damage(range(0), None, str(error))
-        return [cause._replace(ids=range(*edges))]
+        if not half:
+            cause = error.damage[0] if isinstance(error, DamageError) else Damage(range(0), None, str(error))
+            return [cause._replace(ids=range(*edges))]
+        found = None
+    if found is None:
+        earlier = _scan_block(layout, bounds[: half + 1], sums[:half])
+        return earlier + _scan_block(layout, bounds[half:], sums[half:])
     wrong = np.flatnonzero(np.maximum(np.array(found, np.uint64), 1) != sums).tolist()
     return [Damage(range(edges[at], edges[at + 1]), None, "the checksum does not match") for at in wrong]
+
+
+def _is_too_large(layout: Layout, bounds: Array) -> bool:
+    """Whether the rows that vary in size, which `Layout.step_bytes` leaves out, are too much to read at once."""
+    sizes = (column.stored_size(*column.row_bounds(bounds[[0, -1]]).tolist()) for column in layout.varying)
+    return sum(sizes) > _BLOCK_BYTES
 
 
 def _recompute(layout: Layout, bounds: Array) -> list[int]:

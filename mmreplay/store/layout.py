@@ -1,16 +1,16 @@
 """Which columns a schema makes, and how many steps go in a chunk."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from ..schema.field import BOOKKEEPING, INT64, Field
+from ..schema.field import BOOKKEEPING, INT64, Field, frame_shape
+from ..schema.kinds import kind_of
 from . import features
 from .encodings.codecs import encoding_of
 from .encodings.column import Column, runs
-from .encodings.pool import Pool, frame_shape, group_by_pool
+from .encodings.pool import Pool, group_by_pool
 from .encodings.raw import Raw
 from .meta import Meta
 from .system.folder import Folder
@@ -49,11 +49,14 @@ class Layout:
         self.columns = [*stepped, *(pool.frames for pool in self.pools)]
         self.checked = [column for column in self.columns if not column.mutable and column.name != CHECK]
         """The columns that checksums cover, in the order in which they are hashed."""
-        self.step_bytes = sum(column.row_bytes * column.rows_per_step for column in self.columns)
+        self.varying = [column for column in self.columns if column.varies]
+        self.step_bytes = sum(column.row_bytes * column.rows_per_step for column in self.columns if not column.varies)
+        """The size of a step in the columns that are not `varying`."""
 
     def _column(self, name: str, field: Field) -> Column:
         assert field.shape is not None and field.dtype is not None
-        return encoding_of(field)(self.root, name, self.split, field.dtype, field.shape, field.mutable)
+        encoding = encoding_of(field)
+        return encoding(self.root, name, self.split, field.dtype, field.shape, field.mutable, quality=field.quality)
 
     def files(self, stop: int) -> Iterator[tuple[Column, int, int]]:
         """The files of the chunk that has the id `stop - 1`: the column, the number, and the rows before `stop`."""
@@ -74,12 +77,12 @@ def default_split(capacity: int | None, row_bytes: int = 1) -> int:
     return max(1, min(split, CHUNK_BYTES // row_bytes))
 
 
-def fix_schema(meta: Meta, fields: dict[str, Field], ends: tuple[str, ...]) -> Meta:
-    """`meta` with the schema and the ends that the first step has settled, and with all that depends on those."""
+def fix_schema(meta: Meta, fields: dict[str, Field], ends: tuple[str, ...], row_sizes: Mapping[str, int]) -> Meta:
+    """`meta` with what the first step has settled, as `first_step.Settled` has it, and all that depends on that."""
     for name, field in fields.items():
         encoding_of(field).require_storable(name, np.dtype(field.dtype), frame_shape(field))
-    widest = max(math.prod(field.shape or ()) * np.dtype(field.dtype).itemsize for field in fields.values())
-    split = default_split(meta.capacity, max(widest, 1))
+    widest = max(row_sizes.get(name) or kind_of(field).row_bytes for name, field in fields.items())
+    split = default_split(meta.capacity, widest)
     one_of_each_pool = [next(iter(members.values())) for members in group_by_pool(fields).values()]
     unpooled = [field for field in fields.values() if not field.pool]
     if index_bytes := sum(encoding_of(field).index_bytes for field in unpooled + one_of_each_pool):

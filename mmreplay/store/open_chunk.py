@@ -127,13 +127,17 @@ class OpenChunk:
 
     def _checksums(self, first: int, count: int, checked: list[StoredRows]) -> Bytes:
         """The rows of CHECK for `count` steps, given their rows in each of `Layout.checked`."""
-        if count <= self._piece_steps:
+        piece_steps = self._piece_steps
+        if count > 1 and self._layout.varying:
+            size = sum(sum(map(len, rows)) if isinstance(rows, list) else len(rows) for rows in checked)
+            piece_steps = max(1, min(piece_steps, PIECE_BYTES * count // size))
+        if count <= piece_steps:
             state = xxh3_64(seed=first)
             for rows in checked:
                 state.update(b"".join(rows) if isinstance(rows, list) else rows)
             return bytes(8 * (count - 1)) + (state.intdigest() or 1).to_bytes(8, "little")
         by_name = {column.name: rows for column, rows in zip(self._layout.checked, checked, strict=True)}
-        bounds = [*range(0, count, self._piece_steps), count]
+        bounds = [*range(0, count, piece_steps), count]
         parts = [_part(column, by_name, bounds) for column in self._layout.checked]
         sums = np.zeros(count, np.uint64)
         sums[[stop - 1 for stop in bounds[1:]]] = checksums(parts, [first + at for at in bounds[:-1]])

@@ -1,12 +1,12 @@
 """Reading the rows of any field at any live ids, whatever their encoding, and whether or not they are cached."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from .. import kernel
 from ..schema.field import Array
-from .encodings.column import RowReader
+from .encodings.column import Column, RowReader, distinct
 from .encodings.raw import RawReader
 from .encodings.ring import Ring
 from .layout import LINKS, NEXT, Layout
@@ -158,6 +158,25 @@ class Columns:
         if not self._pooled.isdisjoint(names):
             self._resolve_pools(np.arange(lo, hi), found, out, cold=True)
         return found
+
+    def read_files(self, name: str, ids: Array) -> Array:
+        """The files that a JPEG field's rows are stored as, with a last axis for the frames if it stacks them."""
+        return self._for_each_stored_row(name, ids, lambda column, rows: column.read_files(rows))
+
+    def plain_sizes(self, name: str, ids: Array) -> Array:
+        """The size of each row of a field whose rows vary in size."""
+        return self._for_each_stored_row(name, ids, lambda column, rows: column.plain_sizes(rows))
+
+    def _for_each_stored_row(self, name: str, ids: Array, find: Callable[[Column, Array], Array]) -> Array:
+        """`find` is given the column that holds the field's rows or frames, and their distinct numbers in order."""
+        shape, ids = ids.shape, ids.ravel()
+        column, rows = self.layout.stepped[name], ids
+        for pool in self.layout.pools:
+            if name in pool.members:
+                column, rows = pool.frames, self._readers[name].take(ids, self._ring.index(ids))
+                pool.require_within_chunk(name, ids, rows)
+        wanted = distinct(rows)
+        return find(column, wanted)[wanted.searchsorted(rows)].reshape(shape + rows.shape[1:])
 
     def _resolve_pools(
         self, ids: Array, found: dict[str, Array], out: Mapping[str, Array] | None, *, cold: bool

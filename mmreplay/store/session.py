@@ -182,7 +182,7 @@ class Session:
         return max(
             (self.meta.start_at(stop) // layout.split - self.page.first_chunk) / _EXPIRED_CHUNKS,
             unsynced / layout.split / _UNSYNCED_CHUNKS,
-            unsynced * layout.step_bytes / _UNSYNCED_BYTES,
+            unsynced * appender.step_bytes / _UNSYNCED_BYTES,
         )
 
     def _pace(self, stop: int) -> None:

@@ -10,7 +10,8 @@ from ..schema.flags import Flags
 from ..schema.kinds import kind_of, step_bytes
 from ..schema.leaves import leaves_of, parts_of
 from ..schema.packing import Packer
-from ..schema.values import conform_steps, count_steps
+from ..schema.plain import conform_steps
+from ..schema.values import count_steps
 from .append import Appender
 from .encodings.column import StoredRows, as_bytes
 from .store import Store

@@ -15,23 +15,25 @@ from .system.folder import CONTROL, Folder
 
 RESERVED_ATTRS = ("start", "stop")
 
-_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "U": ""}  # by numpy's kind of dtype
+# By numpy's kind of dtype. The last is for bfloat16, and has the bits of its NaN.
+_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "V": 0x7FC0}
 
 
 def _array(column: Column, length: int, first_axis: str, taken: set[str]) -> dict[str, Any]:
-    label = column.name.replace("/", ".")
-    axes = [first_axis, *(_unused(f"{label}_dim{at}", taken) for at in range(len(column.shape)))]
+    label, shape = column.name.replace("/", "."), column.zarr_shape
+    data_type, attributes = column.zarr_type()
+    axes = [first_axis, *(_unused(f"{label}_dim{at}", taken) for at in range(len(shape)))]
     return {
         "zarr_format": 3,
         "node_type": "array",
-        "shape": [length, *column.shape],
-        "data_type": "string" if column.is_text else column.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [column.split, *column.shape]}},
+        "shape": [length, *shape],
+        "data_type": data_type,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [column.split, *shape]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": _FILL_VALUES[column.dtype.kind],
+        "fill_value": "" if data_type in ("string", "bytes") else _FILL_VALUES[column.dtype.kind],
         "codecs": column.zarr_codecs(),
         "dimension_names": axes,
-        "attributes": column.attributes,
+        "attributes": column.attributes | attributes,
     }
 
 

@@ -9,7 +9,7 @@ from mmreplay.analysis import lazy, stats
 from mmreplay.errors import NotLiveError, SchemaError
 from mmreplay.schema.field import flatten
 
-from ..helpers import assert_whole, create, steps
+from ..helpers import assert_whole, create, listed, steps
 
 
 def test_repr(path):
@@ -45,7 +45,7 @@ def test_xarray_and_pandas(path, encoding, monkeypatch):
         data, frame = buf.to_xarray(), buf.episodes_frame()
     assert len(data["obs"].chunks[0]) > 1 and data["step"].values.tolist() == list(range(20, 70))
     for name, rows in flatten(steps(range(20, 70), encoding)).items():
-        np.testing.assert_array_equal(data[name].values, rows, strict=True)
+        assert data[name].values.dtype == rows.dtype and listed(data[name].values) == listed(rows)
     assert (data["position"] == data["n"] % 11).all()
     assert data["reward"].groupby(data["episode"].compute()).sum().values.tolist() == frame["return"].tolist()
 

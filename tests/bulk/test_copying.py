@@ -12,7 +12,7 @@ from ..helpers import SCHEMAS, assert_same, chunk_file, contents, create, flip, 
 from ..sampling.history import History
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(len(SCHEMAS)))
 def test_a_copy_has_the_same_steps_and_episodes(fast, seed, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 5000)
     history = History(fast / "a", seed, list(SCHEMAS)[seed])

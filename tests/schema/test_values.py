@@ -167,7 +167,7 @@ def test_where_takes_an_array_of_objects_as_it_does_a_list(path):
     for _ in range(2):
         vector.add(x=np.array([None, np.ones(3)], object), where=where)  # as Gymnasium's "final_obs" is
     assert buf.get(buf.ids)["x"].tolist() == [[1, 1, 1]] * 2
-    with pytest.raises(SchemaError, match="got b'ab', expected a row for each"):
+    with pytest.raises(SchemaError, match="got the single value b'ab', expected one row for each"):
         vector.add(x=b"ab", where=where)
     with pytest.raises(SchemaError, match=r"(?s)shape \(1, 2\).*only the 1 of the 2 rows"):
         vector.add(x=np.ones((2, 2)), where=where)

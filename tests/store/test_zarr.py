@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import simplejpeg
 import tensorstore
 import xarray
 import zarr
@@ -9,12 +10,23 @@ import zarr
 from mmreplay import ReplayBuffer
 from mmreplay.schema.field import flatten
 
-from ..helpers import create, steps
+from ..helpers import create, listed, steps
 from ..schema.test_values import DTYPES
 
 
 def through_tensorstore(folder, index):
     return tensorstore.open({"driver": "zarr3", "kvstore": f"file://{folder}"}).result()[index].read().result()
+
+
+def decoded(values, attrs):
+    """The values of an array whose attributes say that they stand for something else."""
+    if "shape" not in attrs:
+        return values.view(attrs["dtype"]) if "dtype" in attrs else values
+    if attrs.get("codec") == "jpeg":
+        return np.array([simplejpeg.decode_jpeg(file, "GRAY") for file in values.flat]).reshape(
+            *values.shape, *attrs["shape"]
+        )
+    return np.fromiter((np.frombuffer(row, attrs["dtype"]).reshape(-1, *attrs["shape"][1:]) for row in values), object)
 
 
 @pytest.mark.parametrize("count", [7, 30])
@@ -32,12 +44,13 @@ def test_zarr_tensorstore_and_xarray_read_the_same(path, encoding, count):
     assert xarray.open_zarr(path, chunks=None).sizes["step"] == count
     readers = [lambda name, index: group[name][index], lambda name, index: tree[name][index].values]
     for name, expected in flatten(steps(buf.ids, encoding)).items():
-        tensors = [] if expected.dtype == object else [lambda name, index: through_tensorstore(path / name, index)]
+        frames = group[name].attrs.get("frames")
+        has_objects = expected.dtype == object or group[frames or name].dtype == object
+        tensors = [] if has_objects else [lambda name, index: through_tensorstore(path / name, index)]
         for read in readers + tensors:
-            rows = read(name, live)
-            if frames := group[name].attrs.get("frames"):
-                rows = read(frames, slice(None))[rows]
-            assert rows.tolist() == expected.tolist() and (expected.dtype == object or rows.dtype == expected.dtype)
+            rows = read(frames, slice(None))[read(name, live)] if frames else read(name, live)
+            rows = decoded(rows, group[frames or name].attrs)
+            assert listed(rows) == listed(expected) and (expected.dtype == object or rows.dtype == expected.dtype)
     assert np.isnan(group["reward"][: buf.start // 4 * 4]).all()
 
 

@@ -21,6 +21,7 @@ from ...errors import ClosedError, NotLiveError, ReplayError
 from ...prioritized import Prioritized, priorities_of
 from ...sampling.draw import View
 from ...sampling.sampler import require_protocols, unravel
+from ...sampling.whole import WholeEpisodes
 from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, nest, step_count, whole_number
 from ...schema.values import as_ids, conform_update, without_padding
 from ...writer import merged
@@ -344,6 +345,37 @@ class ShardedReplayBuffer:
         self._flush_own_writer()
         await_batch = self._request_batch(batch_size, replace, fields, selector, view, rng, copy)
         return await_batch()
+
+    def sample_episodes(
+        self,
+        count: int,
+        *,
+        replace: bool = True,
+        fields: Names = None,
+        selector: Prioritized | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """Draw whole episodes from the shards that are not away, as `ReplayBuffer.sample_episodes` does.
+
+        Parameters
+        ----------
+        count : int
+            The number of episodes.
+        replace, fields, selector, rng
+            As for `sample`. A selector picks among the episodes' first steps.
+
+        Returns
+        -------
+        Batch
+            Arrays of shape `(count, longest, ...)`, with zeros after the end of each episode.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If too few episodes have ended and lost no steps.
+        """
+        count = whole_number(count, "count")
+        return self.sample(count, replace=replace, fields=fields, selector=selector, view=WholeEpisodes(), rng=rng)
 
     def _request_batch(
         self,

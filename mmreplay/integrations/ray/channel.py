@@ -8,13 +8,20 @@ from typing import Any
 import numpy as np
 
 from ..._util.seeds import random_int64
-from ...schema.field import Array
+from ...schema.field import Array, Field
+from ...schema.jpeg import JPEG
 from ...schema.kinds import kind_of, step_bytes
 from ...store.meta import Meta
 from .calls import Away, Cluster, result_of
 from .shard import Parcel
 
 _MAX_PARCEL_BYTES = 4 << 20
+_LEAST_STEP_BYTES = 8
+
+
+def is_plain(field: Field) -> bool:
+    """Whether the field's rows travel as plain memory. Those of any other are objects, of any size."""
+    return kind_of(field).has_fixed_size and field.codec != JPEG
 
 
 class Channel:
@@ -37,7 +44,9 @@ class Channel:
         self._shard = shard
         self._schema = layout.fields
         self._num_envs = num_envs
-        self._parcel_steps = max(1, min(max_steps, _MAX_PARCEL_BYTES // step_bytes(self._schema)))
+        self._varying = [name for name, field in self._schema.items() if not is_plain(field)]
+        self._plain_bytes = step_bytes(self._schema, self._schema.keys() - self._varying)
+        self._parcel_steps = max(1, min(max_steps, _MAX_PARCEL_BYTES // max(_LEAST_STEP_BYTES, self._plain_bytes)))
         self._writer_id = random_int64()  # the shard's journal counts this channel's steps under this id
         self.accepted = 0
         self.stored = 0
@@ -50,28 +59,46 @@ class Channel:
     def _open_parcel(self) -> None:
         """Begin an empty parcel. It needs new arrays, because the last one may have to be sent again."""
         size = self._parcel_steps
-        self._filled = 0
+        self._filled = self._varying_bytes = 0
+        self._limit = size
         self._envs = np.empty(size, np.int32)
         self._ends_episode = np.zeros(size, bool)
-        self._steps = {name: kind_of(field).empty(size) for name, field in self._schema.items()}
+        self._steps = {
+            name: np.empty(size, object) if field.codec == JPEG else kind_of(field).empty(size)
+            for name, field in self._schema.items()
+        }
         self._byte_views: list[Array] = []  # made by the first `put_packed`
 
     @property
     def room(self) -> int:
         """How many more steps fit into the open parcel."""
-        return self._parcel_steps - self._filled
+        return self._limit - self._filled
+
+    def make_room(self, steps: Mapping[str, Array], rows: range | Array) -> int:
+        """Count how many of some `rows` the next `put` may take. If their sizes vary, fewer than `room` may fit."""
+        for count, row in enumerate(rows if self._varying else (), 1):
+            self._varying_bytes += sum(_size(steps[name][row]) for name in self._varying)
+            if self._varying_bytes + (self._filled + count) * self._plain_bytes >= _MAX_PARCEL_BYTES:
+                self._limit = self._filled + count
+                return count
+        return len(rows)
 
     def put(self, steps: Mapping[str, Array], rows: slice | Array, envs: Array | list[int]) -> None:
         """Copy some `rows` of `steps` into the open parcel, which must have room. `envs` has an entry for each row."""
         into = slice(self._filled, self._filled + len(envs))
         for name, target in self._steps.items():
             target[into] = steps[name][rows]
+        for name in self._varying:
+            target = self._steps[name]
+            for at in range(into.start, into.stop) if target.ndim == 1 else ():
+                if isinstance(target[at], np.ndarray):  # a ragged row or a frame, which is still the caller's
+                    target[at] = target[at].copy()
         self._envs[into] = envs
         self._filled = into.stop
         self.accepted += len(envs)
 
     def put_packed(self, rows: list[bytes]) -> None:
-        """The fast path of `put` for one step of environment 0, given as the bytes of each field. There is no text."""
+        """The fast path of `put` for one step of environment 0, given as the bytes of each field. All are plain."""
         if not self._byte_views:
             self._envs[self._filled :] = 0
             self._byte_views = [_rows_as_bytes(array) for array in self._steps.values()]
@@ -138,6 +165,14 @@ class Channel:
         if deadline is not None:
             with contextlib.suppress(ValueError):  # a shard that is closed has ended the episodes already
                 result_of(call, deadline)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, tuple) or value.dtype == object:
+        return sum(map(_size, value))
+    return int(value.nbytes)
 
 
 def _rows_as_bytes(array: Array) -> Array:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 
 from ...errors import NotAStoreError, ReplayError, SchemaError, StoreExistsError, StoreNotFoundError
-from ...schema.field import Field
+from ...schema.first_step import Settled
 from ...store.layout import fix_schema
 from ...store.meta import Meta
 from ...store.opening import agree
@@ -260,8 +260,8 @@ class Keeper:
         self._resume_if_restarted()
         return self._shard_nodes
 
-    def layout(self, proposal: tuple[dict[str, Field], tuple[str, ...]] | None) -> Meta:
-        """Return the schema, split and ends of the shards. The first `proposal`, a schema and ends, fixes them."""
+    def layout(self, proposal: Settled | None) -> Meta:
+        """Return the schema, split and ends of the shards. The first `proposal` fixes them."""
         self._resume_if_restarted()
         if proposal and not self._meta.fixed:
             self._meta = fix_schema(self._meta, *proposal)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...batch import Batch
+from ...batch import Batch, Rows, join, shuffled_positions
 from ...errors import NotEnoughStepsError
+from ...sampling.draw import stride_of
 from ...schema.field import Array, nest
 from .calls import Cluster
-from .shard import Answer, Query, Rows
+from .shard import Answer, Query
 
 LOCAL_ID_BITS = 48
 """The low bits of an id are the *local id*, which the step has in its shard's store. The others number the shard."""
@@ -64,8 +65,7 @@ class Sampler:
             _add_weights(parts, answers, beta)
         if len(parts) == 1:
             return assemble(parts, {}, copy)
-        stops = np.cumsum([_count_rows(rows) for rows in parts.values()])
-        positions = np.split(rng.permutation(size), stops[:-1])
+        positions = shuffled_positions([_count_rows(rows) for rows in parts.values()], rng)
         return assemble(parts, dict(zip(parts, positions, strict=True)), copy)
 
     def _await_rows(self, request: Request, query: Query, size: int, rng: np.random.Generator) -> dict[int, Answer]:
@@ -110,24 +110,12 @@ def assemble(parts: Mapping[int, Rows], positions: Mapping[int, Array], copy: bo
         for name in extras.keys() & {"ids", "step_ids"}:
             local_ids = extras[name]
             extras[name] = np.where(local_ids < 0, -1, local_ids + (shard << LOCAL_ID_BITS))  # -1 is padding
-    batch = Batch(nest(_join({shard: fields for shard, (fields, _) in parts.items()}, positions, copy)))
-    vars(batch).update(_join({shard: extras for shard, (_, extras) in parts.items()}, positions, copy))
+    if len(parts) > 1:
+        return join(list(parts.values()), [positions[shard] for shard in parts])
+    ((fields, extras),) = parts.values()
+    batch = Batch(nest({name: rows.copy() if copy else rows for name, rows in fields.items()}))
+    vars(batch).update({name: rows.copy() if copy else rows for name, rows in extras.items()})
     return batch
-
-
-def _join(parts: Mapping[int, dict[str, Array]], positions: Mapping[int, Array], copy: bool) -> dict[str, Array]:
-    """Join the shards' arrays of each name, as `assemble` describes."""
-    if len(parts) == 1:
-        (arrays,) = parts.values()
-        return {name: rows.copy() if copy else rows for name, rows in arrays.items()}
-    total = sum(map(len, positions.values()))
-    joined: dict[str, Array] = {}
-    for shard, arrays in parts.items():
-        for name, rows in arrays.items():
-            if name not in joined:
-                joined[name] = np.empty((total, *rows.shape[1:]), rows.dtype)
-            joined[name][positions[shard]] = rows
-    return joined
 
 
 def _count_rows(rows: Rows) -> int:
@@ -162,7 +150,7 @@ def _report_key(query: Query) -> object:
     """A key that is the same for queries to which the shards are likely to report the same masses."""
     if not hasattr(query.view, "fits"):
         return query.priority, None
-    return query.priority, (type(query.view), getattr(query.view, "length", None))
+    return query.priority, (type(query.view), getattr(query.view, "length", None), stride_of(query.view))
 
 
 def _shares(reports: dict[int, Answer]) -> dict[int, float]:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray import cloudpickle
 
-from ...batch import Batch
+from ...batch import Batch, Rows
 from ...buffer import Internals, ReplayBuffer
 from ...errors import NotEnoughStepsError, StoreNotFoundError
 from ...kernel.tree import mass_of
 from ...prioritized import Prioritized
-from ...sampling.draw import View
+from ...sampling.draw import View, stride_of
 from ...sampling.steps import Steps
+from ...sampling.window import Window
 from ...schema.field import Array, flatten, nest
 from ...store.meta import Meta
 from ...writer import VectorWriter
@@ -24,9 +25,6 @@ from .journal import Journal
 _PROBES = 8192  # steps tried for an estimate of where a view fits: enough for about 1% if it fits at half of them
 _MAX_DRIFT = 0.01  # an estimate is made again once the steps or the mass have changed by this fraction
 _CACHED_ESTIMATES = 16
-
-Rows = tuple[dict[str, Array], dict[str, Array]]
-"""A batch in transit: its fields by flat name, and its attributes."""
 
 
 class Parcel(NamedTuple):
@@ -86,6 +84,12 @@ class _Fits(NamedTuple):
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> Rows:
         return {}, {"valid": np.asarray(self.view.fits(steps, ids), bool)}
+
+
+def _starts(view: View | None) -> Window | None:
+    """If the view has a stride: one that fits at all the steps that this stride does not skip."""
+    stride = stride_of(view)
+    return Window(1, stride=stride) if stride > 1 else None
 
 
 def _masses(selector: Prioritized, ids: Array | range) -> Array:
@@ -174,6 +178,8 @@ class Shard:
             selector = Prioritized(buf, alpha, beta=0, eps=eps)  # the handle computes the weights, over all shards
         mass: float = selector.total_mass() if selector else len(buf)
         if mass and hasattr(query.view, "fits") and not self._is_only_shard:
+            if starts := _starts(query.view):  # few probes would find those steps, so their mass is summed exactly
+                mass = (selector or Prioritized(buf, alpha=0)).total_mass(starts)
             try:
                 mass *= self._fitting_fraction(query, selector, mass)
             except NotEnoughStepsError as error:
@@ -195,7 +201,7 @@ class Shard:
             count, replace=query.replace, fields=query.fields, selector=selector, view=query.view, out=out, rng=rng
         )
         self._last_batch = batch
-        self._last_batch_form = form
+        self._last_batch_form = None if batch.lengths else form
         return batch
 
     def _fitting_fraction(self, query: Query, selector: Prioritized | None, mass: float) -> float:
@@ -216,7 +222,12 @@ class Shard:
     def _probe(self, view: View | None, selector: Prioritized | None) -> float:
         """Estimate the fraction of the mass at which `view` fits. In a small store every step is tried."""
         buf = self._buf
-        ids = buf.ids if len(buf) <= _PROBES else buf.sample(_PROBES, selector=selector, fields=()).ids
+        ids: Array | range = buf.ids
+        if starts := _starts(view):
+            drawing = selector or Prioritized(buf, alpha=0)
+            ids = buf.sample(_PROBES, selector=drawing, fields=(), view=starts).ids
+        elif len(ids) > _PROBES:
+            ids = buf.sample(_PROBES, selector=selector, fields=()).ids
         fits = buf.get(ids, fields=(), view=_Fits(view)).valid
         assert fits is not None
         # Ids that were drawn are in proportion to their masses already, but the whole range is not.

@@ -18,14 +18,16 @@ from ...errors import ClosedError, ReplayError
 from ...schema.field import Array, Field, whole_number
 from ...schema.first_step import settle
 from ...schema.flags import Flags
-from ...schema.kinds import Text, kind_of
+from ...schema.jpeg import JPEG, JpegBytes, encode
 from ...schema.leaves import leaves_of
 from ...schema.packing import Packer
-from ...schema.values import check_names, conform, count_steps, text_bytes
+from ...schema.plain import checked_rows, plain_rows, with_defaults
+from ...schema.ragged import as_objects
+from ...schema.values import check_names, count_steps
 from ...store.meta import Meta
 from ...writer import merged, pick_envs, pick_steps
 from .calls import Away, Cluster, ShardWarning, this_node
-from .channel import Channel
+from .channel import Channel, is_plain
 
 _SEND_SECONDS = 0.5  # how often the parcels that are not full are sent
 _AVOID_SECONDS = 5  # after a failure on a shard, for how long the writer asks for leases on others
@@ -38,14 +40,22 @@ def _checked_steps(
 
     Any value that a shard would refuse raises here, where the error reaches the call that caused it.
     """
+    leaves = with_defaults(leaves, schema, leading)
     check_names(leaves, schema)
     steps = {}
     for name, field in schema.items():
-        rows = conform(name, field, leaves[name], leading)
-        steps[name] = rows if leading else rows[None]
-        if isinstance(kind_of(field), Text):
-            text_bytes(name, rows)  # raises if the text is not valid Unicode
+        rows = steps[name] = checked_rows(name, field, leaves[name], leading)
+        if field.text:
+            plain_rows(name, field, rows)  # raises if the text is not valid Unicode
+        elif field.codec == JPEG:
+            steps[name] = as_objects([_jpeg_row(field, row) for row in rows])
     return steps
+
+
+def _jpeg_row(field: Field, row: Any) -> Any:
+    """Encoding here spares the network and the shard. Only the shard knows which frames of a pool are new, though."""
+    assert field.shape is not None and field.quality is not None
+    return row if field.pool or isinstance(row, JpegBytes) else encode(row.tobytes(), field.shape, field.quality)
 
 
 class _Streams:
@@ -180,6 +190,7 @@ class _Streams:
             if not channel.room:
                 self._send(channel)
             part = rows[done : done + channel.room]
+            part = part[: channel.make_room(steps, part)]
             index = slice(part.start, part.stop) if isinstance(part, range) else part  # a slice saves a copy
             channel.put(steps, index, envs[part])
             done += len(part)
@@ -366,7 +377,7 @@ class ShardedWriter(_Streams):
     `add`, `extend` and `end_episode` raise `ClosedError` after `close`.
     """
 
-    _packer: Packer | None = None  # made after the first `add`, unless there is a text field
+    _packer: Packer | None = None  # made after the first `add`, if all fields are `is_plain`
 
     def add(self, step: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Store one step. It is checked and copied now, and sent later, so no id is returned.
@@ -410,7 +421,7 @@ class ShardedWriter(_Streams):
         """Add a step as `extend` would. That fixes the schema, from which the fast path is then set up."""
         steps, ended = self._check(leaves_of(step), ())
         self._write(steps, ended)
-        if self._packer is None and all(kind_of(field).has_fixed_size for field in self._layout.fields.values()):
+        if self._packer is None and all(map(is_plain, self._layout.fields.values())):
             self._packer = Packer(self._layout.fields, self._flags)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> None:

@@ -150,7 +150,7 @@ class ShardReader:
         self._source = source
         if isinstance(source, Mix):
             self._buffers = source.buffers
-            self._source = Mix(source.buffers, source.shares, selectors=shards)
+            self._source = Mix(source.buffers, source.shares, selectors=shards, shuffle=source.shuffle)
         else:
             self._buffers = [source]
             self._options["selector"] = shards[0]

@@ -7,12 +7,12 @@ import torch
 
 from ...batch import Batch
 from ...buffer import ReplayBuffer
-from ...schema.field import nest, select
+from ...schema.field import is_bfloat16, nest, select
 from ...schema.kinds import kind_of
 
 
 def to_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
-    """Convert the fields and the attributes of a batch to tensors. Text stays as it is.
+    """Convert the fields and the attributes of a batch to tensors. Text and bytes stay as they are.
 
     Parameters
     ----------
@@ -33,7 +33,7 @@ def to_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
             return {key: convert(part) for key, part in value.items()}
         if isinstance(value, np.ndarray) and value.dtype == object:
             return value
-        tensor = torch.as_tensor(value)
+        tensor = as_tensor(value)
         if _wants_pinned(target):
             return _pinned(tensor).to(target, non_blocking=True)
         return tensor.to(target)
@@ -43,11 +43,19 @@ def to_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
     return tensors
 
 
+def as_tensor(value: Any) -> torch.Tensor:
+    """`torch.as_tensor`, which does not know numpy's bfloat16."""
+    if isinstance(value, np.ndarray) and is_bfloat16(value.dtype):
+        return torch.as_tensor(value.view(np.int16)).view(torch.bfloat16)
+    return torch.as_tensor(value)
+
+
 def sample(buffer: ReplayBuffer, batch_size: int, device: torch.device | str = "cpu", **options: Any) -> Batch:
     """Draw a batch as tensors.
 
     The result is that of `to_tensors(buffer.sample(...), device)`. For a CUDA device it saves a copy by reading the
-    rows straight into pinned memory, unless the options have a `view`, an `out` or `replace=False`.
+    rows straight into pinned memory, unless the options have a `view`, an `out` or `replace=False`, or a field is
+    ragged.
 
     Parameters
     ----------
@@ -63,7 +71,7 @@ def sample(buffer: ReplayBuffer, batch_size: int, device: torch.device | str = "
     Returns
     -------
     Batch
-        Its fields and attributes are tensors, except for text.
+        Its fields and attributes are tensors, except for text and bytes.
 
     Raises
     ------
@@ -81,9 +89,11 @@ def sample(buffer: ReplayBuffer, batch_size: int, device: torch.device | str = "
 
 
 def _sample_into_pinned(buffer: ReplayBuffer, batch_size: int, options: dict[str, Any]) -> Batch:
-    """Draw a batch whose fields are tensors in pinned memory. Text fields are arrays."""
+    """Draw a batch whose fields are tensors in pinned memory. Text, bytes and any batch with ragged rows are not."""
     schema = buffer.schema
     names = schema if options.get("fields") is None else select(schema, options["fields"])
+    if any(schema[name].ragged for name in names):
+        return buffer.sample(batch_size, **options)
     fields: dict[str, Any] = {}
     arrays = {}  # numpy's views of the same memory
     for name in names:
@@ -91,7 +101,7 @@ def _sample_into_pinned(buffer: ReplayBuffer, batch_size: int, options: dict[str
         if kind.has_fixed_size:
             # Torch reuses a pinned block only once the copy from it has finished, so each batch asks for new ones.
             fields[name] = _empty_pinned((batch_size, *kind.shape), getattr(torch, kind.dtype.name))
-            arrays[name] = fields[name].numpy()
+            arrays[name] = fields[name].view(torch.uint8).numpy().view(kind.dtype)  # `numpy()` refuses bfloat16
         else:
             fields[name] = arrays[name] = kind.empty(batch_size)
     batch = buffer.sample(batch_size, **{**options, "out": Batch(nest(arrays))})

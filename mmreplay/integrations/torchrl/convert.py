@@ -9,6 +9,9 @@ from tensordict import NonTensorStack, TensorDict, is_tensor_collection
 from tensordict.utils import is_non_tensor
 
 from ...errors import SchemaError
+from ...schema.field import is_bfloat16
+from ...schema.values import as_array
+from ..torch import tensors
 
 Key = str | tuple[str, ...]
 
@@ -70,10 +73,14 @@ def as_tensor(rows: Any) -> Any:
     rows = np.asarray(rows)
     if rows.dtype.kind in "biufc":
         return torch.from_numpy(rows)
+    if is_bfloat16(rows.dtype):
+        return tensors.as_tensor(rows)
     return NonTensorStack.from_list(rows.tolist()) if rows.ndim else rows.item()
 
 
 def same_values(stored: Any, given: Any) -> bool:
     """Whether two arrays have the same shape and values. NaN counts as equal to NaN."""
+    if is_bfloat16(np.asarray(stored).dtype):
+        stored, given = stored.astype(np.float32), as_array("", given)
     can_have_nan = np.asarray(stored).dtype.kind in "fc"  # `equal_nan` raises on text
     return np.array_equal(stored, given, equal_nan=can_have_nan)

@@ -12,7 +12,8 @@ import torch
 from torchrl import data as rl  # type: ignore[import-untyped]
 
 from ...buffer import ReplayBuffer
-from ...schema.field import Array, whole_number
+from ...errors import SchemaError
+from ...schema.field import Array, Field, declare, whole_number
 from .columns import Columns
 from .convert import Key, name_of
 from .ring import Ring
@@ -87,7 +88,9 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         if ends is not None:
             end_keys = ends if isinstance(ends, list) else [ends]  # a tuple is one nested key
             flags = [name_of(key) for key in end_keys]
+        _require_not_ragged(declare(fields))
         self.buffer = ReplayBuffer(path, capacity, split, schema=fields, ends=flags, mode=mode)
+        _require_not_ragged(self.buffer.schema)
         capacity = self.buffer.capacity
         if capacity is None:
             self.buffer.close()
@@ -274,3 +277,12 @@ def report_new_steps(storage: DiskStorage, ids: range) -> torch.Tensor:
     storage._bump_mutation_revision()
     storage._ring.tell_samplers(slots)
     return slots
+
+
+def _require_not_ragged(schema: Mapping[str, Field]) -> None:
+    for name, field in schema.items():
+        if field.ragged:
+            raise SchemaError(
+                f"field {name!r} is ragged, but TorchRL's batches have no place for the lengths of its rows. Give it "
+                "one shape, and store the lengths in another field"
+            )

@@ -1,10 +1,13 @@
 """Which encoding a field gets."""
 
 from ...schema.field import CODECS, Field
+from ...schema.jpeg import JPEG
+from ...schema.kinds import kind_of
 from .column import Column
+from .jpeg import Jpeg
 from .lz4 import Lz4
 from .raw import Raw
-from .text import Text
+from .varying import Varying
 from .zstd import Zstd
 
 _ENCODINGS: dict[str, type[Column]] = {}
@@ -24,8 +27,9 @@ def encoding_of(field: Field) -> type[Column]:
     """The encoding of a field's rows, or of its frames if it is pooled."""
     if field.codec:
         return _ENCODINGS[field.codec]
-    return Text if field.text else Raw
+    return Raw if kind_of(field).has_fixed_size else Varying
 
 
 register("zstd", Zstd)
 register("lz4", Lz4)
+register(JPEG, Jpeg)

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...errors import Damage, DamageError
-from ...schema.field import Array
+from ...schema.field import BFLOAT16, Array, is_bfloat16
 from ..system.files import File
 from ..system.folder import Folder
 from ..system.machine import descriptor_limit
@@ -60,8 +60,7 @@ class Encoding(ABC):
     def row_encoder(self) -> Callable[[Any], bytes] | None:
         """A function from the plain bytes of a row to its stored bytes, or None if they are the same.
 
-        The plain bytes are those of numbers in C order, or what `schema.text.encode_text` gives. It is called before
-        the append lock is taken.
+        `schema/plain.py` says what a plain row is. It is called before the append lock is taken.
         """
         return None
 
@@ -82,6 +81,18 @@ class Encoding(ABC):
     @abstractmethod
     def stored_bytes(self, bounds: Array) -> tuple[Bytes, Array]:
         """What checksums cover: the rows from `bounds[0]` up to `bounds[-1]` as stored, and each bound's offset."""
+
+    def stored_size(self, lo: int, hi: int) -> int:
+        """How many bytes the rows `[lo, hi)` take in their files. Only an encoding whose rows vary is asked."""
+        raise NotImplementedError
+
+    def plain_sizes(self, rows: Array) -> Array:
+        """The size of each row before it was encoded. `rows` is sorted. It is asked only if they differ in that."""
+        raise NotImplementedError
+
+    def read_files(self, rows: Array) -> Array:
+        """For a lossy encoding: an object array of the files that the rows are stored as. `rows` is sorted."""
+        raise NotImplementedError
 
     @abstractmethod
     def is_blank(self, chunk: int, row: int) -> bool:
@@ -110,7 +121,8 @@ class Column(Encoding):
     name: str
     split: int
     dtype: np.dtype[Any]
-    shape: tuple[int, ...] = ()
+    shape: tuple[Any, ...] = ()
+    """The shape of a row. Its first axis is None if the rows are ragged."""
     mutable: bool = False
     rows_per_step: int = 1
     """The most rows that a step can have. Chunk `k` owns that many files, from the number `k * rows_per_step` on."""
@@ -118,20 +130,36 @@ class Column(Encoding):
     """If the number of rows varies from step to step: a column with the number of the row after each step's last."""
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What zarr shows as the array's attributes."""
+    quality: int | None = None
+    """For a lossy encoding: `Field.quality`."""
 
     @cached_property
     def row_bytes(self) -> int:
-        """The size of a row before it is encoded. It is 0 for text."""
-        return math.prod(self.shape) * self.dtype.itemsize
+        """The size of a row before it is encoded. It is 0 if that varies."""
+        return 0 if None in self.shape else math.prod(self.shape) * self.dtype.itemsize
 
     @cached_property
-    def is_text(self) -> bool:
-        return self.dtype.kind == "U"
+    def varies(self) -> bool:
+        """Whether `row_bytes` says little of the stored size of a row."""
+        return not self.row_bytes
+
+    @cached_property
+    def zarr_shape(self) -> tuple[int, ...]:
+        """The shape that zarr sees of a row. A ragged row is a single value of bytes to it."""
+        return () if None in self.shape else self.shape
+
+    def zarr_type(self) -> tuple[str, dict[str, Any]]:
+        """zarr's name for the data type, and the attributes that say what the values are, if that name does not."""
+        if None in self.shape:
+            return "bytes", {"dtype": self.dtype.name, "shape": self.shape}
+        if is_bfloat16(self.dtype):
+            return "uint16", {"dtype": BFLOAT16}
+        return "string" if self.dtype.kind == "U" else self.dtype.name, {}
 
     # Files
 
     def file(self, chunk: int) -> str:
-        return f"{self.name}/c.{chunk}{'.0' * len(self.shape)}"
+        return f"{self.name}/c.{chunk}{'.0' * len(self.zarr_shape)}"
 
     def listing(self) -> Iterator[tuple[int, str]]:
         """The number and the name of each file on disk, including those that are only half made."""
@@ -273,8 +301,7 @@ class RowReader(ABC):
 
     def take_shared(self, references: dict[str, Array], wanted: Array) -> tuple[Array, dict[str, Array]]:
         """Read each of the rows `wanted` only once. Returns an array that has them, and `references` into it."""
-        wanted = np.sort(wanted)  # `np.unique` takes several times as long
-        wanted = np.concatenate([wanted[:1], wanted[1:][wanted[1:] != wanted[:-1]]])
+        wanted = distinct(wanted)
         rows = self.take(wanted, self.ring.index(wanted))
         return rows, {name: wanted.searchsorted(some) for name, some in references.items()}
 
@@ -288,6 +315,12 @@ def runs(lo: int, hi: int, split: int) -> Iterator[tuple[int, int, int]]:
         chunk = lo // split
         yield chunk, lo, min(hi, (chunk + 1) * split)
         lo = (chunk + 1) * split
+
+
+def distinct(rows: Array) -> Array:
+    """`np.unique`, which takes several times as long."""
+    rows = np.sort(rows, axis=None)
+    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
 
 
 def as_bytes(rows: Array) -> memoryview:

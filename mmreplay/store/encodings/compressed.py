@@ -1,4 +1,4 @@
-"""Rows of numbers or of text, each compressed on its own by one of numcodecs' compressors."""
+"""Rows of any kind, each compressed on its own by one of numcodecs' compressors."""
 
 import struct
 from abc import abstractmethod
@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ...schema.field import Array
-from ...schema.text import decode_text
+from ...schema.kinds import Varying
 from .column import ZARR_BYTES, Bytes, as_bytes
 from .indexed import Indexed
-from .text import ZARR_TEXT
+from .varying import zarr_varying
 
-_MAX_TEXT_BYTES = 1 << 31
+_MAX_VARYING_BYTES = 1 << 31
 
 
 class Compressed(Indexed):
@@ -55,8 +55,8 @@ class Compressed(Indexed):
     def decode_rows(self, stored: Sequence[Bytes]) -> Array:
         garbled: tuple[type[Exception], ...] = (IndexError, struct.error, *self.decode_errors)
         try:
-            if self.is_text:
-                return decode_text([self._decompress_text(data) for data in stored], self.shape)
+            if isinstance(self.kind, Varying):
+                return self.kind.decode([self._decompress_varying(data) for data in stored])
             if self.claimed_sizes(stored) != {self.row_bytes}:
                 raise ValueError("its header gives the wrong size")
             rows = np.empty((len(stored), *self.shape), self.dtype)
@@ -65,11 +65,26 @@ class Compressed(Indexed):
         except garbled as error:
             raise ValueError(error) from None
 
-    def _decompress_text(self, data: Bytes) -> bytes:
-        if self.claimed_size(data) > min(_MAX_TEXT_BYTES, len(data) * self.best_ratio):
+    def plain_sizes(self, rows: Array) -> Array:
+        def size(stored: Sequence[Bytes]) -> int:
+            return self._possible_size(stored[0])
+
+        pairs = zip(rows.tolist(), self.each_stored(rows), strict=True)
+        return np.array([self.naming_damage(size, [row], [data]) for row, data in pairs], np.int64)
+
+    def _possible_size(self, data: Bytes) -> int:
+        try:
+            size = self.claimed_size(data)
+        except (IndexError, struct.error):
+            raise ValueError("its header is cut short") from None
+        if size > min(_MAX_VARYING_BYTES, len(data) * self.best_ratio):
             raise ValueError("its header claims an impossible size")
+        return size
+
+    def _decompress_varying(self, data: Bytes) -> bytes:
+        self._possible_size(data)
         plain: bytes = self.compressor().decode(data)
         return plain
 
     def zarr_row_codecs(self) -> list[dict[str, Any]]:
-        return [ZARR_TEXT if self.is_text else ZARR_BYTES, self.zarr_compressor]
+        return [zarr_varying(self.dtype) if self.varies else ZARR_BYTES, self.zarr_compressor]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ...schema.field import Array
+from ...schema.field import Array, Field
 from ..layout import Layout
 from .column import Bytes, ChunkWriter, Column, StoredRows, runs
 from .pool import Pool
@@ -46,7 +46,8 @@ class Encoder:
         columns = [layout.stepped[name] for name in layout.fields]
         self._encoded = [(at, encode) for at, one in enumerate(columns) if (encode := one.row_encoder())]
         self._pools = [(pool, places, pool.frames.row_encoder()) for pool, places in _pools_with_places(layout)]
-        self.is_needed = bool(self._encoded or self._pools)
+        self._varying = [at for at, column in enumerate(columns) if column.varies]
+        self.is_needed = bool(self._encoded or self._pools or self._varying)
 
     def encode(
         self, rows: list[Any], count: int, owners: Array | None, recent: Mapping[int, RecentFrames]
@@ -63,12 +64,27 @@ class Encoder:
         pooled = {at: _each_row(rows[at], count) for _, places, _ in self._pools for at in places}
         numbers = range(count) if owners is None else owners.tolist()
         return [
-            self._cut_step({at: bytes(some[step]) for at, some in pooled.items()}, recent[number])
+            self._cut_step({at: _own(some[step]) for at, some in pooled.items()}, recent[number])
             for step, number in enumerate(numbers)
         ]
 
+    def varying_bytes(self, rows: list[Any], frames: list[StepFrames]) -> int:
+        """After `encode`: how many bytes the steps will add to the columns whose rows vary in size."""
+        size = sum(sum(map(len, rows[at])) if isinstance(rows[at], list) else len(rows[at]) for at in self._varying)
+        for number, (pool, _, _) in enumerate(self._pools):
+            if pool.frames.varies:
+                size += sum(
+                    len(one.stored) for one in {one for step in frames for one in step[number] if one.number < 0}
+                )
+        return size
+
     def _cut_step(self, rows: Sequence[bytes] | Mapping[int, bytes], recent: RecentFrames) -> StepFrames:
         return [_cut(pool, [rows[at] for at in places], encode, recent) for pool, places, encode in self._pools]
+
+
+def _own(row: Any) -> Any:
+    """A row that does not share the caller's memory."""
+    return bytes(row) if isinstance(row, memoryview) else row
 
 
 def _each_row(rows: StoredRows, count: int) -> Sequence[Bytes]:
@@ -87,18 +103,25 @@ def _cut(pool: Pool, rows: Sequence[bytes], encode: Callable[[Any], bytes] | Non
     previous = recent.get(pool.name, {})
     current: dict[int, Frame] = {}
     for field, row in zip(pool.members.values(), rows, strict=True):
-        if field.stack_axis:
-            row = np.moveaxis(np.ndarray(field.shape or (), field.dtype, row), field.stack_axis, 0).tobytes()
-        for at in range(0, len(row), size):
-            plain = row[at : at + size]
+        for plain in _frames_of(field, row, size):
             key = xxh3_64_intdigest(plain)
             frame = current.get(key) or previous.get(key)
-            if frame is None or frame.plain != plain:
+            if frame is None or frame.plain != plain or type(frame.plain) is not type(plain):
                 frame = Frame(plain, encode(plain) if encode else plain)
             current[key] = frame
             frames.append(frame)
     recent[pool.name] = current
     return frames
+
+
+def _frames_of(field: Field, row: Any, size: int) -> Sequence[bytes]:
+    if field.stack_axis is None:
+        return (row,)
+    if isinstance(row, tuple):  # a JPEG file for each frame
+        return row
+    if field.stack_axis:
+        row = np.moveaxis(np.ndarray(field.shape or (), field.dtype, row), field.stack_axis, 0).tobytes()
+    return [row[at : at + size] for at in range(0, len(row), size)]
 
 
 class FrameWriter:

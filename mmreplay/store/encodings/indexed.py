@@ -7,18 +7,21 @@ import errno
 import os
 import struct
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ...schema.field import Array
+from ...schema.field import Array, Field
+from ...schema.kinds import Kind, kind_of
 from ..system.files import File
 from ..system.maps import Region, prefetch_pages
 from .column import NO_SPANS, ZARR_BYTES, Bytes, ChunkWriter, Column, RowReader, StoredRows, runs
 from .ring import Ring
+
+T = TypeVar("T")
 
 _ENTRY = struct.Struct("<QQ")
 _ENTRY_BYTES = _ENTRY.size
@@ -44,6 +47,11 @@ class Indexed(Column):
         """The codecs with which zarr decodes one row."""
 
     @cached_property
+    def kind(self) -> Kind:
+        """What the decoded rows look like."""
+        return kind_of(Field(self.shape, self.dtype))
+
+    @cached_property
     def empty_size(self) -> int:
         return self.split * _ENTRY_BYTES
 
@@ -61,13 +69,44 @@ class Indexed(Column):
         return self.decode(range(lo, hi), stored)
 
     def reader(self, ring: Ring, *, writable: bool, mapped: bool) -> RowReader:
-        return _Reader(self, ring, mapped=mapped)
+        return IndexedReader(self, ring, mapped=mapped)
 
     def stored_bytes(self, bounds: Array) -> tuple[Bytes, Array]:
         lo, hi = int(bounds[0]), int(bounds[-1])
         stored = [self.read_stored(*run) for run in runs(lo, hi, self.split)]
         offsets = np.cumsum(np.concatenate([[0], *(np.diff(offsets) for _, offsets in stored)]))
         return b"".join(data for data, _ in stored), offsets[bounds - lo]
+
+    def stored_size(self, lo: int, hi: int) -> int:
+        size = 0
+        for chunk, first, stop in runs(lo, hi, self.split):
+            with self.open(chunk) as file:
+                start, end = (self.used_size(chunk, file, row - chunk * self.split) for row in (first, stop))
+            size += end - start
+        return size
+
+    def plain_sizes(self, rows: Array) -> Array:
+        return np.concatenate([np.empty(0, np.int64), *(entries[:, 1] for _, entries in self._entries(rows))])
+
+    def each_stored(self, rows: Array) -> Iterator[bytes]:
+        """The stored bytes of each of the sorted `rows`. It reads them, so that nothing stays mapped."""
+        for file, entries in self._entries(rows):
+            for offset, length in entries.tolist():
+                yield os.pread(file.fd, length, offset)
+
+    def _entries(self, rows: Array) -> Iterator[tuple[File, Array]]:
+        """For each file that has some of the sorted `rows`: that file, and the offset and length of each of those."""
+        for some in np.split(rows, np.flatnonzero(np.diff(rows // self.split)) + 1) if rows.size else ():
+            chunk, first = divmod(int(some[0]), self.split)
+            index = np.empty((some[-1] - some[0] + 1, 2), np.int64)
+            with self.open(chunk) as file:
+                file.read_into(index, first * _ENTRY_BYTES)
+                entries = index[some - some[0]]
+                offsets, lengths = entries.T
+                wrong = some[(offsets < self.empty_size) | (lengths < 0) | (lengths > file.size() - offsets)]
+                if wrong.size:
+                    raise self.damaged(chunk, _BAD_INDEX, range(wrong[0], wrong[0] + 1))
+                yield file, entries
 
     def is_blank(self, chunk: int, row: int) -> bool:
         with self.open(chunk) as file:
@@ -90,7 +129,7 @@ class Indexed(Column):
 
     def zarr_codecs(self) -> list[dict[str, Any]]:
         configuration = {
-            "chunk_shape": [1, *self.shape],
+            "chunk_shape": [1, *self.zarr_shape],
             "codecs": self.zarr_row_codecs(),
             "index_codecs": [ZARR_BYTES],
             "index_location": "start",
@@ -112,16 +151,18 @@ class Indexed(Column):
 
     def decode(self, rows: Sequence[int], stored: Sequence[Bytes]) -> Array:
         """`decode_rows`, with an error that names the first of `rows` that is garbled."""
-        if not rows:
-            return np.empty((0, *self.shape), object if self.is_text else self.dtype)
+        return self.naming_damage(self.decode_rows, rows, stored) if rows else self.kind.empty(0)
+
+    def naming_damage(self, work: Callable[[Sequence[Bytes]], T], rows: Sequence[int], stored: Sequence[Bytes]) -> T:
+        """`work(stored)`. If that raises `ValueError`, raise a `DamageError` for the first row at which it does so."""
         try:
-            return self.decode_rows(stored)
+            return work(stored)
         except ValueError as error:
-            if len(rows) > 1:
-                for at in range(len(rows)):
-                    self.decode(rows[at : at + 1], stored[at : at + 1])
             reason = f"has a row that does not decode: {error}"
-            raise self.damaged(rows[0] // self.split, reason, range(rows[0], rows[0] + 1)) from None
+        if len(rows) > 1:
+            for at in range(len(rows)):
+                self.naming_damage(work, rows[at : at + 1], stored[at : at + 1])
+        raise self.damaged(rows[0] // self.split, reason, range(rows[0], rows[0] + 1))
 
 
 class _Writer(ChunkWriter):
@@ -151,7 +192,7 @@ class _MappedFile:
         self.data = np.asarray(self.region).data
 
 
-class _Reader(RowReader):
+class IndexedReader(RowReader):
     """Maps each file when it is first needed. If maps run out, it goes on with system calls for each row."""
 
     column: Indexed
@@ -164,14 +205,18 @@ class _Reader(RowReader):
     def take(self, rows: Array, index: Array, out: Array | None = None) -> Array:
         column = self.column
         wanted: list[int] = rows.ravel().tolist()
-        stored = self._from_maps(wanted)
-        if stored is None:
-            stored = [column.read_stored(row // column.split, row, row + 1)[0] for row in wanted]
-        found = column.decode(wanted, stored).reshape(rows.shape + column.shape)
+        found = column.decode(wanted, self.stored(wanted)).reshape(rows.shape + column.kind.shape)
         if out is None:
             return found
         out[...] = found
         return out
+
+    def stored(self, rows: list[int]) -> list[memoryview]:
+        """The stored bytes of each row. They are valid only during the current read."""
+        stored = self._from_maps(rows)
+        if stored is None:
+            return [self.column.read_stored(row // self.column.split, row, row + 1)[0] for row in rows]
+        return stored
 
     def spans(self, rows: Array, index: Array) -> Array:
         """The index says where the rows are, so this prefetches its entries first."""

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from ...errors import Damage, SchemaError
-from ...schema.field import BOOKKEEPING, INT64, Array, Field
+from ...schema.field import BOOKKEEPING, INT64, Array, Field, frame_shape
 from ..system.folder import Folder
 from ..system.maps import prefetch_pages
 from .codecs import encoding_of
@@ -28,7 +28,7 @@ def group_by_pool(fields: Mapping[str, Field]) -> dict[str, dict[str, Field]]:
         if field.pool:
             pools.setdefault(field.pool, {})[name] = field
     for pool, members in pools.items():
-        frames = {name: (frame_shape(field), str(field.dtype), field.codec) for name, field in members.items()}
+        frames = {name: _frame_form(field) for name, field in members.items()}
         if len(set(frames.values())) > 1:
             raise SchemaError(
                 f"the fields of pool {pool!r} have the frames {frames}, expected one shape, dtype and codec"
@@ -41,19 +41,14 @@ def group_by_pool(fields: Mapping[str, Field]) -> dict[str, dict[str, Field]]:
     return pools
 
 
+def _frame_form(field: Field) -> tuple[object, ...]:
+    return frame_shape(field), np.dtype(field.dtype).name, field.codec, *filter(None, [field.quality])
+
+
 def _stack_shape(field: Field) -> tuple[int, ...]:
     """The shape of one step's references."""
     assert field.shape is not None
     return () if field.stack_axis is None else (field.shape[field.stack_axis],)
-
-
-def frame_shape(field: Field) -> tuple[int, ...]:
-    """The shape of what the field's encoding stores: a frame if the field stacks frames, and otherwise a row."""
-    assert field.shape is not None
-    axes = list(field.shape)
-    if field.stack_axis is not None:
-        del axes[field.stack_axis]
-    return tuple(axes)
 
 
 class Pool:
@@ -68,7 +63,14 @@ class Pool:
         self.ends = Raw(root, f"{group}/end", split, INT64)
         dtype, shape = np.dtype(model.dtype), frame_shape(model)
         self.frames = encoding_of(model)(
-            root, f"{group}/frames", split, dtype, shape, rows_per_step=sum(counts), row_stops=self.ends
+            root,
+            f"{group}/frames",
+            split,
+            dtype,
+            shape,
+            rows_per_step=sum(counts),
+            row_stops=self.ends,
+            quality=model.quality,
         )
         self.references = {}
         for member, field in members.items():
@@ -83,7 +85,7 @@ class Pool:
         if not references:
             return
         for name, some in references.items():
-            self._require_within_chunk(name, ids, some)
+            self.require_within_chunk(name, ids, some)
         wanted = np.concatenate([some.ravel() for some in references.values()])
         if cold:
             prefetch_pages(*reader.spans(wanted, reader.ring.index(wanted)))
@@ -92,7 +94,8 @@ class Pool:
             field, into = self.members[name], out[name] if out else None
             found[name] = _stack(field, frames, at, into) if field.stack_axis else frames.take(at, 0, into, "clip")
 
-    def _require_within_chunk(self, name: str, ids: Array, references: Array) -> None:
+    def require_within_chunk(self, name: str, ids: Array, references: Array) -> None:
+        """Raise `DamageError` unless the references that the field `name` has at `ids` can be right."""
         split = self.frames.split
         chunks = (ids // split).reshape(ids.shape + (1,) * (references.ndim - ids.ndim))
         outside = references // (split * self.frames.rows_per_step) != chunks
