@@ -179,6 +179,26 @@ def test_a_released_writer_that_was_killed_does_not_hold_up_an_upgrade(old, path
     assert format_of(path) == (2, ["gzip"]) and numbers(buf) == list(range(5))
 
 
+def test_it_refuses_each_new_kind_of_field(old, path):
+    kinds = {
+        "jpeg": (Field(codec="jpeg"), np.zeros((8, 8), np.uint8)),
+        "ragged": (Field((None,)), [1]),
+        "bytes": (Field(), b"a"),
+        "bfloat16": (Field(dtype="bfloat16"), 1),
+        "defaults": (Field(default=0), 1),
+    }
+    for name, (field, value) in kinds.items():
+        with ReplayBuffer(path / name, schema={"x": field}) as buf:
+            if name != "bytes":  # which only the first step shows
+                with pytest.raises(errors.FormatVersionError):
+                    old(f"ReplayBuffer(path + '/{name}')")
+            buf.add(x=value)
+        assert format_of(path / name) == (2, [name])
+        for mode in "ra":
+            with pytest.raises(errors.FormatVersionError):
+                old(f"ReplayBuffer(path + '/{name}', mode={mode!r})")
+
+
 def test_its_stores_keep_their_ends(old, path):
     flags = {"n": [0, 1, 2], "dones": [False, True, False], "timeouts": [False, True, False]}
     old(f"buf = ReplayBuffer(path); buf.extend({flags}); buf.close()")

@@ -32,6 +32,11 @@ def putter(
 # rows.c
 def bounds(ids: _Array, /) -> tuple[int, int] | None: ...
 def gather(ring: _Ring, ids: _Array, columns: tuple[_Maps, ...], rows_out: tuple[_Array, ...], /) -> _Done: ...
+def gather_ragged(
+    files: tuple[memoryview, ...], which: _Array, places: _Array, split: int, item_size: int, lengths_out: _Array, /
+) -> bytearray | None:
+    """Read row `places[i]` of the indexed file `files[which[i]]` for each `i`, and pad them all to the longest."""
+
 def scatter(ring: _Ring, ids: _Array, column: _Maps, rows: _Array, /) -> _Done: ...
 def follow(
     ring: _Ring,

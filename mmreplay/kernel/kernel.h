@@ -58,6 +58,7 @@ FUNCTION(link);
 FUNCTION(putter);
 FUNCTION(bounds);
 FUNCTION(gather);
+FUNCTION(gather_ragged);
 FUNCTION(scatter);
 FUNCTION(follow);
 FUNCTION(sum_rewards);

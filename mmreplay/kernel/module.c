@@ -65,8 +65,9 @@ PyObject *bind_state(PyMethodDef *function, void *state, PyObject *owner) {
 #define ENTRY(name) {#name, kernel_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
-    ENTRY(packer), ENTRY(link),        ENTRY(putter), ENTRY(bounds),  ENTRY(gather), ENTRY(scatter),
-    ENTRY(follow), ENTRY(sum_rewards), ENTRY(resum),  ENTRY(descend), ENTRY(choose), {NULL, NULL, 0, NULL},
+    ENTRY(packer),  ENTRY(link),   ENTRY(putter),      ENTRY(bounds), ENTRY(gather),  ENTRY(gather_ragged),
+    ENTRY(scatter), ENTRY(follow), ENTRY(sum_rewards), ENTRY(resum),  ENTRY(descend), ENTRY(choose),
+    {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "compiled", .m_size = -1, .m_methods = functions};

@@ -198,6 +198,78 @@ FUNCTION(gather) {
     return result;
 }
 
+/* Find the value of a ragged row in an indexed file; see `store/encodings/indexed.py` and `schema/text.py`. */
+static bool find_value(View file, int64_t place, Py_ssize_t split, View *value) {
+    uint64_t entry[2], size = (uint64_t)file.size; /* the row's offset and length */
+    uint32_t header[2];                            /* the number of values, and the size of the first */
+    if (place < 0 || place >= split || split > file.size / (Py_ssize_t)sizeof entry)
+        return false;
+    memcpy(entry, (char *)file.data + (size_t)place * sizeof entry, sizeof entry);
+    if (entry[0] < (size_t)split * sizeof entry || entry[0] > size || entry[1] > size - entry[0] ||
+        entry[1] < sizeof header)
+        return false;
+    char *row = (char *)file.data + entry[0];
+    memcpy(header, row, sizeof header);
+    *value = (View){row + sizeof header, header[1], header[1]};
+    return header[0] == 1 && header[1] == entry[1] - sizeof header;
+}
+
+static PyObject *padded(const View *values, Py_ssize_t count, Py_ssize_t longest) {
+    if (longest && count > PY_SSIZE_T_MAX / 2 / longest)
+        return PyErr_NoMemory();
+    PyObject *result = PyByteArray_FromStringAndSize(NULL, 0);
+    if (!result || PyByteArray_Resize(result, count * longest) < 0) {
+        Py_XDECREF(result);
+        return NULL;
+    }
+    char *out = PyByteArray_AS_STRING(result);
+    Gil gil = {count * longest >= LONG_WORK ? PyEval_SaveThread() : NULL, 0, 0};
+    for (const View *value = values; value < values + count; value++, out += longest) {
+        count_rows(&gil, 1);
+        memcpy(out, value->data, (size_t)value->size);
+        memset(out + value->size, 0, (size_t)(longest - value->size));
+    }
+    Py_DECREF(finish(&gil, true));
+    return result;
+}
+
+FUNCTION(gather_ragged) {
+    PyObject *maps, *which_array, *places_array, *lengths_array;
+    Py_ssize_t split, item_size;
+    View which, places, lengths;
+    if (!PyArg_ParseTuple(args, "O!OOnnO", &PyTuple_Type, &maps, &which_array, &places_array, &split, &item_size,
+                          &lengths_array))
+        return NULL;
+    if (!view_of(which_array, INT64, READ, &which) || !view_of(places_array, INT64, READ, &places) ||
+        !view_of(lengths_array, INT64, WRITE, &lengths) || places.count != which.count ||
+        lengths.count != which.count || item_size < 1)
+        DECLINE;
+    Py_ssize_t num_files = PyTuple_GET_SIZE(maps), count = which.count, longest = 0;
+    View *files = PyMem_Malloc((size_t)(num_files + count + 1) * sizeof(View));
+    if (!files)
+        return PyErr_NoMemory();
+    View *values = files + num_files;
+    bool sound = true;
+    for (Py_ssize_t at = 0; sound && at < num_files; at++)
+        sound = view_of(PyTuple_GET_ITEM(maps, at), ANY, READ, &files[at]);
+    Gil gil = {0};
+    for (Py_ssize_t at = 0; sound && at < count; at++) {
+        count_rows(&gil, 1);
+        int64_t file = ((const int64_t *)which.data)[at], place = ((const int64_t *)places.data)[at];
+        sound = file >= 0 && file < num_files && find_value(files[file], place, split, &values[at]) &&
+                values[at].size % item_size == 0;
+        if (sound) {
+            ((int64_t *)lengths.data)[at] = values[at].size / item_size;
+            longest = Py_MAX(longest, values[at].size);
+        }
+    }
+    PyObject *result = finish(&gil, sound);
+    if (sound)
+        Py_SETREF(result, padded(values, count, longest));
+    PyMem_Free(files);
+    return result;
+}
+
 FUNCTION(scatter) {
     Ring ring;
     PyObject *ids_array, *maps, *rows_array;

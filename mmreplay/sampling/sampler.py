@@ -135,7 +135,9 @@ class Sampler:
             else:
                 _fill(_targets(out, {name: (some.shape, some.dtype) for name, some in rows.items()}), rows)
         elif ragged and columns is not None:
-            rows, attributes = _padded(steps, columns.read(names, ids), {})
+            lengths: dict[str, Array] = {}
+            rows = columns.take(names, ids, None, lengths) if getattr(ids, "ndim", 0) else columns.read(names, ids)
+            rows, attributes = _padded(steps, rows, {LENGTHS + name: some for name, some in lengths.items()})
             out = Batch(nest(rows))
         elif out is None:
             rows = {} if columns is None else columns.read(names, ids)

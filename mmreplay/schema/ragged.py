@@ -1,15 +1,19 @@
 """Rows whose first axis varies. Within the package they are object arrays of arrays, and a batch has them padded."""
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from .field import Array
-from .text import only_values
+from .text import ONE_VALUE_HEADER, value_sizes
 
 LENGTHS = "lengths/"
 """Before a ragged field's name, it names the attribute of a batch that has the lengths of its rows."""
+Padded = tuple[Array, Array]
+"""Ragged rows as one array with zeros after each, and their lengths."""
 
 
 def as_objects(items: Sequence[Any]) -> Array:
@@ -19,11 +23,29 @@ def as_objects(items: Sequence[Any]) -> Array:
 
 def decode_ragged(rows: Sequence[bytes | memoryview], dtype: np.dtype[Any], item_shape: tuple[int, ...]) -> Array:
     """Decode rows that `text.encode_bytes` has laid out. Raises `ValueError` if any is garbled."""
-    item = np.dtype((dtype, item_shape))
-    return as_objects([np.frombuffer(data, item).copy() for data in only_values(rows)])
+    stops = _lengths(value_sizes(rows), math.prod(item_shape) * dtype.itemsize).cumsum().tolist()
+    items = np.frombuffer(bytearray().join([row[ONE_VALUE_HEADER:] for row in rows]), dtype).reshape(-1, *item_shape)
+    return as_objects([items[start:stop] for start, stop in pairwise([0, *stops])])
 
 
-def pad(rows: Array, dtype: np.dtype[Any], item_shape: tuple[int, ...]) -> tuple[Array, Array]:
+def decode_padded(rows: Sequence[bytes | memoryview], item_size: int) -> tuple[bytearray, Array]:
+    """`decode_ragged` and then `pad`, for at least one row, but as bytes. It copies each byte only once."""
+    sizes = value_sizes(rows)
+    lengths, surplus = _lengths(sizes, item_size), sizes - sizes.min()
+    zeros = memoryview(bytes(int(surplus.max())))
+    parts: list[bytes | memoryview] = [zeros] * (2 * len(rows))
+    parts[::2] = [row[ONE_VALUE_HEADER:] for row in rows]
+    parts[1::2] = [zeros[size:] for size in surplus.tolist()]
+    return bytearray().join(parts), lengths
+
+
+def _lengths(sizes: Array, item_size: int) -> Array:
+    if (sizes % item_size).any():
+        raise ValueError("it does not have a whole number of items")
+    return sizes // item_size
+
+
+def pad(rows: Array, dtype: np.dtype[Any], item_shape: tuple[int, ...]) -> Padded:
     """Turn an object array of rows into one array, with zeros after each row, and the lengths of the rows."""
     flat = rows.ravel().tolist()
     lengths = list(map(len, flat))

@@ -12,7 +12,8 @@ import numpy as np
 from .field import Array
 
 _pack_length = struct.Struct("<I").pack
-_ONE_VALUE = struct.Struct("<II")
+ONE_VALUE_HEADER = 8
+"""The bytes that come before the value in a row that has just one."""
 
 
 def encode_bytes(values: Sequence[bytes]) -> bytes:
@@ -43,7 +44,14 @@ def decode_values(rows: Sequence[bytes | memoryview], shape: tuple[int, ...], *,
 
 def only_values(rows: Sequence[bytes | memoryview]) -> list[memoryview]:
     """The value of each row that has just one, without copying it. Raises `ValueError` if any row is garbled."""
-    header, unpack = _ONE_VALUE.size, _ONE_VALUE.unpack_from
-    if any(len(row) < header or unpack(row) != (1, len(row) - header) for row in rows):
+    value_sizes(rows)
+    return [memoryview(row)[ONE_VALUE_HEADER:] for row in rows]
+
+
+def value_sizes(rows: Sequence[bytes | memoryview]) -> Array:
+    """The size of the value of each row that has just one. Raises `ValueError` if any row is garbled."""
+    sizes = np.fromiter(map(len, rows), np.int64, len(rows)) - ONE_VALUE_HEADER
+    headers = b"".join([row[:ONE_VALUE_HEADER] for row in rows])
+    if headers != (sizes << 32 | 1).tobytes():
         raise ValueError("its header gives the wrong length")
-    return [memoryview(row)[header:] for row in rows]
+    return sizes

@@ -88,28 +88,42 @@ class Columns:
             return self.read((name,), ids)[name]
         return self.take_one(name, ids)
 
-    def take(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """`read`, for an array with at least one axis."""
+    def take(
+        self,
+        names: Sequence[str],
+        ids: Array,
+        out: Mapping[str, Array] | None = None,
+        lengths: dict[str, Array] | None = None,
+    ) -> dict[str, Array]:
+        """`read`, for an array with at least one axis.
+
+        With `lengths`, ragged rows may come padded, if that is quicker. Their lengths are then put there.
+        """
         if not self._cold_reads_left and self._reads_unchecked < _CHECK_EVERY:
             self._reads_unchecked += 1
-            return self._take(names, ids, out)
+            return self._take(names, ids, out, lengths)
         before = blocks_read()
         if self._cold_reads_left and names:
             index = self._ring.index(ids)
             prefetch_pages(*np.concatenate([self._readers[name].spans(ids, index) for name in names], axis=1))
-        found = self._take(names, ids, out)
+        found = self._take(names, ids, out, lengths)
         self._cold_reads_left = _WARM_AFTER if blocks_read() > before else max(0, self._cold_reads_left - 1)
         self._reads_unchecked = 0
         return found
 
-    def _take(self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None) -> dict[str, Array]:
+    def _take(
+        self, names: Sequence[str], ids: Array, out: Mapping[str, Array] | None, lengths: dict[str, Array] | None
+    ) -> dict[str, Array]:
         pooled = self._pooled
         # The C kernel keeps the GIL for its first few page faults, so it is not for a store that is known to be cold.
         found = self._gather(names, ids, out) if kernel.native and not self._cold_reads_left else None
         if found is None:
             found, readers, index = {}, self._readers, self._ring.index(ids)
             for name in names:
-                found[name] = readers[name].take(ids, index, out[name] if out and name not in pooled else None)
+                if lengths is not None and (padded := readers[name].take_padded(ids)):
+                    found[name], lengths[name] = padded
+                else:
+                    found[name] = readers[name].take(ids, index, out[name] if out and name not in pooled else None)
         if pooled and not pooled.isdisjoint(names):
             self._resolve_pools(ids, found, out, cold=self._cold_reads_left > 0)
         return found

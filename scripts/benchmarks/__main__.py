@@ -14,8 +14,8 @@ from mmreplay import kernel
 
 from . import chart
 
-GROUPS = ["core", "sizes", "inputs", "scale", "sampling", "pixels", "cold", "datasets", "training", "analysis"]
-GROUPS += ["sharded", "released"]
+GROUPS = ["core", "sizes", "inputs", "scale", "sampling", "pixels", "cameras", "sequences", "cold", "datasets"]
+GROUPS += ["training", "analysis", "sharded", "released"]
 OPT_IN = ["beyond_ram"]
 
 

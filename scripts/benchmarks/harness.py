@@ -17,7 +17,7 @@ from mmreplay import kernel
 
 @dataclass
 class Row:
-    """Less is better in both columns. The target is one of the three bounds, or none."""
+    """Less is better in both columns, unless there is `at_least`. The target is one of the bounds, or none."""
 
     measure: str
     ours: float
@@ -27,12 +27,15 @@ class Row:
     better_by: float | None = None  # theirs / ours is at least this
     at_most: float | None = None  # ours / theirs is at most this
     within: float | None = None  # ours - theirs is at most this
+    at_least: float | None = None  # ours / theirs is at least this
     # For a point of a sweep: the curve's name, the size, and our time without the kernel.
     curve: str | None = None
     size: int | None = None
     twin: float | None = None
 
     def _show(self, value: float) -> str:
+        if self.unit == "dB":
+            return f"{value:.3g} dB"
         scales = {"s": {"s": 1, "ms": 1e-3, "µs": 1e-6}, "B": {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}}[self.unit]
         name = next((name for name, scale in scales.items() if abs(value) >= scale), list(scales)[-1])
         return f"{float(f'{value / scales[name]:.3g}'):g} {name}"
@@ -41,6 +44,9 @@ class Row:
         if self.within is not None:
             extra = self.ours - self.theirs
             verdict = f"{'+' * (extra >= 0)}{self._show(extra)}", f"≤ +{self._show(self.within)}", extra <= self.within
+        elif self.at_least is not None:
+            ratio = self.ours / self.theirs
+            verdict = f"{ratio:.3g} of it", f"≥ {self.at_least:g}", ratio >= self.at_least
         elif self.at_most is not None or self.curve:
             ratio, most = self.ours / self.theirs, self.at_most
             verdict = f"{ratio:.3g} of it", f"≤ {most:g}" if most else "", ratio <= (most or 0)

@@ -19,7 +19,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from mmreplay import NStep, Prioritized, ReplayBuffer, Window, import_dataset
+from mmreplay import NStep, Offsets, Prioritized, ReplayBuffer, Window, import_dataset
 from mmreplay.errors import DamageError, NotEnoughStepsError, ReplayError
 from mmreplay.store.meta import _checksum
 
@@ -32,7 +32,8 @@ NUMBERS = [0, 1, 2, 3, 5, 17, 64, 255, -1, -2, 10**6, 2**28, 2**31 - 1, 2**31, 2
 VALUES: list[Any] = [None, True, 0.5, 1e308, float("nan"), 10**30, "", "..", "a/b", "\ud800"]
 VALUES += [[], [[]], {}, {"a": 1}, [2**20], [3, 2]]
 WORDS = ["str", "bool", "uint8", "complex128", "O", "<U9", "i4,(", "zstd", "lz4", "raw", "text", "stack", "reward"]
-KEYS = ["shape", "dtype", "codec", "pool", "stack_axis", "mutable"]
+WORDS += ["jpeg", "bytes", "bfloat16"]
+KEYS = ["shape", "dtype", "codec", "pool", "stack_axis", "mutable", "quality", "default"]
 
 
 def mutate_bytes(data: bytes, rng: Random) -> bytes:
@@ -105,6 +106,13 @@ def attempt(call: Callable[[], object], root: Path) -> str:
     return "read"
 
 
+class Undecoded:
+    """A view that reads what a copy reads."""
+
+    def read(self, steps: Any, ids: Any, fields: tuple[str, ...]) -> Any:
+        return steps.read(ids, fields, decode=False), steps.sizes(ids, fields)
+
+
 def use_store(root: Path, *, damaged: bool, sound: bool) -> str:
     outcomes = set()
 
@@ -124,6 +132,11 @@ def use_store(root: Path, *, damaged: bool, sound: bool) -> str:
                 partial(buf.sample, 16, view=Window(7, pad=True, before=2)),
                 partial(buf.sample, 16, view=NStep(3, 0.9)),
                 partial(buf.sample, 16, selector=Prioritized(buf)),
+                partial(buf.sample, 16, view=Window(3, stride=2), selector=Prioritized(buf)),
+                partial(buf.sample, 16, view=NStep(2, next="film", stack=2)),
+                partial(buf.sample, 16, view=Offsets({"jpeg": [-1, 0], "ragged": range(9)})),
+                partial(buf.sample_episodes, 4),
+                partial(buf.get, ids, view=Undecoded()),
                 buf.episodes,
                 *(partial(buf.episode, i, fields=()) for i in ids[::4]),
             ]
@@ -144,15 +157,17 @@ def use_dataset(root: Path) -> str:
     return outcome
 
 
-DATASETS = [*seeds.EXPORTS, "minari-arrow", "diffusion-zip", "dqn-replay"]
+DATASETS = [*seeds.EXPORTS, "parquet-media", "minari-arrow", "diffusion-zip", "dqn-replay"]
 DATASETS += ["classic-offline", "classic-tensor", "classic-keyed", "classic-split"]
 TARGETS = {  # the sample, and a pattern for the paths of the files to damage
     "meta": ("store", r"meta\.json"),
     "meta after a crash": ("crashed", r"meta\.json"),
     "live": ("crashed", r"/live$"),
     "shards": ("store", r"(zstd|lz4|text|packed)/c\."),
+    "JPEG": ("store", r"(jpeg|film/frames)/c\."),
+    "varying": ("store", r"(ragged|tokens|bytes)/c\."),
     "frames": ("store", r"/frames/c\."),
-    "references": ("store", r"(stack|planes|end)/c\."),
+    "references": ("store", r"(stack|planes|film|end)/c\."),
     "links": ("store", r"(links|check)/c\."),
     "hints": ("store", r"(next|priority)/c\."),
     "tail": ("crashed", r"/c\.[45]"),
@@ -174,7 +189,7 @@ def case(folder: Path, target: str, seed: int) -> str:
     # Rows that are not in use are zeros, and their index entries all ones.
     partly_used = file.name.startswith("c.5") or file.parent.name == "frames"
     changed = any(new[at : at + 1] != old[at : at + 1] for at, b in enumerate(old) if 0 < b < 255 or not partly_used)
-    written_once = target in ("shards", "frames", "references", "links")
+    written_once = target in ("shards", "JPEG", "varying", "frames", "references", "links")
     return use_store(root, damaged=written_once and changed, sound=target == "live" or new == old)
 
 

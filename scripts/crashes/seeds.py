@@ -23,6 +23,11 @@ SCHEMA = {
     "stack": Field(pool="packed", stack_axis=0, codec="zstd"),
     "planes": Field(pool="raw", stack_axis=-1),
     "value": Field(mutable=True),
+    "jpeg": Field(codec="jpeg"),
+    "film": Field(pool="film", stack_axis=0, codec="jpeg"),
+    "ragged": Field((None, 2), "bfloat16"),
+    "tokens": Field((None,), "int32", codec="zstd"),
+    "bytes": Field(dtype=bytes, default=b"none"),
 }
 EXPORTS = {"d4rl": "a.hdf5", "minari": "a-v0", "diffusion-policy": "a.zarr", "npz": "a.npz", "parquet": "a.parquet"}
 
@@ -32,6 +37,9 @@ def step(n: int) -> dict[str, Any]:
     frames = np.arange(n, n + 2, dtype=np.uint8).repeat(80).reshape(2, 80)
     texts = {"text": f"step {n}", "packed": "step " * (n + 30)}
     arrays = {"zstd": frames, "lz4": frames, "stack": frames, "planes": frames[:, :3].T}
+    film = (np.arange(n, n + 2)[:, None, None, None] * np.arange(16 * 24 * 3).reshape(16, 24, 3) // 9).astype(np.uint8)
+    varying = {"ragged": np.ones((n % 4, 2)), "tokens": np.arange(n % 5 * 9), "bytes": b"\1" * n}
+    arrays |= {"jpeg": film[0], "film": film, **varying}
     return {**texts, **arrays, "next_obs": n, "value": 0.5, "reward": float(n), "terminated": n % 7 == 6}
 
 
@@ -42,8 +50,12 @@ def make(folder: Path) -> None:
             writers = buf.writer(), buf.writer()
             for n in range(20):
                 writers[n % 3 == 0].add(step(n))
-            buf.extend({key: np.array([step(20)[key], step(21)[key]]) for key in step(0)})
+            buf.extend({key: [step(20)[key], step(21)[key]] for key in step(0)})
     meta.save(crashed := Folder(str(folder / "crashed")), replace(meta.load(crashed), stop=17))
+    with ReplayBuffer(folder / "whole", schema=SCHEMA) as buf:
+        for n in range(8):
+            buf.add(step(n))
+        export_dataset(buf, folder / "parquet-media/a.parquet", progress=False)
 
     t = np.arange(12)
     obs, action, reward, done = np.stack([t, -t], 1).astype(np.float32), t % 3, t / 2, t % 6 == 5

@@ -9,7 +9,7 @@ from mmreplay.analysis import lazy, stats
 from mmreplay.errors import NotLiveError, SchemaError
 from mmreplay.schema.field import flatten
 
-from ..helpers import assert_whole, create, listed, steps
+from ..helpers import SCHEMAS, assert_whole, create, listed, steps
 
 
 def test_repr(path):
@@ -88,6 +88,24 @@ def test_stats(path, block, monkeypatch):
     assert found["image"].overall()[1] == pytest.approx(data["image"][100:].std())
     with pytest.raises(SchemaError, match="real numbers"):
         buf.stats("text")
+
+
+@pytest.mark.parametrize("block", [600, 1 << 20])
+def test_stats_of_ragged_jpeg_and_bfloat16_fields(path, block, monkeypatch):
+    monkeypatch.setattr(stats, "_BLOCK_BYTES", block)
+    buf = ReplayBuffer(
+        path, schema={**SCHEMAS["media"], "odd": Field((None,), "bfloat16"), "none": Field((None,), int)}
+    )
+    data, odd = steps(range(40), "media"), [[np.nan] * 20, [], [1, np.inf], [3, np.nan]] * 10
+    buf.extend(data, odd=odd, none=[[]] * 40)
+    found = buf.stats()
+    for name, rows in {**flatten(data), "tokens": np.concatenate(data["tokens"])}.items():
+        for measure in ("mean", "std", "min", "max") if name != "info/blob" else ():
+            np.testing.assert_allclose(getattr(found[name], measure), getattr(np, measure)(rows.astype(float), 0), 1e-5)
+    odd = found["odd"]
+    assert (odd.steps, odd.mean, odd.nan_count, odd.inf_ids) == (40, 2, 210, list(range(2, 40, 4)))
+    assert odd.nan_ids == [0, 3, 4, 7, 8, 11, 12, 15, 16, 19]
+    assert np.isnan(found["none"].overall()).all() and "info/blob" not in found
 
 
 def test_analysis_while_the_ring_moves(fast):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mmreplay import Field, ReplayBuffer
 
-from ..helpers import chunk_file, contents, flip, python, until
+from ..helpers import SCHEMAS, chunk_file, contents, flip, python, steps, until
 
 NASTY = "<script>[bold]$x_{$\x1b[31m"
 COMMAND = [sys.executable, "-m", "mmreplay"]
@@ -115,6 +115,21 @@ def test_report_and_play(run, tmp_path):
     run("play", "store", "--episode", "7", "--field", "action", "-o", "chart.gif")
     with Image.open(tmp_path / "best.gif") as best, Image.open(tmp_path / "chart.gif") as chart:
         assert best.n_frames == chart.n_frames == 5 and best.convert("L").getpixel((0, 0)) == 25 * 8
+
+
+def test_every_kind_of_field(run, tmp_path):
+    with ReplayBuffer(tmp_path / "media", schema={**SCHEMAS["media"], "action": Field((None,))}) as buf:
+        buf.extend(steps(range(25), "media"), action=[range(n % 3 + 1) for n in range(25)])
+    assert re.search(r"camera .*jpeg 100", run("info", "media")) and "tokens" in run("stats", "media", "--json")
+    run("report", "media", "-o", "run.html")
+    page = (tmp_path / "run.html").read_text()
+    assert "Values of action" in page and "int32 (None, 2)" in page and 'alt="film"' in page
+    for field in ("camera", "tokens"):
+        run("play", "media", "--episode", "0", "--field", field, "-o", f"{field}.gif")
+        with Image.open(tmp_path / f"{field}.gif") as animation:
+            assert animation.n_frames == 11
+    run("copy", "store", "lossy", "--encode", "obs=pool:0+jpeg:70")
+    assert run("info", "lossy", "--json")["fields"]["obs"]["quality"] == 70
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,17 @@ import os
 import h5py
 import minari
 import numpy as np
+import pyarrow.parquet
 import pytest
 
-from mmreplay import ReplayBuffer, export_dataset, import_dataset
+import mmreplay
+from mmreplay import Field, ReplayBuffer, export_dataset, import_dataset
 from mmreplay.bulk import blocks as ordered
 from mmreplay.datasets import npz
 from mmreplay.errors import DatasetError
+from mmreplay.schema import jpeg
 
-from ..helpers import assert_same, create, python, steps
+from ..helpers import assert_same, create, listed, python, steps
 
 TARGETS = [
     ("out-v0", "minari"),
@@ -128,3 +131,49 @@ def test_a_missing_package_names_its_extra(path):
         except ImportError as error: print(error)
     """
     assert "mmreplay[datasets]" in python(code, path)
+
+
+@pytest.mark.parametrize("block", [600, 8 << 20])
+def test_parquet_carries_every_kind_of_field(tmp_path, path, block, monkeypatch):
+    monkeypatch.setattr(ordered, "BLOCK_BYTES", block)
+    buf = interleaved(path, "media")
+    ids = np.concatenate([buf.episode(first).ids for first in buf.episodes()["first_id"]])
+    file, expected = export_dataset(buf, tmp_path / "a.parquet"), buf.get(ids)
+    table = pyarrow.parquet.read_table(file)
+    assert table["camera"].to_pylist() == buf.to_zarr()["camera"][:][ids].tolist()
+    assert table["tokens"].to_pylist() == listed(steps(expected["n"], "media")["tokens"])
+    monkeypatch.setattr(jpeg, "encode", None)
+    back = import_dataset(file, tmp_path / "back")
+    assert back.schema == {**buf.schema, "info/blob": Field((), bytes)}
+    schema = {"movie": Field(codec="zstd"), "camera": Field(), "tokens": Field(dtype="int64", codec="lz4")}
+    plain = import_dataset(file, tmp_path / "plain", rename={"film": "movie"}, schema=schema)
+    assert plain.schema["tokens"] == Field((None, 2), "int64", codec="lz4") and plain.schema["camera"].codec is None
+    assert_same(back.get(back.ids), expected)
+    for name, old in {"movie": "film", "camera": "camera", "tokens": "tokens"}.items():
+        assert np.array_equal(plain.get(plain.ids)[name], expected[old])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "bfloat16", "uint64"])
+def test_parquet_with_ragged_rows_that_are_all_empty(tmp_path, path, dtype):
+    buf = ReplayBuffer(path, schema={"x": Field((None,), dtype), "y": Field((None, 2, 3), dtype)})
+    buf.extend(x=[[], []], y=[np.ones((2, 2, 3)), []])
+    back = import_dataset(export_dataset(buf, tmp_path / "a.parquet"), tmp_path / "back")
+    assert_same(back.get(back.ids), buf.get(buf.ids))
+    assert back.schema == buf.schema and back.get(back.ids).lengths["y"].tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(("name", "format"), TARGETS[:-1])
+def test_other_formats_carry_jpeg_and_bfloat16_as_plain_numbers_and_refuse_the_rest(tmp_path, path, name, format):
+    buf = interleaved(path, "media")
+    kept = list(buf.schema)
+    for refused in ("tokens", "info/blob"):
+        with pytest.raises(DatasetError, match=f"field '{refused}' .*export to Parquet"):
+            export_dataset(buf, tmp_path / name, format)
+        kept.remove(refused)
+        buf = mmreplay.copy(buf, tmp_path / str(len(kept)), fields=kept)
+    assert not (tmp_path / name).exists()
+    back = import_dataset(export_dataset(buf, tmp_path / name, format), tmp_path / "back")
+    batch = back.get(back.ids)
+    expected = steps(batch["n"], "media")
+    assert np.array_equal(batch["film"], expected["film"]) and np.array_equal(batch["camera"], expected["camera"])
+    assert batch["info"]["half"].dtype == np.float32 and (batch["info"]["half"] == expected["info"]["half"]).all()

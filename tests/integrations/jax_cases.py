@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from jax.experimental import io_callback
 
-from mmreplay import Batch, Field, Mix, NStep, Prioritized, ReplayBuffer, Window, errors
+from mmreplay import Batch, Field, Mix, NStep, Offsets, Prioritized, ReplayBuffer, Window, errors
 from mmreplay.integrations.jax import batches, to_device
 
-from ..helpers import create, steps
+from ..helpers import assert_same, create, steps
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"  # JAX reads it when it first needs a device
 
@@ -31,6 +31,21 @@ def test_a_batch_keeps_its_attributes(buf, through, view):
     assert type(result) is Batch and result.extras().keys() == batch.extras().keys() >= {"ids", "weights"}
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result))
     assert jax.tree.all(jax.tree.map(np.array_equal, result, batch)) and result.source is None
+
+
+def test_every_kind_of_field(path):
+    buf = create(path, "media")
+    buf.extend(steps(range(20), "media"))
+    fields = [name for name in buf.schema if name != "info/blob"]
+    batch = buf.get(range(20), fields=fields, view=Offsets({"tokens": [0, 1]}))
+    result = jax.jit(lambda x: x)(to_device(batch))
+    assert jax.tree.all(jax.tree.map(np.array_equal, result, batch)) and result["info"]["half"].dtype == jnp.bfloat16
+    assert (result.lengths["tokens"][:, 0] == result.ids % 4).all() and result.masks["tokens"].sum() == 38
+    with pytest.raises(errors.SchemaError, match="'info/blob' holds text or bytes"):
+        to_device(buf.sample(1))
+    steps_on_device = to_device(buf.get(range(20), fields=fields))
+    steps_on_device["info"]["blob"] = steps(range(20), "media")["info"]["blob"]
+    assert_same(buf.get(buf.extend(steps_on_device)), steps(range(20), "media"))
 
 
 def test_a_jitted_update_is_traced_once_and_its_ids_go_back(buf):

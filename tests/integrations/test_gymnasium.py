@@ -237,3 +237,23 @@ def test_recorders_that_the_release_pickled_go_on(tmp_path, path):
     for _ in range(12):
         two.step([0, 1])
     assert buf.episodes()["end"].tolist().count("terminated") == 3
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_recording_into_lossy_fields_and_defaults(path, vector):
+    def make():
+        space = gymnasium.spaces.Box(0, 255, (8, 8), np.uint8)
+        shade = gymnasium.wrappers.TransformObservation
+        return shade(gymnasium.make("CartPole-v1"), lambda obs: np.full((8, 8), 128 + 30 * obs[1], np.uint8), space)
+
+    frames = Field(codec="jpeg", quality=100, pool="frames")
+    schema = {"obs": frames, "next_obs": frames, "reward": Field(dtype="bfloat16"), "bonus": Field(default=0.5)}
+    found = []
+    for buf in (ReplayBuffer(path, schema=schema), ReplayBuffer(path.with_name("raw"))):
+        env = RecordVector(gymnasium.vector.SyncVectorEnv([make] * 2), buf) if vector else Record(make(), buf)
+        env.reset(seed=0)
+        for _ in range(30 if vector else 5):
+            env.step(np.array([0, 1]) if vector else 1)
+        found.append(buf.get(buf.ids))
+    assert (found[0].pop("bonus") == 0.5).all() and len(found[0]["obs"]) >= 5
+    assert all(np.array_equal(found[0][name], rows) for name, rows in found[1].items())

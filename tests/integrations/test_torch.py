@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mmreplay import Epochs, Mix, Prioritized, ReplayBuffer, Window
+from mmreplay import Epochs, Mix, Offsets, Prioritized, ReplayBuffer, Window
 from mmreplay.errors import ReplayWarning
 from mmreplay.integrations.torch import EpochDataset, ReplayDataset, sample, shards, to_tensors
 from mmreplay.integrations.torch import tensors as integration
 
-from ..helpers import create, finish, start, steps
+from ..helpers import assert_same, create, finish, start, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 FORK = {"multiprocessing_context": "fork"}  # importing TorchRL makes the default spawn, which is slow
@@ -45,6 +45,36 @@ def test_rows_are_read_straight_into_the_staging_memory(buf, monkeypatch):
     )
     batch = sample(buf, 8, fields=["n", "info"])
     assert batch["n"] is staged[0] and (batch["n"] == batch.ids).all() and len(batch["info"]["note"]) == 8
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_every_kind_of_field(path, pinned, monkeypatch):
+    monkeypatch.setattr(integration, "_wants_pinned", lambda device: pinned)
+    monkeypatch.setattr(integration, "_pinned", lambda tensor: tensor)
+    monkeypatch.setattr(integration, "_empty_pinned", lambda shape, dtype: torch.empty(shape, dtype=dtype))
+    buf = create(path, "media")
+    buf.extend(steps(range(20), "media"))
+    for fields in (None, ["info", "camera"]):
+        batch = sample(buf, 8, fields=fields)
+        assert batch["info"]["half"].dtype == torch.bfloat16 and (batch["info"]["half"] == batch.ids / 2).all()
+        assert (batch["camera"][:, 0, 0] == 3 * batch.ids).all() and type(batch["info"]["blob"][0]) is bytes
+    tensors = to_tensors(buf.get(range(20)))
+    assert (tensors.lengths["tokens"] == tensors.ids % 4).all()
+    buf.extend(tensors)
+    assert_same(buf.get(range(20, 40)), steps(range(20), "media"))
+    buf.add({**steps(1, "media"), "camera": torch.tensor(list(buf.to_zarr()["camera"][5:6][0]), dtype=torch.uint8)})
+    assert buf.get(40)["camera"][0, 0] == 15
+
+
+def test_every_kind_of_field_through_a_loaders_workers(path):
+    buf = create(path, "media")
+    buf.extend(steps(range(40), "media"))
+    dataset = EpochDataset(Mix([buf, buf], shuffle=True), 16, view=Offsets({"tokens": [0, 1]}))
+    batches = list(DataLoader(dataset, batch_size=None, num_workers=2, **FORK))
+    assert any((batch["source"].diff() < 0).any() for batch in batches)
+    for batch in batches:
+        assert batch["info"]["half"].dtype == torch.bfloat16 and (batch["info"]["half"] == batch["n"] / 2).all()
+        assert (batch["lengths/tokens"][:, 0] == batch["n"] % 4).all() and batch["masks/tokens"][:, 0].all()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -357,3 +357,17 @@ def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "mmreplay.integrations.torchrl")
     with pytest.raises(ModuleNotFoundError, match=r"mmreplay\[torchrl\]"):
         importlib.import_module("mmreplay.integrations.torchrl")
+
+
+def test_jpeg_and_bfloat16_fields_work_and_a_ragged_one_is_refused(tmp_path):
+    schema = {"obs": Field(dtype="bfloat16"), "pixels": Field(codec="jpeg", quality=100)}
+    buffer = rl.TensorDictReplayBuffer(storage=DiskStorage(tmp_path / "a", 20, schema=schema), writer=DiskWriter())
+    data = steps(0, 10).set("pixels", torch.arange(10, dtype=torch.uint8)[:, None, None].expand(10, 8, 8))
+    buffer.extend(data)
+    batch = buffer.sample(8)
+    assert batch["obs"].dtype == torch.bfloat16 and (batch["obs"][:, 0] == batch["n"]).all()
+    assert (batch["pixels"][:, 0, 0] == batch["n"]).all()
+    buffer[:2] = buffer[:2]
+    with pytest.raises(SchemaError, match="'tokens' is ragged"):
+        DiskStorage(tmp_path / "b", 20, schema={"tokens": Field((None,))})
+    assert not (tmp_path / "b").exists()

@@ -1,6 +1,7 @@
 """Each C function declines or raises for wrong arguments. `test_build.py` runs this under the sanitizers too."""
 
 import itertools
+import struct
 import sys
 import threading
 import time
@@ -66,6 +67,14 @@ def following():
     return RING, links, next_ids, 4, 16, ids(), np.empty((3, 3), np.int64), False, False
 
 
+def ragged_files():
+    """Two files with room for two rows, of which the second file has one."""
+    first = struct.pack("<4Q2I4s2I", 32, 12, 44, 8, 1, 4, b"abcd", 1, 0)
+    second = struct.pack("<4q2I2s", 32, 10, -1, -1, 1, 2, b"ef")
+    files = np.frombuffer(first, np.int32).copy(), np.frombuffer(second, np.uint8).copy()
+    return files, np.array([1, 0, 0]), np.array([0, 1, 0]), 2, 2, np.empty(3, np.int64)
+
+
 def summing():
     outputs = np.empty(2, np.float32), np.empty(2, np.int64), np.empty(2, np.float32)
     return np.array([[0, 1], [2, -1]]), np.ones((2, 2), np.float32), np.ones(3), *outputs
@@ -78,6 +87,7 @@ CALLS = {
     "putter": putting,
     "bounds": lambda: (ids(),),
     "gather": lambda: (RING, ids(), (column("f4", 3), column("u1")), (np.empty((3, 3), "f4"), np.empty(3, "u1"))),
+    "gather_ragged": ragged_files,
     "scatter": lambda: (RING, ids(), column("f4"), np.ones(3, "f4")),
     "follow": following,
     "sum_rewards": summing,
@@ -165,6 +175,15 @@ def test_an_id_whose_file_is_not_mapped_is_declined(wrong):
         args = CALLS[name]()
         args[1][-1] = wrong
         assert function_of(name)(*args) is None
+
+
+def test_a_ragged_row_is_declined_if_any_number_that_leads_to_it_is_wrong():
+    args = ragged_files()
+    assert kernel.native.gather_ragged(*args) == b"ef\0\0\0\0\0\0abcd" and args[-1].tolist() == [1, 0, 2]
+    for word, number in itertools.product([*range(10), 11, 12], (-1, -8, 3, 7, 31, 45, 52, 53, 2**31 - 1)):
+        args = ragged_files()
+        args[0][0][word] = number
+        assert kernel.native.gather_ragged(*args) is None, (word, number)
 
 
 def test_large_ids_find_their_rows():

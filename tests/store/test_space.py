@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mmreplay import Prioritized, ReplayBuffer
+from mmreplay import Field, Prioritized, ReplayBuffer
+from mmreplay.store import append, session
 from mmreplay.store.system import filesystem, maps
 
 from ..helpers import assert_whole, create, finish, numbers, python, start, steps, until
@@ -57,6 +58,19 @@ def test_disk_use_stays_near_the_capacity(path, many, monkeypatch):
     assert 10 < max(peak) <= 14
     buf.flush()
     assert len(list(path.glob("n/c.*"))) == 10
+
+
+@pytest.mark.parametrize("field", [Field((None,)), Field(dtype=bytes), Field(dtype=bytes, pool="p")])
+def test_the_true_sizes_of_rows_bound_what_is_not_synced(path, field, monkeypatch):
+    monkeypatch.setattr(session, "_UNSYNCED_BYTES", 2_000_000)
+    monkeypatch.setattr(append, "_PACED_BYTES", 100_000)
+    monkeypatch.setattr(session.Session, "_commit_is_due", lambda self: False)  # only the pacing commits
+    buf, unsynced = ReplayBuffer(path, schema={"x": field}), []
+    for size in [1] * 5 + [100_000] * 100:
+        row = os.urandom(size)
+        buf.add(x=np.frombuffer(row, np.uint8) if field.ragged else row)
+        unsynced.append(buf.stop - buf._store.session.page.committed)
+    assert 15 < max(unsynced) < 30
 
 
 def test_idle_handles_let_go_of_expired_chunks(path, encoding):

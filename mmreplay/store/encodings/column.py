@@ -18,6 +18,7 @@ import numpy as np
 
 from ...errors import Damage, DamageError
 from ...schema.field import BFLOAT16, Array, is_bfloat16
+from ...schema.ragged import Padded
 from ..system.files import File
 from ..system.folder import Folder
 from ..system.machine import descriptor_limit
@@ -294,6 +295,10 @@ class RowReader(ABC):
     @abstractmethod
     def take(self, rows: Array, index: Array, out: Array | None = None) -> Array:
         """The decoded rows, with the leading axes of `rows`. If `out` is given, it is filled and returned."""
+
+    def take_padded(self, rows: Array) -> Padded | None:
+        """For ragged rows: `take` and then pad them, if this reader has a quicker way to do that. Otherwise None."""
+        return None
 
     def spans(self, rows: Array, index: Array) -> Array:
         """Two rows of addresses, the starts and the stops of the mapped memory that `take` is about to read."""

@@ -218,6 +218,13 @@ class IndexedReader(RowReader):
             return [self.column.read_stored(row // self.column.split, row, row + 1)[0] for row in rows]
         return stored
 
+    def mapped(self, chunks: list[int]) -> tuple[memoryview, ...] | None:
+        """The memory of these files, as far as they were last seen to reach. None unless all are mapped."""
+        files = self._files
+        return (
+            tuple(files[chunk].data[: files[chunk].size] for chunk in chunks) if files.keys() >= set(chunks) else None
+        )
+
     def spans(self, rows: Array, index: Array) -> Array:
         """The index says where the rows are, so this prefetches its entries first."""
         places = [divmod(row, self.column.split) for row in np.unique(rows).tolist()]

@@ -14,7 +14,7 @@ import pytest
 import ray
 
 import mmreplay
-from mmreplay import Field, Newest, NStep, Prioritized, ReplayBuffer, Window
+from mmreplay import Field, Newest, NStep, Offsets, Prioritized, ReplayBuffer, Window
 from mmreplay.errors import (
     ClosedError,
     NotEnoughStepsError,
@@ -24,7 +24,7 @@ from mmreplay.errors import (
     StoreExistsError,
     StoreNotFoundError,
 )
-from mmreplay.integrations.ray import ShardedReplayBuffer, ShardUnavailableError, ShardWarning
+from mmreplay.integrations.ray import ShardedReplayBuffer, ShardUnavailableError, ShardWarning, channel
 
 from ...helpers import ROOT, SCHEMAS, assert_frequencies, assert_whole, numbers, steps
 
@@ -217,6 +217,47 @@ def agents():
         assert batch.discount[order].tolist() == [0, 0, 0, 1, 1, 1]
 
 
+def media():
+    buf = ShardedReplayBuffer("$DISK/m", schema={**SCHEMAS["media"], "extra": Field(default=7)}, seed=0, timeout=120)
+    writer, vector = buf.writer(), buf.vector_writer(1)
+    with pinned(buf, writer, 0), pinned(buf, vector, 1):
+        writer.extend(given := steps([0, 1], "media", [False, False]))
+        given["tokens"][1][:] = given["film"][:] = 0  # the writer has taken copies
+        for n in (2, 4):
+            writer.add(steps(n, "media", n == 4))
+        with pytest.raises(SchemaError, match="'camera' got 3 bytes"):
+            writer.add({**steps(5, "media"), "camera": b"abc"})
+        for n in range(99, 125):
+            vector.add(steps([n], "media"))
+    buf.flush()
+    for view in (None, Window(2, stride=4), Offsets({name: [0, 1] for name in buf.schema})):
+        for _ in range(2):
+            batch = buf.sample(100, view=view)
+            assert (batch.pop("extra") == 7).all()
+            assert_whole(batch, "media")
+    assert batch.masks["n"].shape == (100, 2)
+    grid = buf.get(batch.ids.reshape(4, 25))
+    assert grid.pop("extra").shape == (4, 25)
+    assert_whole(grid, "media")
+    for selector in (None, Prioritized(buf)):
+        starts = buf.sample(7000, view=Window(2, stride=4), selector=selector, fields="n")["n"][:, 0]
+        assert_frequencies(starts, dict.fromkeys([0, 99, 103, 107, 110, 114, 118, 121], 1))
+        episodes = buf.sample_episodes(900, selector=selector)
+        assert_frequencies(episodes["n"][:, 0], dict.fromkeys([0, 99, 110], 1))
+    assert episodes["tokens"].shape == (900, 11, 3, 2) and set(episodes["info"]["blob"][~episodes.valid]) == {b""}
+    assert (episodes.lengths["tokens"] == episodes["n"] % 4).all()
+    assert ((episodes.step_ids >= 0) == episodes.valid).all() and set(episodes.episode_length) == {4, 11}
+    assert len(set(buf.sample_episodes(3, replace=False).ids)) == 3
+    pairs = buf.sample(200, view=NStep(1, next="tokens", stack=2))
+    assert (pairs.lengths["next_tokens"][:, 0] == pairs["n"] % 4)[~pairs["terminated"]].all()
+
+    with pinned(buf, writer, 0), mock.patch.object(channel, "Parcel", wraps=channel.Parcel) as parcels:
+        writer.extend({**steps(range(12), "media"), "tokens": np.ones((12, 1 << 17, 2), np.int32)})
+        writer.flush()
+    assert max(len(call.kwargs["envs"]) for call in parcels.call_args_list) == 4  # of 1 MiB each
+    buf.close()
+
+
 def sampling_and_writing(tmp_path):
     with pytest.raises(RuntimeError, match="ray.init"):
         ShardedReplayBuffer(tmp_path)
@@ -225,6 +266,7 @@ def sampling_and_writing(tmp_path):
         writing(tmp_path)
         beginnings()
         agents()
+        media()
 
 
 def act(buf, first, stop_file):

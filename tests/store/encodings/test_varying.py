@@ -198,6 +198,16 @@ def test_a_garbled_header_is_damage(path, field, garbled):
         assert len(buf.get([1, 2])["x"]) == 2
 
 
+def test_rows_that_another_handle_adds_to_a_mapped_file_are_read(path):
+    buf, rows = ReplayBuffer(path, 40, 16, schema={"x": Field((None, 3))}), clouds(np.arange(100) ** 2 % 301)
+    reader = ReplayBuffer(path, mode="r")
+    for row in rows:
+        buf.add(x=row)
+        for _ in range(2):
+            batch = reader.get(np.array(reader.ids))
+            assert_padded(batch["x"], batch.lengths["x"], rows[batch.ids])
+
+
 @pytest.mark.parametrize("options", ENCODINGS[:2])
 @pytest.mark.parametrize("work", ["copy", "stats", "export", "xarray"])
 def test_a_few_long_rows_do_not_make_a_whole_block_that_long(path, work, options):
