@@ -158,6 +158,8 @@ def _join_arrays(parts: list[dict[str, Array]], positions: Sequence[Array] | Non
     for form in forms[1:]:
         if form != forms[0]:
             name = min(name for name, _ in form.items() ^ forms[0].items())
+            if name.startswith(LENGTHS):
+                raise SchemaError(f"field {name.removeprefix(LENGTHS)!r} is ragged in only some batches, expected all")
             one, other = (f"{f[name][0]}{list(f[name][1])}" if name in f else "missing" for f in (forms[0], form))
             raise SchemaError(
                 f"field {name!r} is {one} in one batch and {other} in another, expected the same; fields= picks those "

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -747,6 +747,12 @@ class Internals:
     def rng(self) -> np.random.Generator:
         """The buffer's own random stream."""
         return self._buffer._sampler.seeds.rng
+
+    @property
+    def seed(self) -> Hashable:
+        """The seed of that stream, which is random unless one was given."""
+        seed: Hashable = self._buffer._sampler.seeds.entropy
+        return seed
 
     def meta(self) -> Meta:
         """The store's metadata."""

@@ -1,6 +1,6 @@
 """Batches from several buffers at fixed shares."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from .buffer import Internals, ReplayBuffer
 from .errors import NotEnoughStepsError, SchemaError
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
+from .sampling.whole import WholeEpisodes
 from .schema.field import Array, Names, as_names, flatten, whole_number
 
 
@@ -111,6 +112,30 @@ class Mix:
         self._owed = due - counts
         return batch
 
+    def sample_episodes(
+        self, count: int, *, replace: bool = True, fields: Names = None, rng: np.random.Generator | None = None
+    ) -> Batch:
+        """Draw whole episodes, as `ReplayBuffer.sample_episodes` does. The shares count episodes.
+
+        Parameters
+        ----------
+        count : int
+            The number of episodes, over all buffers.
+        replace, fields, rng
+            As for `sample`.
+
+        Returns
+        -------
+        Batch
+            Arrays of shape `(count, longest, ...)`, with zeros after the end of each episode.
+
+        Raises
+        ------
+        NotEnoughStepsError
+            If a buffer has too few episodes that have ended and lost no steps.
+        """
+        return self.sample(whole_number(count, "count"), replace=replace, fields=fields, view=WholeEpisodes(), rng=rng)
+
     def _rounded(self, due: Array, total: int) -> Array:
         """Whole numbers of rows that sum to `total`, as close as they can be to those that are due."""
         counts: Array = np.floor(np.maximum(due, 0)).astype(int)
@@ -128,12 +153,12 @@ class Mix:
         view: View | None,
         rng: np.random.Generator | None,
     ) -> Batch:
-        options: dict[str, Any] = {"replace": replace, "fields": names, "view": view, "rng": rng}
-        parts = []
+        options: dict[str, Any] = {"replace": replace, "fields": names, "view": view}
+        parts, streams = [], self._streams() if rng is None else [rng] * len(self.buffers)
         for source in np.flatnonzero(counts).tolist():
             buffer, selector = self.buffers[source], self.selectors[source]
             try:
-                part = buffer.sample(counts[source], selector=selector, **options)
+                part = buffer.sample(counts[source], selector=selector, rng=streams[source], **options)
             except (NotEnoughStepsError, SchemaError) as error:
                 raise type(error)(f"buffer {source} of the mix: {error}") from None
             part.source = np.full(len(part.ids), source)
@@ -142,10 +167,14 @@ class Mix:
             parts.append((flatten(part), part.extras()))
         if not self.shuffle:
             return join(parts)
-        if rng is None:
-            first = self.buffers[0]
-            rng = Internals(first).rng if isinstance(first, ReplayBuffer) else np.random.default_rng()
-        return join(parts, shuffled_positions([len(attributes["ids"]) for _, attributes in parts], rng))
+        sizes = [len(attributes["ids"]) for _, attributes in parts]
+        return join(parts, shuffled_positions(sizes, streams[0] or np.random.default_rng()))
+
+    def _streams(self) -> Sequence[np.random.Generator | None]:
+        """The random stream for each buffer. Those with one seed share a stream, or they would draw in lockstep."""
+        by_seed: dict[Hashable, np.random.Generator] = {}
+        internals = [Internals(one) if isinstance(one, ReplayBuffer) else None for one in self.buffers]
+        return [by_seed.setdefault(one.seed, one.rng) if one else None for one in internals]
 
     def batches(
         self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any

@@ -167,9 +167,9 @@ def _needs(steps: Steps, view: View) -> Needs | None:
     if isinstance(view, Window):
         if view.pad:
             return Needs(1, stride=view.stride) if view.stride > 1 else None
-        return Needs(view.length, view.across_episodes, view.stride, type(view))
+        return Needs(view.length, view.across_episodes, view.stride, None if type(view) is Window else view)
     if isinstance(view, NStep) and view.next and not has_unlinked_flags(view, steps):
-        return Needs(2, variant=(type(view), view.terminal))
+        return Needs(2, variant=(NStep, view.terminal) if type(view) is NStep else view)
     return Needs(1, stride=view.stride) if isinstance(view, WholeEpisodes) else None
 
 

@@ -97,6 +97,8 @@ def assert_same(got, expected):
             assert_same(got[name], value)
         elif is_ragged(value):
             assert_padded(got[name], got.lengths[name], value)
+        elif name in getattr(got, "lengths", ()) and value.dtype == object:
+            assert got.lengths[name].shape == value.shape and not value.size
         elif isinstance(value, bytes):
             assert got[name][()] == value
         else:

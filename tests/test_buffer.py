@@ -59,14 +59,16 @@ def test_fields_and_out(path, encoding):
     buf.extend(steps(range(30), encoding))
     assert list(buf.sample(2, fields=["reward", "info/half"])) == ["reward", "info"]
     assert buf.sample(2, fields="info")["info"].keys() == steps(0, encoding)["info"].keys()
-    first = buf.sample(16)
+    fields = [name for name, field in buf.schema.items() if not field.ragged]
+    first = buf.sample(16, fields=fields)
     obs, half = first["obs"], first["info"]["half"]
-    assert buf.sample(16, out=first) is first
+    assert buf.sample(16, fields=fields, out=first) is first
     assert first["obs"] is obs and first["info"]["half"] is half and (first.ids == first["n"]).all()
-    assert_whole(first, encoding)
-    assert_same(buf.get(range(16), out=first), steps(range(16), encoding))
+    for ids in (first.ids, range(16)):
+        expected = {name: rows for name, rows in steps(ids, encoding).items() if name != "tokens"}
+        assert_same(first if ids is first.ids else buf.get(ids, fields=fields, out=first), expected)
     with pytest.raises(errors.SchemaError, match=r"'n' of out=.*\(16,\).*\(8,\)"):
-        buf.sample(8, out=first)
+        buf.sample(8, fields=fields, out=first)
     with pytest.raises(errors.SchemaError, match="unknown field 'rewards'"):
         buf.sample(8, fields=["rewards"])
 

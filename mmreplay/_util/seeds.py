@@ -23,6 +23,7 @@ class Seeds:
 
     def _start(self, entropy: Any, key: tuple[int, ...]) -> None:
         self._sequence = np.random.SeedSequence(entropy, spawn_key=key)
+        self.entropy: Any = self._sequence.entropy
         self._children = 0
         self.rng = np.random.default_rng(self._sequence)
 

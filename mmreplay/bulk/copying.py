@@ -24,6 +24,7 @@ from ..schema.flags import renamed_ends
 from ..schema.jpeg import JPEG
 from ..schema.kinds import step_bytes
 from ..schema.plain import takes_files_of
+from ..schema.ragged import unpad
 from ..schema.values import as_array, as_ids
 from .blocks import block_rows, cut_by_size, read_block, without_padding
 from .output import new_store, retry_on_snapshots
@@ -76,6 +77,7 @@ def copy(
         A new name for some fields or groups.
     derive : dict of callable, optional
         Fields to add or replace. Each function is given a `Batch` of the source's steps, and returns a row for each.
+        For a ragged field that is a list of rows. One that replaces a ragged field may also be padded as that was.
     episodes : array of int or callable, optional
         The "first_id"s of the episodes to keep, or a function that is given the episode table and returns a mask.
     ends : str or iterable of str, optional
@@ -127,7 +129,8 @@ def merge(
     Parameters
     ----------
     sources : iterable of ReplayBuffer, str or path
-        The stores. They must agree in the shapes and dtypes of the fields, but may differ in their encodings.
+        The stores. They must agree in the shapes and dtypes of the fields, but may differ in their encodings. A later
+        store may lack a field that has a default.
     path : str or path
         Where to put the new store.
     capacity : int, optional
@@ -198,7 +201,9 @@ class _Changes:
 
     def new_schema(self, buf: ReplayBuffer, names: dict[str, str]) -> dict[str, Field]:
         """The fields of the new store. A declared field that has no shape or dtype takes that of the source's."""
-        schema = {new: buf.schema[name] for name, new in names.items()}
+        old_schema = buf.schema
+        schema = {new: old_schema[name] for name, new in names.items()}
+        schema |= {name: Field(old_schema[name].shape) for name in self.derive if old_schema.get(name, Field()).ragged}
         for name, declared in spread(self.schema, schema).items():
             try:
                 schema[name] = completed(declared, schema.get(name, declared))
@@ -263,10 +268,11 @@ def _copy_stores(
         with_steps = [buf for buf in buffers if buf.stop] or buffers[:1]
         first = with_steps[0]
         names = changes.new_names(first)
-        _require_same_fields(with_steps, changes)
+        schema = changes.new_schema(first, names)
+        _require_same_fields(with_steps, changes, {name for name, field in schema.items() if field.default is not None})
         keeps_split = split is None and capacity == "same" and not changes.schema and not changes.derive
         options = {
-            "schema": changes.new_schema(first, names),
+            "schema": schema,
             "capacity": first.capacity if capacity == "same" else capacity,
             "split": first.split if keeps_split and first.stop else split,
             "ends": changes.new_ends(first, names),
@@ -303,15 +309,20 @@ def _list_sources(target: ReplayBuffer, sources: list[dict[str, Any]]) -> None:
         warnings.warn(message, ReplayWarning, stacklevel=6)  # the caller of `merge`
 
 
-def _require_same_fields(buffers: list[ReplayBuffer], changes: _Changes) -> None:
-    """Raise `SchemaError` unless the fields to copy have the same names, shapes and dtypes in all of the stores."""
+def _require_same_fields(buffers: list[ReplayBuffer], changes: _Changes, optional: set[str]) -> None:
+    """Raise `SchemaError` unless the fields to copy have the same names, shapes and dtypes in all of the stores.
+
+    A later store may lack those that are `optional`.
+    """
     schemas = [
         {name: Field(buf.schema[name].shape, buf.schema[name].dtype) for name in changes.new_names(buf)}
         for buf in buffers
     ]
     expected = schemas[0]
     for buf, schema in zip(buffers, schemas, strict=True):
-        differing = [name for name in schema.keys() | expected.keys() if schema.get(name) != expected.get(name)]
+        differing = [
+            name for name in schema.keys() | (expected.keys() - optional) if schema.get(name) != expected.get(name)
+        ]
         if differing:
             name = min(differing)
             raise SchemaError(
@@ -343,7 +354,7 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, p
         for block, block_table_rows in _blocks_of_ids(source, runs, table, size):
             for part in cut_by_size(source, block, fields_to_read):
                 ids, table_rows = as_ids(block[part]), block_table_rows[part]
-                steps = _new_steps(source, block[part], names, files, changes.derive)
+                steps = _new_steps(source, target, block[part], names, files, changes.derive)
                 new_ids = writer.extend(nest(steps), streams[table_rows], ended=ids == last_ids[table_rows])
                 Prioritized(target).update(new_ids, _priorities(source, ids, changes.salvage))
                 advance(len(new_ids))
@@ -351,6 +362,7 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, p
 
 def _new_steps(
     source: ReplayBuffer,
+    target: ReplayBuffer,
     ids: Array | range,
     names: dict[str, str],
     files: set[str],
@@ -365,7 +377,24 @@ def _new_steps(
     schema = source.schema
     # As a list, ragged rows also fit a field of one shape, if they all have that shape.
     steps = {new: list(rows[name]) if schema[name].ragged else rows[name] for name, new in names.items()}
-    return steps | {name: function(batch) for name, function in derive.items()}
+    for name, function in derive.items():
+        steps[name] = function(batch)
+        if target.schema.get(name, Field()).ragged and len(getattr(steps[name], "shape", ())) > 1:
+            steps[name] = _cut_to_lengths(name, steps[name], batch)
+    return steps
+
+
+def _cut_to_lengths(name: str, derived: Any, batch: Batch) -> Any:
+    """The rows of an array that was derived for a ragged field, without the padding that it may have taken over."""
+    lengths = batch.lengths
+    if name in lengths and tuple(derived.shape[:2]) == (len(batch.ids), lengths[name].max()):
+        return unpad(derived, lengths[name])
+    if lengths:
+        raise SchemaError(
+            f"derive= gave one array of shape {tuple(derived.shape)} for the ragged field {name!r}, which may have "
+            "padding in it. Return a list of rows, cut to their `batch.lengths`"
+        )
+    return derived
 
 
 def _blocks_of_ids(

@@ -138,7 +138,7 @@ def import_dataset(
         to_decode = {
             name: field
             for name, field in dataset.schema.items()
-            if field.codec == JPEG and not takes_files_of(declared[name], field, is_declared=True)
+            if field.codec == JPEG and not takes_files_of(declared[name], field)
         }
         buf = stack.enter_context(
             new_store(path, [origin], overwrite, schema=declared, capacity=capacity, split=split, ends=ends)

@@ -44,6 +44,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     if marker is None:
         raise DatasetError("it is a Parquet file that mmreplay did not export: read it with pyarrow, and call extend")
     fields = field_names(marker.names, options, marker)
+    last = _own_name(_LAST, marker)
     shapes = {name: json.loads(schema.field(name).metadata[b"shape"]) for name in fields}
     described = {field: schema.field(name).metadata.get(b"field") for name, field in fields.items()}
     known = {field: Field(**json.loads(text)) for field, text in described.items() if text}
@@ -51,13 +52,20 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 
     def blocks() -> Iterator[Block]:
         for index in range(file.num_row_groups):
-            table = file.read_row_group(index, [*fields, _LAST], use_threads=False)
+            table = file.read_row_group(index, [*fields, last], use_threads=False)
             rows = {field: _rows(name, table[name].combine_chunks(), shapes[name]) for name, field in fields.items()}
-            block = Block(rows, to_numpy(_LAST, table[_LAST].combine_chunks()))
+            block = Block(rows, to_numpy(last, table[last].combine_chunks()))
             for first in range(0, len(block.last), most_rows):  # the files may have to be decoded
                 yield block.cut(slice(first, first + most_rows))
 
     return Source(blocks(), file.metadata.num_rows, marker.attrs, marker.ends_after(fields), schema=known)
+
+
+def _own_name(name: str, marker: Marker) -> str:
+    """The name of one of the two columns about episodes. A field may have that name, as those from LeRobot do."""
+    while name in marker.names:
+        name += "_"
+    return name
 
 
 def _rows(name: str, values: Any, shape: list[Any]) -> Array:
@@ -87,9 +95,12 @@ def to_numpy(name: str, values: Any) -> Array:
 def write(export: Export, path: Path) -> None:
     """Write the file a block at a time, with checksums."""
     arrow = require("pyarrow", "datasets")
-    marker = export.marker(str, taken=[_EPISODE, _LAST])
+    marker = export.marker(str)
     columns = [_arrow_field(arrow, name, field) for name, field in export.schema.items()]
-    episode_columns = [arrow.field(_EPISODE, arrow.int64()), arrow.field(_LAST, arrow.bool_())]
+    episode_columns = [
+        arrow.field(_own_name(_EPISODE, marker), arrow.int64()),
+        arrow.field(_own_name(_LAST, marker), arrow.bool_()),
+    ]
     schema = arrow.schema([*episode_columns, *columns], {MARKER: marker.dumps()})
     parquet = require("pyarrow.parquet", "datasets")
     with parquet.ParquetWriter(path, schema, use_dictionary=False, write_page_checksum=True) as writer:

@@ -9,7 +9,8 @@ import numpy as np
 from ..errors import SchemaError
 from ..schema.field import Array, nest, select
 from ..schema.meanings import find_field, find_reward
-from ..schema.values import as_ids, conform
+from ..schema.plain import checked_rows
+from ..schema.values import as_ids
 from .steps import Steps
 
 GoalFunction = Callable[[Array, Array, dict[str, Any]], Any]
@@ -89,7 +90,7 @@ class Hindsight:
                 if name in desired or name in functions:
                     values = goals if name in desired else functions[name](*arguments)
                     try:
-                        rows[name][relabelled] = conform(name, steps.schema[name], values, chosen.shape)
+                        rows[name][relabelled] = checked_rows(name, steps.schema[name], values, chosen.shape)
                     except SchemaError as error:
                         if name in functions:
                             option = "compute_reward" if name == reward else "compute_terminated"

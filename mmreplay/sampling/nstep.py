@@ -59,9 +59,10 @@ class NStep:
     last : sequence of str, optional
         The fields or groups to take from the last step, beside the flags. It replaces the default, which is all that
         are named as `next_obs` or `mask_next` are.
-    terminal : str, optional
-        The flag that marks a termination. No sum goes past it, even if it is not among the store's `ends`. By default
-        it is `terminated`, or else `done` unless `truncated` is set too; other usual names for these work as well.
+    terminal : str or sequence of str, optional
+        The flags that mark a termination, which no other then does. No sum goes past them, even if they are not among
+        the store's `ends`. By default it is `terminated`, or else `done` unless `truncated` is set too; other usual
+        names for these work as well.
         A field named as a mask is, such as `mask`, `not_done` or `discount`, marks a termination with 0.
     next : sequence of str, optional
         For a store that has no `next_obs`: the fields or groups to read also at the step after the last one used. For
@@ -82,7 +83,7 @@ class NStep:
     _: KW_ONLY
     reward: str = "reward"
     last: Sequence[str] | None = None
-    terminal: str | None = None
+    terminal: str | Sequence[str] | None = None
     next: Sequence[str] | None = None
     stack: int | None = None
 
@@ -92,6 +93,8 @@ class NStep:
             raise ValueError(f"got gamma={self.gamma}, expected 0 to 1")
         object.__setattr__(self, "last", as_names(self.last))
         object.__setattr__(self, "next", as_names(self.next))
+        if not isinstance(self.terminal, str):
+            object.__setattr__(self, "terminal", as_names(self.terminal))
         if self.stack is not None:
             whole_number(self.stack, "stack")
             if not self.next:
@@ -120,6 +123,8 @@ class NStep:
     def _plan(self, steps: Steps, fields: tuple[str, ...]) -> _Plan:
         schema, known = steps.schema, list(steps.schema)
         rewards = reward_fields(steps, None if self.reward == "reward" else self.reward)
+        if not rewards and self.reward in schema:
+            raise SchemaError(f"NStep sums rewards of one shape, but {self.reward!r} is {schema[self.reward]}")
         if not rewards:
             raise SchemaError(f"NStep finds no reward in {self.reward!r}: name one of {known} with reward=")
         if self.last is not None:
@@ -232,16 +237,17 @@ def has_unlinked_flags(view: NStep, steps: Steps) -> bool:
 
 
 def _cached_flags(view: NStep, steps: Steps) -> Flags:
-    return steps.cached((NStep, view.terminal), lambda: _find_flags(steps, view.terminal))
+    return steps.cached((NStep, view.terminal), lambda: _find_flags(steps, as_names(view.terminal) or ()))
 
 
-def _find_flags(steps: Steps, terminal: str | None) -> Flags:
+def _find_flags(steps: Steps, terminal: tuple[str, ...]) -> Flags:
     schema = steps.schema
-    if terminal is not None and not members_of(schema, terminal):
-        found = schema.get(terminal) or f"no such field among {list(schema)}"
-        raise SchemaError(
-            f"got terminal={terminal!r}, expected a field with one number for each step or agent, but found {found}"
-        )
+    for flag in terminal:
+        if not members_of(schema, flag):
+            found = schema.get(flag) or f"no such field among {list(schema)}"
+            raise SchemaError(
+                f"got terminal={flag!r}, expected a field with one number for each step or agent, but found {found}"
+            )
     flags = Flags(schema, steps.ends, terminal)
     if flags.unclear:
         raise SchemaError(f"NStep cannot tell which of {list(steps.ends)} is a termination: name it with terminal=")

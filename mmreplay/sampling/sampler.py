@@ -115,7 +115,12 @@ class Sampler:
         """Read at ids that are known to be live. Without a view, this goes to the store directly, for speed."""
         selection = self._selections.get(fields)
         if selection is None:
-            selection = self._selections[fields] = _selection(steps, fields)
+            try:
+                selection = self._selections[fields] = _selection(steps, fields)
+            except SchemaError as error:
+                if view is not None:
+                    error.add_note("fields= names only stored fields. Those that a view makes come with their sources.")
+                raise
         names, kinds, are_nested, ragged, store_has_ragged = selection
         columns = self._store.reader.columns
         attributes: dict[str, Array] = {}

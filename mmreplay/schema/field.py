@@ -13,7 +13,7 @@ import numpy.typing as npt
 from .._util.optional import require
 from ..errors import SchemaError
 from .defaults import as_default, default_row, default_to_json
-from .jpeg import DEFAULT_QUALITY, JPEG, require_frame_shape
+from .jpeg import JPEG, require_frame_shape
 
 Array: TypeAlias = npt.NDArray[Any]
 Names: TypeAlias = str | Iterable[str] | None
@@ -59,7 +59,7 @@ class Field:
     mutable : bool
         Whether `ReplayBuffer.update` may change the field. It must then be numbers of one shape, with no codec or pool.
     quality : int, optional
-        For "jpeg", from 1 to 100. By default it is 90.
+        For "jpeg", from 1 to 100. By default a new store takes 90, and a copy keeps the quality of its source.
     default : number, str, bytes or array, optional
         What to store for a step that omits the field, or passes None. A single value fills the whole row.
 
@@ -126,7 +126,7 @@ class Field:
         if self.ragged and (self.text or self.opaque):
             raise SchemaError(f"a ragged field holds numbers, but got {self}; join the values into one, as JSON does")
         if self.codec == JPEG and self.dtype != np.uint8:
-            raise SchemaError(f"JPEG holds uint8, but got {self}")
+            raise SchemaError(f'JPEG holds uint8, but got {self}; for other images, such as depth, use codec="zstd"')
         if self.codec == JPEG and self.shape is not None:
             require_frame_shape(frame_shape(self))
         if self.shape is not None and self.dtype is not None:
@@ -189,9 +189,12 @@ def frame_shape(field: Field) -> tuple[Any, ...]:
 
 
 def completed(declared: Field, source: Field) -> Field:
-    """A declared field, with the shape and the dtype of `source` where it leaves them open."""
-    shape = source.shape if declared.shape is None else declared.shape
-    return replace(declared, shape=shape, dtype=source.dtype if declared.dtype is None else declared.dtype)
+    """A declared field, with the shape, dtype, quality and default of `source` where it leaves them open."""
+    parts = ["shape", "dtype", "default"]
+    if declared.codec == JPEG:
+        holds_files = source.opaque or len(source.shape or ()) == 1  # the first of which then gives the shape
+        parts = [] if holds_files else [*parts, "quality"]
+    return replace(declared, **{part: getattr(source, part) for part in parts if getattr(declared, part) is None})
 
 
 def _shape(shape: Any) -> tuple[int | None, ...]:
@@ -213,6 +216,8 @@ def _shape(shape: Any) -> tuple[int | None, ...]:
 
 
 def _dtype(dtype: Any) -> np.dtype[Any]:
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str) and dtype == BFLOAT16:
         require("ml_dtypes", BFLOAT16)  # which makes the name known to numpy
     try:
@@ -237,9 +242,9 @@ def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
-def _quality(quality: Any) -> int:
+def _quality(quality: Any) -> int | None:
     if quality is None:
-        return DEFAULT_QUALITY
+        return None
     if isinstance(quality, bool) or not isinstance(quality, int | np.integer) or not 1 <= quality <= 100:
         raise SchemaError(f"got quality={quality!r}, expected an integer from 1 to 100")
     return int(quality)

@@ -61,7 +61,7 @@ class Flags:
     """The flags of a store whose schema is fixed. Each method takes rows by flat name, with one leading axis.
 
     Beside the `ends`, it uses the other fields that are clearly flags: those with a standard name, and bools with a
-    usual one. With `terminal`, only that flag marks a termination. If it is named as a mask is, it does so with 0.
+    usual one. With `terminal`, only those flags mark a termination. One that is named as a mask is does so with 0.
 
     Attributes
     ----------
@@ -79,15 +79,15 @@ class Flags:
         If every end is taken for a termination: the other fields that seem to know better.
     """
 
-    def __init__(self, schema: Mapping[str, Field], ends: Sequence[str], terminal: str | None = None) -> None:
+    def __init__(self, schema: Mapping[str, Field], ends: Sequence[str], terminal: Sequence[str] = ()) -> None:
         others = [top for top in top_levels(schema) if _is_clearly_a_flag(schema, top)]
         others += [name for name in schema if name.endswith("/TimeLimit.truncated") and _is_one_bool(schema[name])]
-        self._inverted = terminal if terminal and terminal not in ends and is_zero_at_ends(terminal) else None
-        self._members = {flag: members_of(schema, flag) for flag in (*ends, *others, *filter(None, [terminal]))}
+        self._inverted = [flag for flag in terminal if flag not in ends and is_zero_at_ends(flag)]
+        self._members = {flag: members_of(schema, flag) for flag in (*ends, *others, *terminal)}
         self.ends = tuple(ends)
         self._time_outs = [flag for flag in self._members if meaning_of(flag) == "truncated"]
-        if decisive := terminal or ("terminated" if "terminated" in self._members else None):
-            self._terminations, self._unless_timed_out, self.unclear = [decisive], [], []
+        if decisive := terminal or (["terminated"] if "terminated" in self._members else []):
+            self._terminations, self._unless_timed_out, self.unclear = list(decisive), [], []
         else:
             self._terminations = [flag for flag in self._members if meaning_of(flag) == "terminated"]
             self.unclear = [flag for flag in ends if meaning_of(flag) not in FLAG_MEANINGS]
@@ -153,7 +153,7 @@ class Flags:
 
     def _mask(self, flag: str, rows: Mapping[str, Array], count: int) -> Array:
         values = rows[flag] if flag in rows else np.column_stack([rows[name] for name in self._members[flag]])
-        mask = (values == 0 if flag == self._inverted else _is_set(values)).reshape(count, -1 if count else 1)
+        mask = (values == 0 if flag in self._inverted else _is_set(values)).reshape(count, -1 if count else 1)
         return mask if self._have_same_agents else _for_all_agents(mask)[:, None]
 
 

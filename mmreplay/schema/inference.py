@@ -1,5 +1,6 @@
 """The shapes and dtypes that a store's first step gives to the fields which were declared without them."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,9 +9,11 @@ import numpy as np
 
 from ..errors import SchemaError
 from . import jpeg
-from .field import BYTES, TEXT, Field
-from .plain import jpeg_file
+from .field import BYTES, TEXT, Array, Field
+from .plain import as_pixels, jpeg_file, with_nones
 from .values import as_array, is_list_of_rows, require_no_none
+
+_MOST_CHANNELS = 4
 
 
 def infer_schema(leaves: Mapping[str, Any], leading_axes: int, declared: Mapping[str, Field]) -> dict[str, Field]:
@@ -22,13 +25,17 @@ def infer_schema(leaves: Mapping[str, Any], leading_axes: int, declared: Mapping
             continue  # a None for a whole group
         field, axes = declared.get(name, Field()), leading_axes
         if field.default is not None:
+            value = with_nones(value) if axes else value
             if axes and is_list_of_rows(value):
                 value = [row for row in value if row is not None] or None
             if value is None:
                 value, axes = field.default, 0
         shape, dtype = _form(name, value, field, axes)
+        quality = field.quality or (jpeg.DEFAULT_QUALITY if field.codec == jpeg.JPEG else None)
         try:
-            schema[name] = replace(field, shape=shape if field.shape is None else field.shape, dtype=dtype)
+            schema[name] = replace(
+                field, shape=shape if field.shape is None else field.shape, dtype=dtype, quality=quality
+            )
         except SchemaError as error:
             raise SchemaError(f"field {name!r}: {error}") from None
     return schema
@@ -91,9 +98,10 @@ def _bytes_shape(row: Any) -> tuple[int, ...]:
 
 
 def _ragged_dtype(name: str, rows: list[Any], declared: Field) -> np.dtype[Any]:
-    """An empty list has no dtype of its own, though numpy would give it one."""
+    """An empty list has no dtype of its own, though numpy and torch make an array of floats or objects of it."""
     require_no_none(name, rows)
-    dtypes = {as_array(name, row).dtype for row in rows if not (isinstance(row, list | tuple) and not row)}
+    arrays = (as_array(name, row) for row in rows)
+    dtypes = {array.dtype for array in arrays if array.shape != (0,) or array.dtype.kind not in "fO"}
     if not dtypes or any(dtype.kind not in "biufc" for dtype in dtypes):
         raise SchemaError(
             f"field {name!r} got {rows[0]!r:.60} as its first row, expected numbers that show its dtype; declare that, "
@@ -108,7 +116,7 @@ def _jpeg_shape(name: str, row: Any, declared: Field) -> tuple[int, ...]:
     file = jpeg_file(row[0] if is_stack else row)
     if file is None:
         require_no_none(name, [row])
-        return as_array(name, row).shape
+        return _shape_of_pixels(name, as_pixels(name, row), axis)
     try:
         shape = list(jpeg.shape_of(file))
     except ValueError as error:
@@ -119,3 +127,20 @@ def _jpeg_shape(name: str, row: Any, declared: Field) -> tuple[int, ...]:
     if axis is not None:
         shape.insert(axis if axis >= 0 else len(shape) + 1 + axis, len(row) if is_stack else 1)
     return tuple(shape)
+
+
+def _shape_of_pixels(name: str, pixels: Array, stack_axis: int | None) -> tuple[int, ...]:
+    """Any matrix of bytes could be a grey picture. Refuse those that are far more likely to be something else."""
+    problem = None
+    if pixels.ndim == 2 and stack_axis is None and pixels.shape[1] <= _MOST_CHANNELS:
+        problem = "look like one line of a colour picture; `extend` takes a sequence of frames, and `add` one frame"
+    if pixels.ndim > 1 and pixels.dtype == np.uint8:
+        with contextlib.suppress(ValueError):
+            jpeg.shape_of(pixels.tobytes())
+            problem = "are the bytes of JPEG files; pass one file for each step, or for a stack a list of them"
+    if problem:
+        raise SchemaError(
+            f"field {name!r} got first pixels of shape {pixels.shape} that {problem}. If they are right, declare "
+            "the shape"
+        )
+    return pixels.shape

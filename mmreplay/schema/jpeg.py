@@ -13,6 +13,8 @@ from ..errors import SchemaError
 
 JPEG = "jpeg"
 DEFAULT_QUALITY = 90
+MAGIC = b"\xff\xd8\xff"
+"""How every JPEG file starts."""
 
 _MAX_SIDE = 65_500  # libjpeg's limit
 _THREADED_BYTES = 1 << 20  # for fewer pixels than this, starting threads costs more than it saves
@@ -33,9 +35,12 @@ def library() -> Any:
 
 def require_frame_shape(shape: tuple[Any, ...]) -> None:
     if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)) or None in shape or max(shape) > _MAX_SIDE:
+        advice = (
+            "Move the channels to the last axis, drop any alpha, or for a stack of frames pass pool= and stack_axis="
+        )
         raise SchemaError(
             f"got frames of shape {shape} for JPEG, expected (H, W, 3), (H, W, 1) or (H, W), with sides of at most "
-            f"{_MAX_SIDE}. Move the channels to the last axis, or for a stack of frames pass pool= and stack_axis="
+            f"{_MAX_SIDE}. {advice if len(shape) > 2 else 'Declare the shape of a frame'}"
         )
 
 
@@ -52,7 +57,7 @@ def encode(pixels: Any, shape: tuple[int, ...], quality: int) -> JpegBytes:
 
 def shape_of(data: bytes | memoryview) -> tuple[int, ...]:
     """The shape that a file's header gives: (H, W, 3), or (H, W) if it is grey. Raises `ValueError` if it has none."""
-    if data[:2] != b"\xff\xd8":
+    if data[:3] != MAGIC:
         raise ValueError(f"it starts with {bytes(data[:8])!r}")
     try:
         height, width, colours, _ = library().decode_jpeg_header(data)

@@ -48,8 +48,19 @@ def _without_padding(steps: Mapping[str, Any]) -> Mapping[str, Any]:
     leaves = flatten(steps, paths=True)
     for name in names:
         if (field := name.removeprefix(LENGTHS)) in leaves and hasattr(leaves[field], "shape"):
+            _require_padding(field, as_array(field, leaves[field]), as_array(name, attributes[name]))
             leaves[field] = unpad(leaves[field], attributes[name])
     return nest(leaves)
+
+
+def _require_padding(name: str, rows: Array, lengths: Array) -> None:
+    """A caller may have changed a batch's rows, and not their lengths."""
+    fits = rows.ndim > 1 and len(rows) == len(lengths) and rows.shape[1] >= lengths.max(initial=0)
+    if not fits or rows[np.arange(rows.shape[1]) >= lengths[:, None]].any():
+        raise SchemaError(
+            f"field {name!r} got a batch whose rows do not agree with its `lengths`, expected only zeros after each. "
+            "Pass a list of the rows in its place, each cut to its length"
+        )
 
 
 def _is_named_tuple(value: Any) -> bool:
@@ -75,8 +86,21 @@ def _as_dicts(parts: Mapping[str, Any], prefix: str, many: bool, first: bool) ->
                 value = _as_dicts(parts_of(value), f"{name}/", many, first)
                 if not value:
                     continue
+            elif not isinstance(value, int | float | str | list):
+                value = _rows_of_any_length(value)
         tree[key] = value
     return tree
+
+
+def _rows_of_any_length(value: Any) -> Any:
+    """Turn torch's nested tensors, and Arrow's lists and bytes, into a form whose items are plain rows."""
+    if getattr(value, "is_nested", False) is True:
+        return list(value.unbind())
+    if hasattr(value, "as_py") and not hasattr(value, "__array__"):
+        return value.as_py()
+    if hasattr(value, "to_pylist") and (array := np.asarray(value)).dtype == object:
+        return array
+    return value
 
 
 def _stacked(name: str, parts: Any, many: bool, first: bool) -> Any:

@@ -38,7 +38,7 @@ def meaning_of(name: str) -> str | None:
 
 def tells_of_an_end(name: str) -> bool:
     """Whether a field of this name, if it is a single number, probably says whether or how its step ends an episode."""
-    word = _last_part(name).removeprefix("next_")
+    word = _last_part(name).removeprefix("next_").removeprefix("next.")
     return meaning_of(word) in FLAG_MEANINGS or word.removesuffix("s") in (*_ZERO_AT_ENDS, *_SET_AT_ENDS)
 
 

@@ -13,7 +13,7 @@ from .flags import Flags
 from .jpeg import JPEG
 from .kinds import kind_of
 from .leaves import leaves_of
-from .plain import are_pixels, checked_rows, plain_rows, with_defaults
+from .plain import are_pixels, checked_rows, plain_rows, with_defaults, with_nones
 from .text import encode_text
 from .values import check_names, picked_rows
 
@@ -84,6 +84,8 @@ def _convert(fields: list[tuple[str, Field]], place: int, value: Any, count: int
             row: bytes = encode_text((value,)) if is_plain_text else _row(name, field, value)
             return row
         if isinstance(value, tuple | str) or len(value) != count:  # a named tuple's parts are not its rows
+            return None
+        if field.default is not None and with_nones(value) is not value:
             return None
         if picked is not None:
             value, count = picked_rows(name, value, picked), len(picked)

@@ -31,7 +31,8 @@ def checked_rows(name: str, field: Field, value: Any, leading: tuple[int, ...]) 
     if field.codec == jpeg.JPEG and not are_pixels(field, value, leading):
         return _row_by_row(name, field, value, leading, _jpeg_row)
     if field.opaque:
-        return _row_by_row(name, field, value, leading, _bytes_row)
+        rows = _row_by_row(name, field, value, leading, _bytes_row)
+        return as_objects([item for row in rows for item in row]).reshape(len(rows), *(field.shape or ()))
     rows = (_pixels if field.codec == jpeg.JPEG else conform)(name, field, value, leading)
     return rows if leading else rows[None]
 
@@ -44,7 +45,7 @@ def plain_rows(name: str, field: Field, rows: Array) -> list[Any]:
         except UnicodeEncodeError as error:
             raise SchemaError(f"field {name!r} got text that is not valid Unicode: {error}") from None
     if field.opaque:
-        return [encode_bytes(row.ravel().tolist()) for row in rows]
+        return [encode_bytes(row) for row in rows.reshape(len(rows), math.prod(rows.shape[1:])).tolist()]
     if field.ragged:
         return [encode_bytes([row.tobytes()]) for row in rows]
     return [row if isinstance(row, jpeg.JpegBytes | tuple) else row.tobytes() for row in rows]
@@ -67,7 +68,7 @@ def with_defaults(leaves: Mapping[str, Any], schema: Mapping[str, Field], leadin
     for name, field in schema.items():
         if field.default is None:
             continue
-        value = filled.get(name)
+        value = with_nones(filled.get(name)) if leading else filled.get(name)
         if value is None:
             row = _default_of(field)
             filled[name] = np.broadcast_to(row, leading + row.shape)
@@ -78,6 +79,15 @@ def with_defaults(leaves: Mapping[str, Any], schema: Mapping[str, Field], leadin
             row = _default_of(field)[()]
             filled[name] = [row if item is None else item for item in value]
     return filled
+
+
+def with_nones(rows: Any) -> Any:
+    """A column of Arrow or pandas as a list with None for each null, if it has any. numpy would make those NaN."""
+    if hasattr(rows, "to_pylist") and hasattr(rows, "null_count") and rows.null_count:
+        return rows.to_pylist()
+    if getattr(rows, "hasnans", False) and not (isinstance(rows.dtype, np.dtype) and rows.dtype.kind in "fc"):
+        return rows.to_numpy(object, na_value=None).tolist()
+    return rows
 
 
 def _default_of(field: Field) -> Array:
@@ -117,7 +127,7 @@ def _ragged_row(name: str, field: Field, value: Any) -> Array:
     assert field.shape is not None and field.dtype is not None
     item_shape = field.shape[1:]
     _require_within_limit(name, (_length(value) or 0) * math.prod(item_shape) * field.dtype.itemsize)
-    array = value if type(value) is np.ndarray else as_array(name, value)
+    array = as_array(name, value)
     if array.shape == (0,):  # an empty list says nothing of the other axes, or of the dtype
         return np.empty((0, *item_shape), field.dtype)
     if not array.ndim or array.shape[1:] != item_shape:
@@ -127,7 +137,8 @@ def _ragged_row(name: str, field: Field, value: Any) -> Array:
     return array if array.dtype == field.dtype else cast(name, array, field.dtype)
 
 
-def _bytes_row(name: str, field: Field, value: Any) -> Array:
+def _bytes_row(name: str, field: Field, value: Any) -> list[bytes]:
+    """The values of one row, in C order."""
     row = np.empty((), object)
     if isinstance(value, _BYTES_TYPES):
         row[()] = value
@@ -140,7 +151,7 @@ def _bytes_row(name: str, field: Field, value: Any) -> Array:
         if not isinstance(item, _BYTES_TYPES):
             raise SchemaError(f"field {name!r} got {item!r:.60} of type {type(item).__name__}, expected bytes")
     _require_within_limit(name, sum(memoryview(item).nbytes for item in items))
-    return as_objects(list(map(bytes, items))).reshape(field.shape or ())
+    return list(map(bytes, items))
 
 
 def _as_bytes(value: Any) -> Any:
@@ -153,17 +164,35 @@ def _as_bytes(value: Any) -> Any:
 def are_pixels(field: Field, value: Any, leading: tuple[int, ...]) -> bool:
     """Whether the value for a JPEG field is one array of pixels, and so holds no file."""
     shape = getattr(value, "shape", None)
-    return shape is not None and len(shape) == len(leading) + len(field.shape or ()) and value.dtype != object
+    row_shape = field.shape or ()
+    if shape is None or len(shape) != len(leading) + len(row_shape) or value.dtype == object:
+        return False
+    return len(row_shape) > 2 or shape[-1] != 1 or row_shape[-1] == 1  # otherwise, files as older OpenCV gives them
+
+
+def as_pixels(name: str, value: Any) -> Array:
+    """A value for a JPEG field that is not a file. Floats may well run from 0 to 1, and would be stored as black."""
+    if hasattr(value, "getbands") and value.mode not in ("RGB", "L"):  # a Pillow image
+        raise SchemaError(f"field {name!r} got an image of mode {value.mode}, expected RGB or L; pass its `convert`")
+    try:
+        array = as_array(name, value)
+    except SchemaError:
+        array = np.empty((), object)
+    if array.dtype.kind not in "biufc":
+        raise SchemaError(f"field {name!r} got {value!r:.60}, expected an array of pixels, or the bytes of a JPEG file")
+    if array.dtype != np.uint8 and (array.dtype.kind not in "iu" or ((array < 0) | (array > 255)).any()):
+        raise SchemaError(
+            f"field {name!r} got pixels of dtype {array.dtype}, expected uint8 from 0 to 255 for JPEG. Convert them, "
+            'or for images such as depth, use codec="zstd"'
+        )
+    return array
 
 
 def _pixels(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
-    array = as_array(name, value)
-    if array.dtype.kind in "bfc":  # these may well run from 0 to 1, and would then be stored as black
-        raise SchemaError(f"field {name!r} got pixels of dtype {array.dtype}, expected uint8 from 0 to 255 for JPEG")
-    return conform(name, field, array, leading)
+    return conform(name, field, as_pixels(name, value), leading)
 
 
-def takes_files_of(field: Field, source: Field, *, is_declared: bool) -> bool:
+def takes_files_of(field: Field, source: Field, *, is_declared: bool = True) -> bool:
     """Whether a copy can move the JPEG files of `source` into `field` as they are, and so lose nothing more.
 
     It encodes them again only if the frames are cut in another way, or if a lower quality was declared.
@@ -185,9 +214,11 @@ def jpeg_file(value: Any) -> bytes | None:
     """The value as the bytes of a file, or None if it is no file. OpenCV and torchvision give an array of uint8."""
     if isinstance(value, _BYTES_TYPES):
         return value if isinstance(value, bytes) else bytes(value)
-    if len(getattr(value, "shape", ())) == 1 and str(value.dtype).endswith("uint8"):
-        return as_array("", value).tobytes()
-    return None
+    shape = tuple(getattr(value, "shape", ()))
+    if not shape or shape[1:] not in ((), (1,)) or not str(value.dtype).endswith("uint8"):
+        return None
+    data = as_array("", value).tobytes()
+    return data if len(shape) == 1 or data.startswith(jpeg.MAGIC) else None
 
 
 def _jpeg_row(name: str, field: Field, value: Any) -> Any:

@@ -32,6 +32,8 @@ def as_array(name: str, value: Any) -> Array:
         raise SchemaError(
             f"field {name!r} got a {type(value).__name__} that makes no array: {error}{_RAGGED_HINT}"
         ) from None
+    if array.ndim == 1 and _are_arrays_of_one_shape(array):  # as in a column of pandas or Arrow
+        return as_array(name, [as_array(name, item) for item in array])
     if _is_small_float(array.dtype):
         return array.astype(np.float32)
     if array.dtype.kind in "UT":
@@ -41,6 +43,12 @@ def as_array(name: str, value: Any) -> Array:
             if isinstance(item, int | np.integer) and int(float(item)) != int(item):
                 raise SchemaError(f"field {name!r} got {item} in a list that numpy rounds to floats; pass an array")
     return array
+
+
+def _are_arrays_of_one_shape(items: Array) -> bool:
+    if items.dtype != object or not items.size or type(items[0]) is not np.ndarray:
+        return False
+    return all(type(item) is np.ndarray and item.shape == items[0].shape for item in items)
 
 
 def _is_masked_array(value: Any) -> bool:
@@ -98,7 +106,7 @@ def check_names(leaves: Mapping[str, Any], schema: Mapping[str, Any]) -> None:
 def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
     """`value` with the field's dtype, and the shape `leading + field.shape`. It is for text and fixed-size numbers."""
     assert field.shape is not None and field.dtype is not None
-    array = value if type(value) is np.ndarray and not field.text else as_array(name, value)
+    array = value if type(value) is np.ndarray and not (field.text or value.dtype == object) else as_array(name, value)
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
             require_no_none(name, array)
@@ -183,7 +191,7 @@ def picked_rows(name: str, value: Any, picked: Array) -> Any:
     """Some rows of a value. A list is not made an array first, because the rows that are left out need not be valid."""
     if value is None:  # the field's default, if it has one
         return None
-    if not isinstance(value, list | tuple) and not _is_masked_array(value):
+    if not is_list_of_rows(value) and not _is_masked_array(value):
         value = as_array(name, value)
     if is_list_of_rows(value):
         return [value[at] for at in picked.tolist()]

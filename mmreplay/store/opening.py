@@ -66,7 +66,7 @@ def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
             raise SchemaError(f"got a schema with the field {name!r}, but the store at {root} has only {list(fields)}")
         has = fields.get(name, field)
         asked, found = field.to_json(), has.to_json()
-        for key in ("shape", "dtype"):  # the only parts that one side may leave to the other
+        for key in ("shape", "dtype", "quality", "default"):  # the only parts that one side may leave to the other
             if key in asked or key in found:
                 found.setdefault(key, asked.setdefault(key, found.get(key)))
         if asked != found:

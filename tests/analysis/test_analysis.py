@@ -103,7 +103,7 @@ def test_stats_of_ragged_jpeg_and_bfloat16_fields(path, block, monkeypatch):
         for measure in ("mean", "std", "min", "max") if name != "info/blob" else ():
             np.testing.assert_allclose(getattr(found[name], measure), getattr(np, measure)(rows.astype(float), 0), 1e-5)
     odd = found["odd"]
-    assert (odd.steps, odd.mean, odd.nan_count, odd.inf_ids) == (40, 2, 210, list(range(2, 40, 4)))
+    assert (odd.steps, odd.nan_count, odd.inf_ids) == (40, 210, list(range(2, 40, 4))) and odd.mean == pytest.approx(2)
     assert odd.nan_ids == [0, 3, 4, 7, 8, 11, 12, 15, 16, 19]
     assert np.isnan(found["none"].overall()).all() and "info/blob" not in found
 

@@ -153,6 +153,14 @@ def test_parquet_carries_every_kind_of_field(tmp_path, path, block, monkeypatch)
         assert np.array_equal(plain.get(plain.ids)[name], expected[old])
 
 
+def test_parquet_with_fields_that_have_the_names_of_its_own_columns(tmp_path, path):
+    buf = ReplayBuffer(path, ends="done")
+    buf.extend(episode_index=[7, 7, 9], episode_end=[5, 5, 5], done=[False, True, False])
+    back = import_dataset(export_dataset(buf, tmp_path / "a.parquet"), tmp_path / "back")
+    assert_same(back.get(back.ids), buf.get(buf.ids))
+    assert pyarrow.parquet.read_table(tmp_path / "a.parquet")["episode_index_"].to_pylist() == [0, 0, 1]
+
+
 @pytest.mark.parametrize("dtype", ["bool", "bfloat16", "uint64"])
 def test_parquet_with_ragged_rows_that_are_all_empty(tmp_path, path, dtype):
     buf = ReplayBuffer(path, schema={"x": Field((None,), dtype), "y": Field((None, 2, 3), dtype)})
@@ -166,7 +174,7 @@ def test_parquet_with_ragged_rows_that_are_all_empty(tmp_path, path, dtype):
 def test_other_formats_carry_jpeg_and_bfloat16_as_plain_numbers_and_refuse_the_rest(tmp_path, path, name, format):
     buf = interleaved(path, "media")
     kept = list(buf.schema)
-    for refused in ("tokens", "info/blob"):
+    for refused in ("info/blob", "tokens"):
         with pytest.raises(DatasetError, match=f"field '{refused}' .*export to Parquet"):
             export_dataset(buf, tmp_path / name, format)
         kept.remove(refused)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 from itertools import chain
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mmreplay import Epochs, Mix, Offsets, Prioritized, ReplayBuffer, Window
+from mmreplay import Epochs, Field, Mix, Offsets, Prioritized, ReplayBuffer, Window
 from mmreplay.errors import ReplayWarning
 from mmreplay.integrations.torch import EpochDataset, ReplayDataset, sample, shards, to_tensors
 from mmreplay.integrations.torch import tensors as integration
@@ -64,6 +65,19 @@ def test_every_kind_of_field(path, pinned, monkeypatch):
     assert_same(buf.get(range(20, 40)), steps(range(20), "media"))
     buf.add({**steps(1, "media"), "camera": torch.tensor(list(buf.to_zarr()["camera"][5:6][0]), dtype=torch.uint8)})
     assert buf.get(40)["camera"][0, 0] == 15
+
+
+def test_nested_tensors_are_ragged_rows(path):
+    buf, rows = ReplayBuffer(path, schema={"x": Field((None,), torch.bfloat16)}), [torch.ones(3), torch.ones(1)]
+    with warnings.catch_warnings(action="ignore"):  # torch calls them a prototype
+        for layout in (torch.strided, torch.jagged):
+            buf.extend(x=torch.nested.nested_tensor(rows, layout=layout))
+    assert buf.get(buf.ids).lengths["x"].tolist() == [3, 1, 3, 1] and buf.schema["x"].dtype.name == "bfloat16"
+
+
+def test_the_buffers_of_a_mix_are_read_in_orders_of_their_own(buf):
+    batch = next(iter(EpochDataset(Mix([buf, buf]), 16, fields="n")))
+    assert batch["n"][:8].tolist() != batch["n"][8:].tolist()
 
 
 def test_every_kind_of_field_through_a_loaders_workers(path):

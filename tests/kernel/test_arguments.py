@@ -71,7 +71,7 @@ def ragged_files():
     """Two files with room for two rows, of which the second file has one."""
     first = struct.pack("<4Q2I4s2I", 32, 12, 44, 8, 1, 4, b"abcd", 1, 0)
     second = struct.pack("<4q2I2s", 32, 10, -1, -1, 1, 2, b"ef")
-    files = np.frombuffer(first, np.int32).copy(), np.frombuffer(second, np.uint8).copy()
+    files = np.frombuffer(first, np.uint32).copy(), np.frombuffer(second, np.uint8).copy()
     return files, np.array([1, 0, 0]), np.array([0, 1, 0]), 2, 2, np.empty(3, np.int64)
 
 
@@ -182,7 +182,7 @@ def test_a_ragged_row_is_declined_if_any_number_that_leads_to_it_is_wrong():
     assert kernel.native.gather_ragged(*args) == b"ef\0\0\0\0\0\0abcd" and args[-1].tolist() == [1, 0, 2]
     for word, number in itertools.product([*range(10), 11, 12], (-1, -8, 3, 7, 31, 45, 52, 53, 2**31 - 1)):
         args = ragged_files()
-        args[0][0][word] = number
+        args[0][0][word] = number % 2**32
         assert kernel.native.gather_ragged(*args) is None, (word, number)
 
 

@@ -13,7 +13,7 @@ from mmreplay.errors import NotEnoughStepsError
 from mmreplay.kernel.rewards import sum_rewards
 from mmreplay.kernel.tree import mass_of, masses_for
 
-from ..helpers import assert_same, contents, create, steps
+from ..helpers import assert_same, assert_whole, contents, create, steps
 from ..store.test_model import check_against_the_model
 from .both import Spy, needs_kernel, using
 
@@ -104,7 +104,17 @@ def test_the_same_draws(fast, split, capacity):
     with create(fast / "store", split=split, capacity=capacity) as buf:
         write_at_random(buf, "raw", split, 60)
     done = assert_the_same_draws(fast / "store", split)
-    assert set(+done) >= {name for name in dir(kernel.native) if not name.startswith("_")} - {"link"}
+    assert set(+done) >= {name for name in dir(kernel.native) if not name.startswith("_")} - {"link", "gather_ragged"}
+
+
+def test_the_same_ragged_rows(fast):
+    with create(fast / "store", "media", split=7, capacity=100) as buf:
+        buf.extend(steps(range(130), "media"))
+    for native in (spy := Spy(), None):
+        with using(native), ReplayBuffer(fast / "store", mode="r", seed=0) as buf:
+            for size in (1, 2, 300) * 5:
+                assert_whole(buf.sample(size), "media")
+    assert spy.done["gather_ragged"] >= 10
 
 
 def test_the_same_draws_from_a_tree_of_several_levels(fast):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mmreplay import Batch, Episodes, Epochs, Field, Mix, Newest, NStep, Offsets, Prioritized, ReplayBuffer, Window
-from mmreplay.errors import NotEnoughStepsError, SchemaError
+from mmreplay.errors import NotEnoughStepsError, ReplayWarning, SchemaError
 from mmreplay.sampling import draw, nstep
 
 from ..helpers import SCHEMAS, assert_frequencies, assert_padded, assert_same, create, is_ragged, steps
@@ -273,3 +273,25 @@ def test_a_shuffled_mix(tmp_path):
     assert_frequencies(np.nonzero([one.source == 0 for one in drawn])[1], dict.fromkeys(range(8), 1))
     for one, other in [(drawn, batches()), [batches(rng=np.random.default_rng(1)) for _ in range(2)]]:
         assert [batch["n"].tolist() for batch in one] == [batch["n"].tolist() for batch in other]
+
+
+def test_buffers_with_one_seed_do_not_draw_in_lockstep(tmp_path):
+    buffers = [ReplayBuffer(tmp_path / name, seed=0) for name in "ab"]
+    for buf, length in zip(buffers, (2, 5), strict=True):
+        buf.extend(done=np.arange(1000) % length == length - 1)
+    assert abs(np.corrcoef(Mix(buffers).sample(1000).ids.reshape(2, -1))[0, 1]) < 0.2
+    batch = Mix(buffers, shuffle=True).sample_episodes(8)
+    assert batch["done"].shape == (8, 5) and (batch.valid.sum(axis=1) == 2 + 3 * batch.source).all()
+
+
+def test_several_flags_of_a_termination(path):
+    buf, t = ReplayBuffer(path, ends="terminated"), np.arange(10)
+    buf.extend(obs=t, reward=np.ones(10), terminated=t == 5, life_lost=t == 2, mask=t != 7)
+    view = NStep(3, 0.5, terminal=["life_lost", "terminated", "mask"], next="obs")
+    batch = buf.get([1, 4, 6, 8], view=view)
+    assert (batch["reward"].tolist(), batch.discount.tolist()) == ([1.5, 1.5, 1.5, 1], [0, 0, 0, 0.5])
+
+
+def test_a_flag_named_as_in_lerobot_gives_a_warning(path):
+    with pytest.warns(ReplayWarning, match="next.done.*ends="):
+        ReplayBuffer(path).add({"action": 1, "next.done": False})

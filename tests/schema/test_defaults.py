@@ -101,3 +101,14 @@ def test_a_first_step_that_contradicts_the_default_fixes_nothing(path):
     with pytest.raises(SchemaError, match="'x'.*default=-1"):
         buf.add(x=np.uint8(1))
     assert buf.add(x=1) == 0
+
+
+def test_a_default_outlasts_another_encoding_and_fills_in_for_a_merged_store(tmp_path, path):
+    with ReplayBuffer(path, schema={"x": Field(default=0.5)}) as buf:
+        buf.add(n=0, x=2)
+    assert ReplayBuffer(path, schema={"x": Field(dtype=float)}).schema["x"].default == 0.5
+    (other := ReplayBuffer(tmp_path / "other")).add(n=1)
+    both = mmreplay.merge([path, other], tmp_path / "both", schema={"x": Field(codec="zstd")})
+    assert both.get(both.ids)["x"].tolist() == [2, 0.5]
+    with pytest.raises(SchemaError, match="'x' is .* but missing"):
+        mmreplay.merge([other, path], tmp_path / "no")

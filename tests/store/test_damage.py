@@ -49,7 +49,7 @@ def test_verify_finds_any_changed_byte(stored, encoding):
             continue
         data = np.frombuffer(file.read_bytes(), np.uint8)
         used = (
-            np.flatnonzero(data != 255 if "zstd" in encoding else data != 0)
+            np.flatnonzero(data != 0 if encoding == "pooled" else data != 255)
             if file.parent.name == "frames"
             else np.arange(len(data))
         )

@@ -46,6 +46,7 @@ def require_as_a_newer_release(path):
     require(ReplayBuffer(path), "future")
 
 
+@pytest.mark.parametrize("encoding", ["raw", "compressed", "pooled", "pooled-zstd"])
 def test_a_store_that_uses_no_feature_stays_in_format_1(path, encoding):
     with create(path, encoding) as buf:
         buf.extend(steps(range(5), encoding))

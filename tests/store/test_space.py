@@ -116,7 +116,7 @@ def test_reading_falls_back_past_a_limit(path, encoding, limit):
         per = Prioritized(buf, eps=0)
         per.update(buf.ids, np.arange(100) % 2)
         assert_whole(batch := buf.sample(300, selector=per), encoding)
-        assert_whole(buf.sample(300, selector=per, out=batch), encoding)
+        assert_whole(buf.sample(300, selector=per, out=None if batch.lengths else batch), encoding)
         assert (batch["n"] == batch.ids).all() and (batch.ids % 2).all()
         assert not buf._store.reader.columns._raw["n"]._mapped
 

@@ -201,7 +201,7 @@ class Shard:
             count, replace=query.replace, fields=query.fields, selector=selector, view=query.view, out=out, rng=rng
         )
         self._last_batch = batch
-        self._last_batch_form = None if batch.lengths else form
+        self._last_batch_form = form if form and not batch.lengths else None
         return batch
 
     def _fitting_fraction(self, query: Query, selector: Prioritized | None, mass: float) -> float:

@@ -256,9 +256,9 @@ class EpochDataset(_Dataset):
         rows_per_batch = [round(share * self.batch_size, 9) for share in shares]
         spare = 0 if all(rows.is_integer() for rows in rows_per_batch) else 1  # a Mix may round a share up
         counts = []
-        for buffer, its_ids, rows in zip(self._buffers(), ids, rows_per_batch, strict=True):
+        for at, (buffer, its_ids, rows) in enumerate(zip(self._buffers(), ids, rows_per_batch, strict=True)):
             if rows:
-                usable = smallest_shard(buffer, its_ids, self._options.get("view"), (self.seed, epoch), num_shards)
+                usable = smallest_shard(buffer, its_ids, self._options.get("view"), (self.seed, epoch, at), num_shards)
                 counts.append(int(max(usable - spare, 0) // rows))
         return min(counts)
 
@@ -269,12 +269,12 @@ class EpochDataset(_Dataset):
         shards = [
             Shard(
                 ids,
-                (self.seed, epoch),
+                (self.seed, epoch, at),
                 (index, num_workers * self.world_size),
                 only_full=self._drop_last or isinstance(self.buffer, Mix),
                 takes_newer=plan.batches is not None and self._ids is None,
             )
-            for ids in plan.ids
+            for at, ids in enumerate(plan.ids)
         ]
         reader = ShardReader(self.buffer, shards, self.batch_size, self._options, [self.seed, epoch, index])
         batches = reader.until_used_up() if plan.batches is None else reader.exactly(plan.batches)

@@ -22,8 +22,8 @@ from ...sampling.epochs import shuffled
 from ...sampling.steps import Steps
 from ...schema.field import Array
 
-Seed = tuple[int, int]
-"""The dataset's seed and the epoch."""
+Seed = tuple[int, int, int]
+"""The dataset's seed, the epoch, and the buffer's place in a `Mix`."""
 
 _BLOCK = 8192  # how many ids are ordered, or put to a view, at once
 _MIN_LOOKAHEAD = 64
@@ -38,7 +38,7 @@ def overlap(one: range, other: range) -> range:
 
 def _keys(seed: Seed) -> Array:
     """The keys for `shuffled`. With one shard, they give the order of an `Epochs`."""
-    order_seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+    order_seed = int(np.random.SeedSequence(seed if seed[2] else seed[:2]).generate_state(1)[0])
     return np.random.SeedSequence([order_seed, 0]).generate_state(8, np.uint64)
 
 

@@ -83,7 +83,7 @@ def test_files_are_kept_as_they_are_and_read_as_pillow_reads_them(path):
     options = [{}, {"progressive": True}, {"subsampling": 0, "comment": b"hello"}, {"quality": 30}, {}, {}]
     files = [saved(pixels, **some) for pixels, some in zip(film, options, strict=True)]
     buf = ReplayBuffer(path, schema={"x": JPEG})
-    buf.add(x=files[0])
+    buf.add(x=np.frombuffer(files[0], np.uint8)[:, None])  # as older OpenCV gives it
     buf.add(x=bytearray(files[1]))
     buf.add(x=np.frombuffer(files[2], np.uint8))
     buf.extend(x=[files[3], memoryview(files[4]), files[5], film[0]])
@@ -112,6 +112,11 @@ BAD = {
     "too bright": scenes(1)[0].astype(int) + 200,
     "none": None,
     "path": "frame.jpg",
+    "open file": io.BytesIO(GOOD),
+    "result of imencode": (True, np.frombuffer(GOOD, np.uint8)),
+    "palette": Image.fromarray(scenes(1)[0]).convert("P"),
+    "one line": scenes(1)[0, 0],
+    "several files": np.frombuffer(GOOD * 2, np.uint8).reshape(2, -1),
 }
 
 
@@ -171,6 +176,23 @@ def test_a_pool_encodes_and_stores_each_frame_once(path, axis, monkeypatch):
     new = mmreplay.copy(buf, path.with_name("copy"))
     assert len(calls) == 9 and files_of(new) == files_of(buf)
     assert new.to_zarr()["_mmreplay/pools/p/end"][9] == (11 if axis is None else 13)
+
+
+def test_a_quality_that_is_not_declared_is_that_of_the_store(tmp_path, path):
+    with ReplayBuffer(path, schema={"x": Field(codec="jpeg", quality=98)}) as buf:
+        buf.extend(x=scenes(2))
+    buf = ReplayBuffer(path, schema={"x": JPEG})
+    new = mmreplay.copy(buf, tmp_path / "pooled", schema={"x": Field(codec="jpeg", pool="p")})
+    assert files_of(new) == files_of(buf) and new.schema["x"].quality == 98
+    with pytest.raises(SchemaError, match="quality=90.*quality=98"):
+        ReplayBuffer(path, schema={"x": Field(codec="jpeg", quality=90)})
+
+
+def test_a_copy_makes_frames_of_files_that_were_stored_as_bytes(tmp_path, path):
+    buf, padded = ReplayBuffer(path), GOOD + bytes(100)
+    buf.add(x=GOOD, y=np.frombuffer(padded, np.uint8))
+    new = mmreplay.copy(buf, tmp_path / "new", schema={"x": JPEG, "y": JPEG})
+    assert (files_of(new), files_of(new, "y"), new.schema["y"].shape) == ([GOOD], [padded], (48, 64, 3))
 
 
 def test_a_stack_of_files(path):
@@ -266,7 +288,7 @@ def test_without_the_extra_only_the_frames_are_out_of_reach(path):
         sys.modules["simplejpeg"] = None
         buf = mmreplay.ReplayBuffer(sys.argv[1])
         assert buf.verify() == buf.sample(1, fields="n")["n"][0] == 1
-        for call in (lambda: buf.sample(1), lambda: buf.add(x=b"\\xff\\xd8", n=2)):
+        for call in (lambda: buf.sample(1), lambda: buf.add(x=b"\\xff\\xd8\\xff", n=2)):
             try:
                 call()
             except ImportError as error:

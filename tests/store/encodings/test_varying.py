@@ -5,6 +5,8 @@ import pickle
 import tracemalloc
 
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 
 import mmreplay
@@ -13,7 +15,7 @@ from mmreplay.errors import DamageError, SchemaError
 from mmreplay.schema import plain
 from mmreplay.schema.field import MAX_ROW_BYTES
 
-from ...helpers import assert_padded, chunk_file, contents
+from ...helpers import assert_padded, assert_same, chunk_file, contents
 
 ENCODINGS = [{}, {"codec": "zstd"}, {"codec": "lz4"}, {"pool": "p"}, {"pool": "p", "codec": "zstd"}]
 
@@ -53,8 +55,9 @@ def test_ragged_rows_by_every_way_in_and_out(path, options, dtype):
 
 def test_the_first_row_gives_the_dtype_unless_it_is_an_empty_list(path):
     buf = ReplayBuffer(path, schema={"x": Field(shape=(None,))})
-    with pytest.raises(SchemaError, match="'x'.*dtype"):
-        buf.add(x=[])
+    for empty in ([], np.array([])):
+        with pytest.raises(SchemaError, match="'x'.*dtype"):
+            buf.add(x=empty)
     buf.extend(x=[[], [1, 2]])
     assert buf.schema["x"] == Field((None,), np.int64) and buf.get(range(2))["x"].tolist() == [[0, 0], [1, 2]]
 
@@ -138,6 +141,49 @@ def test_joining_batches_pads_them_again_and_storing_one_drops_the_padding(tmp_p
     assert c.get(c.ids).lengths["x"].tolist() == [1, 2, 0, 5, 5]
 
 
+def test_a_batch_whose_rows_were_changed_is_not_cut_to_its_old_lengths(path):
+    buf = ReplayBuffer(path, schema={"x": Field((None,))})
+    buf.extend(x=[[1, 2, 3], [4]])
+    batch = buf.get(buf.ids)
+    for rows in ([[1, 2, 3, 9], [4, 9, 0, 0]], batch["x"][::-1], batch["x"][:, :2], batch["x"][:1]):
+        batch["x"] = np.array(rows)
+        with pytest.raises(SchemaError, match="'x' got a batch whose rows do not agree"):
+            buf.extend(batch)
+    (fixed := ReplayBuffer(path.with_name("fixed"))).add(x=[1, 2, 3])
+    with pytest.raises(SchemaError, match="'x' is ragged in only some"):
+        Batch.concatenate([fixed.get([0]), buf.get([0])])
+
+
+def test_columns_of_arrow_and_pandas(tmp_path):
+    rows = {"tokens": [[5, 6, 7], [8], []], "points": [[[1, 2]] * 2, [[3, 4]], []], "pair": [[1, 2]] * 3}
+    rows |= {"blob": [b"a\0", b"", b"b"], "bonus": [1, None, 3]}
+    schema = {"tokens": Field((None,)), "points": Field((None, 2)), "bonus": Field(default=-1)}
+    table = pyarrow.table(rows)
+    frame = table.to_pandas().assign(bonus=pandas.array(rows["bonus"]))
+    columns = [dict(zip(rows, table.columns, strict=True)), dict(frame), {**dict(frame), "pair": frame["pair"].values}]
+    (plain := ReplayBuffer(tmp_path / "plain", schema=schema)).extend(rows)
+    for at, given in enumerate(columns):
+        buf = ReplayBuffer(tmp_path / str(at), schema=schema)
+        buf.extend(given)
+        buf.vector_writer(3).add(given)
+        buf.vector_writer(3).add(given, where=[False, True, True])
+        buf.add({name: table[name][0] for name in rows})
+        assert buf.schema == plain.schema
+        assert_same(buf.get(buf.ids), plain.get([0, 1, 2, 0, 1, 2, 1, 2, 0]))
+
+
+def test_a_derived_ragged_field_never_keeps_its_padding(tmp_path, path):
+    buf = ReplayBuffer(path, schema={"x": Field((None,))})
+    buf.extend(x=[[1, 2, 3], [4]])
+    new = mmreplay.copy(buf, tmp_path / "a", derive={"x": lambda batch: batch["x"] + 0.5})
+    assert new.get(new.ids)["x"].tolist() == [[1.5, 2.5, 3.5], [4.5, 0, 0]] and new.schema["x"].ragged
+    new = mmreplay.copy(buf, tmp_path / "b", derive={"x": lambda batch: [row[row > 2] for row in batch["x"]]})
+    assert new.get(new.ids)["x"].tolist() == [[3], [4]]
+    for name, function in {"x": lambda batch: batch["x"][:, 1:], "y": lambda batch: batch["x"]}.items():
+        with pytest.raises(SchemaError, match=f"ragged field '{name}', which may have padding"):
+            mmreplay.copy(buf, tmp_path / "c", derive={name: function}, schema={name: Field((None,))})
+
+
 def test_a_view_may_put_ragged_rows_under_any_name(path):
     class Backwards:
         def read(self, steps, ids, fields):
@@ -152,6 +198,19 @@ def test_a_view_may_put_ragged_rows_under_any_name(path):
         [1, 2],
         [8, 8],
     )
+
+
+@pytest.mark.parametrize("kind", ["ragged", "bytes"])
+def test_hindsight_relabels_goals_of_any_length(path, kind):
+    def compute_reward(achieved, desired, info):
+        return [len(one) == len(other) for one, other in zip(achieved, desired, strict=True)]
+
+    goals = [[1] * n if kind == "ragged" else b"1" * n for n in range(5)]
+    buf = ReplayBuffer(path, schema=dict.fromkeys(["obs", "next_obs"], Field((None,) if kind == "ragged" else ())))
+    obs, next_obs = ({"achieved_goal": goals[at : at + 3], "desired_goal": [goals[4]] * 3} for at in (0, 1))
+    buf.extend(obs=obs, next_obs=next_obs, reward=np.zeros(3))
+    batch = buf.get(buf.ids, view=mmreplay.Hindsight(compute_reward, "final", 1))
+    assert batch["obs"]["desired_goal"].tolist() == [goals[3]] * 3 and batch["reward"].tolist() == [0, 0, 1]
 
 
 def test_a_copy_between_ragged_and_fixed(tmp_path, path):
