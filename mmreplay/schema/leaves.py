@@ -93,13 +93,15 @@ def _as_dicts(parts: Mapping[str, Any], prefix: str, many: bool, first: bool) ->
 
 
 def _rows_of_any_length(value: Any) -> Any:
-    """Turn torch's nested tensors, and Arrow's lists and bytes, into a form whose items are plain rows."""
+    """Turn torch's nested tensors, and lists and bytes in Arrow or pandas, into a form whose items are plain rows."""
     if getattr(value, "is_nested", False) is True:
         return list(value.unbind())
     if hasattr(value, "as_py") and not hasattr(value, "__array__"):
         return value.as_py()
     if hasattr(value, "to_pylist") and (array := np.asarray(value)).dtype == object:
         return array
+    if hasattr(value, "hasnans") and value.dtype == object:
+        return value.to_numpy(object, na_value=None)
     return value
 
 
