@@ -5,34 +5,26 @@ import functools
 import json
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import numpy.typing as npt
 
 from .._util.paths import AnyPath
 from .._util.progress import bar
-from .._util.warn import warn
 from ..attrs import MAX_BYTES
 from ..batch import Batch
 from ..buffer import ReplayBuffer, open_for_salvage
 from ..errors import DamageError, ReplayWarning, SchemaError
 from ..prioritized import Prioritized
-from ..schema.field import Array, Field, Names, completed, declare, end_names, nest, select, spread
-from ..schema.flags import renamed_ends
-from ..schema.jpeg import JPEG
+from ..schema.field import Array, Field, Names, declare, end_names, nest
 from ..schema.kinds import step_bytes
-from ..schema.plain import takes_files_of
-from ..schema.ragged import unpad
-from ..schema.values import as_array, as_ids
-from .blocks import block_rows, cut_by_size, read_block, without_padding
+from ..schema.values import as_ids
+from .blocks import block_rows, cut_by_size
+from .changes import Changes, Chooser
 from .output import new_store, retry_on_snapshots
 from .salvage import find_sound_episodes
 from .streams import find_continued, open_streams
 
-Chooser = npt.ArrayLike | Callable[[dict[str, Array]], npt.ArrayLike]
-"""The "first_id"s of some episodes, or a function that is given the episode table and returns a mask."""
 _ID_LIMIT = 1 << 62  # greater than any id
 
 
@@ -106,7 +98,7 @@ def copy(
     ValueError
         If `episodes` names an unknown episode or returns no mask, or `path` is the source, holds it or lies in it.
     """
-    changes = _Changes(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage, end_names(ends))
+    changes = Changes(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage, end_names(ends))
     return _copy_stores([source], path, capacity, split, changes, overwrite, progress)
 
 
@@ -169,88 +161,10 @@ def merge(
     stores = [] if isinstance(sources, str) else list(sources)
     if not stores:
         raise ValueError(f"got sources={sources!r}, expected a list of stores")
-    changes = _Changes(
+    changes = Changes(
         declare(schema or {}), fields, rename={}, derive={}, episodes=None, salvage=False, lists_sources=True
     )
     return _copy_stores(stores, path, capacity, split, changes, overwrite, progress)
-
-
-@dataclass
-class _Changes:
-    """How the new store differs from its sources. Most members are the arguments of `copy` that have those names."""
-
-    schema: dict[str, Field]
-    fields: Names
-    rename: Mapping[str, str]
-    derive: Mapping[str, Callable[[Batch], Any]]
-    episodes: Chooser | None
-    salvage: bool
-    ends: tuple[str, ...] | None = None
-    lists_sources: bool = False
-    """Whether to write `attrs["sources"]`."""
-
-    def new_names(self, buf: ReplayBuffer) -> dict[str, str]:
-        """The new name of each field that is copied. A field that `derive` replaces is not."""
-        kept = buf.schema if self.fields is None else select(buf.schema, self.fields)
-        names = {name: name for name in kept}
-        for old, new in self.rename.items():
-            names.update({name: new + name[len(old) :] for name in select(names, old)})
-        if len(set(names.values())) < len(names):
-            raise SchemaError(f"got rename={dict(self.rename)}, which gives two fields one name")
-        return {name: new for name, new in names.items() if new not in self.derive}
-
-    def new_schema(self, buf: ReplayBuffer, names: dict[str, str]) -> dict[str, Field]:
-        """The fields of the new store. A declared field that has no shape or dtype takes that of the source's."""
-        old_schema = buf.schema
-        schema = {new: old_schema[name] for name, new in names.items()}
-        schema |= {name: Field(old_schema[name].shape) for name in self.derive if old_schema.get(name, Field()).ragged}
-        for name, declared in spread(self.schema, schema).items():
-            try:
-                schema[name] = completed(declared, schema.get(name, declared))
-            except SchemaError as error:
-                raise SchemaError(f"field {name!r}: {error}") from None
-        return schema
-
-    def moved_files(self, source: ReplayBuffer, target: ReplayBuffer, names: dict[str, str]) -> set[str]:
-        """The JPEG fields of `source` whose files go into the new store as they are."""
-        old_schema, schema, moved = source.schema, target.schema, set()
-        declared = spread(self.schema, schema)
-        for old, new in names.items():
-            if takes_files_of(schema[new], old_schema[old], is_declared=new in declared):
-                moved.add(old)
-            elif schema[new].codec == JPEG and new not in declared:
-                warn(
-                    f"field {new!r} of {source.path} is encoded as JPEG, which is lossy, because the first store has "
-                    "it so. Choose its encoding with schema="
-                )
-        return moved
-
-    def new_ends(self, buf: ReplayBuffer, names: dict[str, str]) -> list[str] | None:
-        """By default, the new names of the source's ends that are copied or derived. None if it has none yet."""
-        if self.ends is not None:
-            return list(self.ends)
-        if buf.ends is None:
-            return None
-        return renamed_ends(buf.ends, buf.schema, {name: name for name in self.derive} | names)
-
-    def pick_episodes(self, buf: ReplayBuffer, table: dict[str, Array]) -> dict[str, Array]:
-        """The rows of the episode table that `episodes` picks."""
-        if self.episodes is None:
-            return table
-        if callable(self.episodes):
-            mask = as_array("episodes", self.episodes(table))
-            if mask.dtype != bool or mask.shape != table["length"].shape:
-                raise ValueError(f"episodes= gave {mask.dtype} of shape {mask.shape}, expected a bool for each episode")
-        else:
-            chosen = as_ids(self.episodes)
-            unknown = np.setdiff1d(chosen, table["first_id"])
-            if unknown.size:
-                raise ValueError(
-                    f"got the episodes {unknown[:5].tolist()}, expected first_ids of episodes that have live steps in "
-                    f"{buf.path}"
-                )
-            mask = np.isin(table["first_id"], chosen)
-        return {name: column[mask] for name, column in table.items()}
 
 
 def _copy_stores(
@@ -258,7 +172,7 @@ def _copy_stores(
     path: AnyPath,
     capacity: int | Literal["same"] | None,
     split: int | None,
-    changes: _Changes,
+    changes: Changes,
     overwrite: bool,
     progress: bool | None,
 ) -> ReplayBuffer:
@@ -309,7 +223,7 @@ def _list_sources(target: ReplayBuffer, sources: list[dict[str, Any]]) -> None:
         warnings.warn(message, ReplayWarning, stacklevel=6)  # the caller of `merge`
 
 
-def _require_same_fields(buffers: list[ReplayBuffer], changes: _Changes, optional: set[str]) -> None:
+def _require_same_fields(buffers: list[ReplayBuffer], changes: Changes, optional: set[str]) -> None:
     """Raise `SchemaError` unless the fields to copy have the same names, shapes and dtypes in all of the stores.
 
     A later store may lack those that are `optional`.
@@ -331,7 +245,7 @@ def _require_same_fields(buffers: list[ReplayBuffer], changes: _Changes, optiona
             )
 
 
-def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, progress: bool | None) -> None:
+def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: Changes, progress: bool | None) -> None:
     """Append the chosen episodes of `source` to `target`. The steps stay in the order of their ids."""
     if changes.salvage:
         runs, table, report = find_sound_episodes(source, progress)
@@ -354,47 +268,10 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: _Changes, p
         for block, block_table_rows in _blocks_of_ids(source, runs, table, size):
             for part in cut_by_size(source, block, fields_to_read):
                 ids, table_rows = as_ids(block[part]), block_table_rows[part]
-                steps = _new_steps(source, target, block[part], names, files, changes.derive)
+                steps = changes.new_steps(source, target, block[part], names, files)
                 new_ids = writer.extend(nest(steps), streams[table_rows], ended=ids == last_ids[table_rows])
                 Prioritized(target).update(new_ids, _priorities(source, ids, changes.salvage))
                 advance(len(new_ids))
-
-
-def _new_steps(
-    source: ReplayBuffer,
-    target: ReplayBuffer,
-    ids: Array | range,
-    names: dict[str, str],
-    files: set[str],
-    derive: Mapping[str, Callable[[Batch], Any]],
-) -> dict[str, Any]:
-    """Read some steps, and give them by their new names, with the derived fields."""
-    if derive:
-        batch = source.get(ids)
-        rows = without_padding(batch) | read_block(source, ids, files, files)
-    else:
-        rows = read_block(source, ids, names, files)
-    schema = source.schema
-    # As a list, ragged rows also fit a field of one shape, if they all have that shape.
-    steps = {new: list(rows[name]) if schema[name].ragged else rows[name] for name, new in names.items()}
-    for name, function in derive.items():
-        steps[name] = function(batch)
-        if target.schema.get(name, Field()).ragged and len(getattr(steps[name], "shape", ())) > 1:
-            steps[name] = _cut_to_lengths(name, steps[name], batch)
-    return steps
-
-
-def _cut_to_lengths(name: str, derived: Any, batch: Batch) -> Any:
-    """The rows of an array that was derived for a ragged field, without the padding that it may have taken over."""
-    lengths = batch.lengths
-    if name in lengths and tuple(derived.shape[:2]) == (len(batch.ids), lengths[name].max()):
-        return unpad(derived, lengths[name])
-    if lengths:
-        raise SchemaError(
-            f"derive= gave one array of shape {tuple(derived.shape)} for the ragged field {name!r}, which may have "
-            "padding in it. Return a list of rows, cut to their `batch.lengths`"
-        )
-    return derived
 
 
 def _blocks_of_ids(

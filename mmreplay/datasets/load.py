@@ -19,8 +19,8 @@ from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
 from ..schema.field import BOOKKEEPING, Array, Field, completed, declare, nest, select, spread, whole_number
 from ..schema.jpeg import JPEG
+from ..schema.jpeg_rows import decoded_files, takes_files_of
 from ..schema.meanings import find_reward
-from ..schema.plain import decoded_files, takes_files_of
 from ..store.zarr_json import RESERVED_ATTRS
 from .formats import FORMATS
 from .source import FLAGS, Options, check_text, top_level

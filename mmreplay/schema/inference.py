@@ -10,7 +10,8 @@ import numpy as np
 from ..errors import SchemaError
 from . import jpeg
 from .field import BYTES, TEXT, Array, Field
-from .plain import as_pixels, jpeg_file, with_nones
+from .jpeg_rows import as_pixels, jpeg_file
+from .plain import with_nones
 from .values import as_array, is_list_of_rows, require_no_none
 
 _MOST_CHANNELS = 4

@@ -11,9 +11,10 @@ from ..kernel.pack import Flag, Packed, Plan, step_packer, steps_packer
 from .field import TEXT, Array, Field
 from .flags import Flags
 from .jpeg import JPEG
+from .jpeg_rows import are_pixels
 from .kinds import kind_of
 from .leaves import leaves_of
-from .plain import are_pixels, checked_rows, plain_rows, with_defaults, with_nones
+from .plain import checked_rows, plain_rows, with_defaults, with_nones
 from .text import encode_text
 from .values import check_names, picked_rows
 

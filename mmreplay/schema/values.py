@@ -9,8 +9,10 @@ import numpy as np
 from .._util.warn import warn
 from ..errors import SchemaError
 from ..kernel.arrays import bounds
-from .field import INT64, Array, Field, is_float
+from .field import INT64, MAX_ROW_BYTES, Array, Field, is_float
 from .jpeg import JPEG
+
+BYTES_TYPES = (bytes, bytearray, memoryview)
 
 _RAGGED_HINT = " If the first axis is to vary, declare it as None in a new store, as in Field(shape=(None,))"
 
@@ -133,6 +135,14 @@ def require_no_none(name: str, values: Any) -> None:
             "observation after a termination, pass zeros of the field's shape, or declare Field(default=0) in a new "
             "store"
         ) from None
+
+
+def require_within_limit(name: str, size: int) -> None:
+    if size > MAX_ROW_BYTES:
+        raise SchemaError(
+            f"field {name!r} got a row of {size:,} bytes, expected at most {MAX_ROW_BYTES:,}; divide it among several "
+            "steps or fields"
+        )
 
 
 def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:

@@ -12,7 +12,7 @@ import pytest
 import mmreplay
 from mmreplay import Batch, Field, Mix, ReplayBuffer, export_dataset
 from mmreplay.errors import DamageError, SchemaError
-from mmreplay.schema import plain
+from mmreplay.schema import values as checking
 from mmreplay.schema.field import MAX_ROW_BYTES
 
 from ...helpers import assert_padded, assert_same, chunk_file, contents
@@ -90,7 +90,7 @@ def test_a_row_past_the_limit_is_refused_without_being_copied(path, monkeypatch)
             buf.add(x=row, b=b"")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    monkeypatch.setattr(plain, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(checking, "MAX_ROW_BYTES", 100)
     with pytest.raises(SchemaError, match="'b' got a row of 101 bytes"):
         buf.extend(x=[[1], [2]], b=[b"", bytes(101)])
     assert peak < 1e6 and buf.add(x=[1] * 25, b=bytes(100)) == 1
