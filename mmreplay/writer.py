@@ -9,7 +9,6 @@ import numpy.typing as npt
 from .errors import SchemaError
 from .schema.field import Array
 from .schema.leaves import parts_of
-from .schema.plain import with_nones
 from .schema.values import as_array, as_ids, count_steps, picked_rows
 from .store.store import Store
 from .store.streams import Streams
@@ -231,4 +230,4 @@ def pick_steps(leaves: dict[str, Any], picked: Array, count: int) -> dict[str, A
         raise SchemaError(f"field {next(iter(leaves))!r} got {rows} rows, expected {count}: one an environment")
     if len(picked) == count:
         return leaves
-    return {name: picked_rows(name, with_nones(value), picked) for name, value in leaves.items()}
+    return {name: picked_rows(name, value, picked) for name, value in leaves.items()}

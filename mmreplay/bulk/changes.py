@@ -64,7 +64,7 @@ class Changes:
         old_schema, schema, moved = source.schema, target.schema, set()
         declared = spread(self.schema, schema)
         for old, new in names.items():
-            if takes_files_of(schema[new], old_schema[old], is_declared=new in declared):
+            if takes_files_of(schema[new], old_schema[old], has_own_quality=bool(declared.get(new, Field()).quality)):
                 moved.add(old)
             elif schema[new].codec == JPEG and new not in declared:
                 warn(

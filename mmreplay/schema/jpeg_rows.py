@@ -41,15 +41,15 @@ def checked_pixels(name: str, field: Field, value: Any, leading: tuple[int, ...]
     return conform(name, field, as_pixels(name, value), leading)
 
 
-def takes_files_of(field: Field, source: Field, *, is_declared: bool = True) -> bool:
+def takes_files_of(field: Field, source: Field, *, has_own_quality: bool = True) -> bool:
     """Whether a copy can move the JPEG files of `source` into `field` as they are, and so lose nothing more.
 
-    It encodes them again only if the frames are cut in another way, or if a lower quality was declared.
+    It encodes them again only if the frames are cut in another way, or if the caller has chosen a lower quality.
     """
     if not field.codec == source.codec == jpeg.JPEG or field.shape != source.shape:
         return False
     axes = {None if one.stack_axis is None else one.stack_axis % len(source.shape or ()) for one in (field, source)}
-    return len(axes) == 1 and not (is_declared and (field.quality or 0) < (source.quality or 0))
+    return len(axes) == 1 and not (has_own_quality and (field.quality or 0) < (source.quality or 0))
 
 
 def decoded_files(name: str, field: Field, files: Array) -> Array:

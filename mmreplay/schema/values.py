@@ -201,6 +201,8 @@ def picked_rows(name: str, value: Any, picked: Array) -> Any:
     """Some rows of a value. A list is not made an array first, because the rows that are left out need not be valid."""
     if value is None:  # the field's default, if it has one
         return None
+    if hasattr(value, "to_pylist") or hasattr(value, "hasnans"):  # a column of Arrow or pandas keeps its nulls
+        return value.take(picked)
     if not is_list_of_rows(value) and not _is_masked_array(value):
         value = as_array(name, value)
     if is_list_of_rows(value):

@@ -222,6 +222,8 @@ def test_a_copy_encodes_again_only_if_it_must(tmp_path, path):
     raw = mmreplay.copy(buf, tmp_path / "raw", schema={"x": Field()})
     assert (raw.get(raw.ids)["x"] == pixels).all() and raw.schema["x"].codec is None
     assert files_of(mmreplay.merge([small, buf], tmp_path / "both")) == files_of(small) + files_of(buf)
+    pooled = mmreplay.merge([small, buf], tmp_path / "pooled", schema={"x": Field(codec="jpeg", pool="p")})
+    assert files_of(pooled) == files_of(small) + files_of(buf)
     with pytest.warns(ReplayWarning, match="field 'x' of .*raw is encoded as JPEG"):
         mmreplay.merge([buf, raw], tmp_path / "lossy")
     with pytest.raises(SchemaError, match="field 'n': .*shape"):

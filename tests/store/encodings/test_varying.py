@@ -172,6 +172,13 @@ def test_columns_of_arrow_and_pandas(tmp_path):
         assert_same(buf.get(buf.ids), plain.get([0, 1, 2, 0, 1, 2, 1, 2, 0]))
 
 
+def test_a_null_in_a_field_with_no_default_is_nan_also_with_where(path):
+    buf = ReplayBuffer(path)
+    for column in (pyarrow.array([1.0, None]), pandas.Series([1.0, None], [7, 0], "Float64")):
+        buf.vector_writer(2).add(x=column, note=["a", "b"], where=[False, True])
+    assert np.isnan(buf.get(range(2))["x"]).all()
+
+
 def test_a_derived_ragged_field_never_keeps_its_padding(tmp_path, path):
     buf = ReplayBuffer(path, schema={"x": Field((None,))})
     buf.extend(x=[[1, 2, 3], [4]])
