@@ -12,7 +12,7 @@ from .._util.optional import require
 from ..bulk.blocks import cut_by_size, read_block, true_sizes
 from ..bulk.readable import Readable
 from ..errors import NotLiveError
-from ..schema.field import Array, Field, Names, is_float, select
+from ..schema.field import Array, Field, Names, is_float, select, unused_name
 from ..schema.kinds import kind_of
 from ..schema.ragged import as_objects
 
@@ -98,11 +98,7 @@ def to_xarray(buf: Readable, reader: Readable, fields: Names, fill_value: int | 
     bounds = _chunk_bounds(ids, _widest_row(buf, ids, names))
     chunk_lengths = tuple((bounds[:, 1] - bounds[:, 0]).tolist())
 
-    def unique(name: str) -> str:
-        """A name for a dimension or a coordinate that no field has."""
-        while name in names:
-            name += "_"
-        return name
+    unique = functools.partial(unused_name, taken=names)  # for dimensions and coordinates
 
     def variable(name: str, field: Field | None) -> tuple[tuple[str, ...], Any]:
         """The dimensions and the Dask array of a field, or of a link if `field` is None."""

@@ -81,10 +81,10 @@ def read_block(
     buf: Readable, ids: Array | range, fields: Iterable[str], files: Collection[str] = ()
 ) -> dict[str, Array]:
     """Read rows as `Steps.read` gives them. The JPEG fields in `files` are not decoded."""
-    return without_padding(buf.get(ids, fields=fields, view=_Files(files) if files else None))
+    return unpadded_rows(buf.get(ids, fields=fields, view=_Files(files) if files else None))
 
 
-def without_padding(batch: Batch) -> dict[str, Array]:
+def unpadded_rows(batch: Batch) -> dict[str, Array]:
     """The flat fields of a batch with one leading axis. A ragged one becomes an object array of its rows."""
     rows = flatten(batch)
     return rows | {name: as_objects(unpad(rows[name], lengths)) for name, lengths in batch.lengths.items()}
@@ -120,5 +120,5 @@ def in_order(
             parts.clear()
         else:
             used.append(batch)
-            yield part, without_padding(batch)
+            yield part, unpadded_rows(batch)
             first = part.stop

@@ -17,7 +17,7 @@ from ..schema.jpeg import JPEG
 from ..schema.jpeg_rows import takes_files_of
 from ..schema.ragged import unpad
 from ..schema.values import as_array, as_ids
-from .blocks import read_block, without_padding
+from .blocks import read_block, unpadded_rows
 
 Chooser = npt.ArrayLike | Callable[[dict[str, Array]], npt.ArrayLike]
 """The "first_id"s of some episodes, or a function that is given the episode table and returns a mask."""
@@ -53,10 +53,7 @@ class Changes:
         schema = {new: old_schema[name] for name, new in names.items()}
         schema |= {name: Field(old_schema[name].shape) for name in self.derive if old_schema.get(name, Field()).ragged}
         for name, declared in spread(self.schema, schema).items():
-            try:
-                schema[name] = completed(declared, schema.get(name, declared))
-            except SchemaError as error:
-                raise SchemaError(f"field {name!r}: {error}") from None
+            schema[name] = completed(name, declared, schema.get(name, declared))
         return schema
 
     def moved_files(self, source: ReplayBuffer, target: ReplayBuffer, names: dict[str, str]) -> set[str]:
@@ -106,12 +103,10 @@ class Changes:
         """Read some steps, and give them by their new names, with the derived fields."""
         if self.derive:
             batch = source.get(ids)
-            rows = without_padding(batch) | read_block(source, ids, files, files)
+            rows = unpadded_rows(batch) | read_block(source, ids, files, files)
         else:
             rows = read_block(source, ids, names, files)
-        schema = source.schema
-        # As a list, ragged rows also fit a field of one shape, if they all have that shape.
-        steps = {new: list(rows[name]) if schema[name].ragged else rows[name] for name, new in names.items()}
+        steps = {new: rows[name] for name, new in names.items()}
         for name, function in self.derive.items():
             steps[name] = function(batch)
             if target.schema.get(name, Field()).ragged and len(getattr(steps[name], "shape", ())) > 1:

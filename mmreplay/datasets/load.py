@@ -134,7 +134,7 @@ def import_dataset(
                 raise DatasetError(f"cannot import {origin}: it has no steps")
             ends = [name for name in FLAGS if name in block.fields]
         declared = _with_reward_dtypes(declare(schema or {}), block.fields if block else {})
-        declared = _with_source_fields(declared, dataset.schema)
+        declared |= {name: completed(name, declared.get(name, field), field) for name, field in dataset.schema.items()}
         to_decode = {
             name: field
             for name, field in dataset.schema.items()
@@ -167,17 +167,6 @@ def _with_reward_dtypes(declared: dict[str, Field], rows: dict[str, Array]) -> d
         if field.dtype is None and rows[name].dtype.kind in "biu":
             declared[name] = dataclasses.replace(field, dtype=rows[name].dtype)
     return declared
-
-
-def _with_source_fields(declared: dict[str, Field], known: dict[str, Field]) -> dict[str, Field]:
-    """Add the fields that the dataset describes. A user's declaration takes the shape and dtype of such a field."""
-    fields = known | declared
-    for name in known.keys() & declared.keys():
-        try:
-            fields[name] = completed(declared[name], known[name])
-        except SchemaError as error:
-            raise SchemaError(f"field {name!r}: {error}") from None
-    return fields
 
 
 def _find_dataset(source: Path, format: str | None) -> tuple[Path, str]:

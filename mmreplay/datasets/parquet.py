@@ -17,7 +17,7 @@ import numpy as np
 from .._util.optional import require
 from ..bulk.blocks import Block, block_rows
 from ..errors import DatasetError
-from ..schema.field import Array, Field, is_bfloat16
+from ..schema.field import Array, Field, is_bfloat16, unused_name
 from ..schema.jpeg import JPEG
 from ..schema.kinds import numbers_of, step_bytes
 from ..schema.ragged import as_objects
@@ -26,6 +26,7 @@ from .export import Export
 from .source import MARKER, Marker, Options, Source, starts_with
 
 _MAGIC = b"PAR1"
+# A field may have one of these names too, as those from LeRobot do.
 _EPISODE = "episode_index"
 _LAST = "episode_end"
 
@@ -44,7 +45,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     if marker is None:
         raise DatasetError("it is a Parquet file that mmreplay did not export: read it with pyarrow, and call extend")
     fields = field_names(marker.names, options, marker)
-    last = _own_name(_LAST, marker)
+    last = unused_name(_LAST, marker.names)
     shapes = {name: json.loads(schema.field(name).metadata[b"shape"]) for name in fields}
     described = {field: schema.field(name).metadata.get(b"field") for name, field in fields.items()}
     known = {field: Field(**json.loads(text)) for field, text in described.items() if text}
@@ -59,13 +60,6 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
                 yield block.cut(slice(first, first + most_rows))
 
     return Source(blocks(), file.metadata.num_rows, marker.attrs, marker.ends_after(fields), schema=known)
-
-
-def _own_name(name: str, marker: Marker) -> str:
-    """The name of one of the two columns about episodes. A field may have that name, as those from LeRobot do."""
-    while name in marker.names:
-        name += "_"
-    return name
 
 
 def _rows(name: str, values: Any, shape: list[Any]) -> Array:
@@ -98,8 +92,8 @@ def write(export: Export, path: Path) -> None:
     marker = export.marker(str)
     columns = [_arrow_field(arrow, name, field) for name, field in export.schema.items()]
     episode_columns = [
-        arrow.field(_own_name(_EPISODE, marker), arrow.int64()),
-        arrow.field(_own_name(_LAST, marker), arrow.bool_()),
+        arrow.field(unused_name(_EPISODE, marker.names), arrow.int64()),
+        arrow.field(unused_name(_LAST, marker.names), arrow.bool_()),
     ]
     schema = arrow.schema([*episode_columns, *columns], {MARKER: marker.dumps()})
     parquet = require("pyarrow.parquet", "datasets")

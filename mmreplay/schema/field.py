@@ -188,13 +188,16 @@ def frame_shape(field: Field) -> tuple[Any, ...]:
     return tuple(axes)
 
 
-def completed(declared: Field, source: Field) -> Field:
+def completed(name: str, declared: Field, source: Field) -> Field:
     """A declared field, with the shape, dtype, quality and default of `source` where it leaves them open."""
     parts = ["shape", "dtype", "default"]
     if declared.codec == JPEG:
         holds_files = source.opaque or len(source.shape or ()) == 1  # the first of which then gives the shape
         parts = [] if holds_files else [*parts, "quality"]
-    return replace(declared, **{part: getattr(source, part) for part in parts if getattr(declared, part) is None})
+    try:
+        return replace(declared, **{part: getattr(source, part) for part in parts if getattr(declared, part) is None})
+    except SchemaError as error:
+        raise SchemaError(f"field {name!r}: {error}") from None
 
 
 def _shape(shape: Any) -> tuple[int | None, ...]:
@@ -270,6 +273,13 @@ def check_name(name: object, what: str = "field") -> str:
 
 
 _checked = functools.lru_cache(4096)(check_name)
+
+
+def unused_name(name: str, taken: Collection[str]) -> str:
+    """`name`, with as many underscores after it as make it differ from all that are `taken`."""
+    while name in taken:
+        name += "_"
+    return name
 
 
 def flatten(tree: Mapping[str, Any], *, paths: bool = False) -> dict[str, Any]:

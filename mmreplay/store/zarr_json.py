@@ -6,7 +6,7 @@ It is spelled out here, and not left to zarr-python, so that the format does not
 import json
 from typing import Any
 
-from ..schema.field import BOOKKEEPING, INT64
+from ..schema.field import BOOKKEEPING, INT64, unused_name
 from .encodings.column import Column
 from .encodings.raw import Raw
 from .layout import Layout
@@ -22,7 +22,8 @@ _FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": "NaN", "c": ["NaN", "NaN"], "V"
 def _array(column: Column, length: int, first_axis: str, taken: set[str]) -> dict[str, Any]:
     label, shape = column.name.replace("/", "."), column.zarr_shape
     data_type, attributes = column.zarr_type()
-    axes = [first_axis, *(_unused(f"{label}_dim{at}", taken) for at in range(len(shape)))]
+    # No axis may have the name of a field, or xarray would take that field for its coordinate.
+    axes = [first_axis, *(unused_name(f"{label}_dim{at}", taken) for at in range(len(shape)))]
     return {
         "zarr_format": 3,
         "node_type": "array",
@@ -37,19 +38,12 @@ def _array(column: Column, length: int, first_axis: str, taken: set[str]) -> dic
     }
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    """A name for an axis that no field has. xarray would take such a field for the coordinate of that axis."""
-    while name in taken:
-        name += "_"
-    return name
-
-
 def documents(root: Folder, meta: Meta) -> dict[str, dict[str, Any]]:
     """What each node's zarr.json holds, by the node's path. The root, "", comes last."""
     taken = {part for name in meta.fields for part in name.split("/")}
     nodes = {CONTROL: _array(Raw(root, CONTROL, 1, INT64), 0, "nothing", taken)}
     for column in Layout(root, meta).columns if meta.fixed else ():
-        first_axis = _unused("step" if column.row_stops is None else "frame", taken)
+        first_axis = unused_name("step" if column.row_stops is None else "frame", taken)
         nodes[column.name] = _array(column, meta.stop * column.rows_per_step, first_axis, taken)
     group = {"zarr_format": 3, "node_type": "group", "attributes": {}}
     groups = sorted({name[:at] for name in nodes for at, letter in enumerate(name) if letter == "/"} | {BOOKKEEPING})

@@ -38,7 +38,7 @@ def overlap(one: range, other: range) -> range:
 
 def _keys(seed: Seed) -> Array:
     """The keys for `shuffled`. With one shard, they give the order of an `Epochs`."""
-    order_seed = int(np.random.SeedSequence(seed if seed[2] else seed[:2]).generate_state(1)[0])
+    order_seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
     return np.random.SeedSequence([order_seed, 0]).generate_state(8, np.uint64)
 
 
