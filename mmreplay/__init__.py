@@ -26,6 +26,7 @@ from .sampling.selectors import Episodes, Newest
 from .sampling.steps import Steps
 from .sampling.window import Window
 from .schema.field import Field
+from .subset import Subset
 from .writer import VectorWriter, Writer
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ __all__ = [
     "ReplayBuffer",
     "Selector",
     "Steps",
+    "Subset",
     "VectorWriter",
     "View",
     "Window",

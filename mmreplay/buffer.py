@@ -5,52 +5,58 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
 
-from ._util.optional import require
 from ._util.paths import absolute
-from ._util.prefetch import Prefetcher, batches
 from ._util.progress import bar
 from ._util.seeds import Seeds
 from .analysis import summary
 from .analysis.lazy import to_xarray
-from .analysis.stats import FieldStats, stats
 from .attrs import Attrs
 from .batch import Batch
-from .errors import DamageError
+from .bulk import added
+from .errors import DamageError, SchemaError
 from .sampling import episodes
-from .sampling.draw import Selector, View
+from .sampling.choices import NO_CHOICES
+from .sampling.draw import View
 from .sampling.sampler import Sampler
 from .sampling.steps import Steps
-from .sampling.whole import WholeEpisodes
-from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, step_count, whole_number
+from .sampling.table import history_rows
+from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, select, step_count, whole_number
+from .schema.labels import as_labels
 from .schema.values import as_ids, conform_update, without_padding
+from .store import labelling
+from .store.changing import changing
 from .store.damage import describe
 from .store.layout import PRIORITY, default_split
+from .store.log import history
+from .store.log.labels import Entries
+from .store.log.state import HistoryState
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store
 from .store.streams import Streams
-from .writer import VectorWriter, Writer, merged
+from .subset import StepSource, Subset
+from .writer import VectorWriter, Writer, end_episodes, merged
 
 if TYPE_CHECKING:
-    import pandas
     import xarray
     import zarr
 
 T = TypeVar("T")
 
 
-class ReplayBuffer:
+class ReplayBuffer(StepSource):
     """A log of steps in a folder, which any number of processes on one host may write and read at once.
 
     Each step gets an id, and ids only grow. Once `capacity` is reached, the oldest steps expire; the others are *live*.
 
-    If the store exists, an omitted `capacity`, `split`, `schema` or `ends` is taken from it.
+    If the store exists, an omitted `capacity`, `split`, `schema`, `ends` or `history` is taken from it.
 
     Every method raises `ClosedError` after `close`, and `StoreNotFoundError` if the folder was deleted or moved. One
     that writes raises `ReadOnlyError` with `mode="r"`, and `OSError` if the disk is full or fails. One that reads
@@ -68,6 +74,8 @@ class ReplayBuffer:
         A `Field` for some or all of the fields. The first step fixes whatever this leaves open.
     ends : str or iterable of str, optional
         The flags that end an episode. By default, those with usual names, such as `terminated`, `dones` or `timeouts`.
+    history : bool, optional
+        Whether to keep a row for every episode, even after its steps have expired. Once on, it stays on.
     mode : {"a", "x", "r+", "r"}
         "a" creates the store or resumes it, "x" only creates it, "r+" only resumes it, and "r" opens it read-only.
     seed : int, optional
@@ -82,12 +90,14 @@ class ReplayBuffer:
     NotAStoreError
         If the path holds something else.
     SchemaError
-        If `capacity`, `split`, `schema` or `ends` differs from the store's.
+        If `capacity`, `split`, `schema`, `ends` or `history` differs from the store's.
     FormatVersionError
         If a newer release wrote the store.
     BusyError
-        If a process on another host is writing to it.
+        If a process on another host is writing to it, or another writer is changing it in place.
     """
+
+    _choices = NO_CHOICES
 
     def __init__(
         self,
@@ -97,6 +107,7 @@ class ReplayBuffer:
         *,
         schema: Mapping[str, Any] | None = None,
         ends: Names = None,
+        history: bool | None = None,
         mode: Literal["a", "r", "r+", "x"] = "a",
         seed: int | None = None,
     ) -> None:
@@ -108,15 +119,24 @@ class ReplayBuffer:
         if split is not None and split > MAX_SPLIT:
             raise ValueError(f"got split={split}, expected at most {MAX_SPLIT}")
         capacity = None if capacity is None else step_count(capacity, "capacity")
-        self._start(Store(absolute(path), mode, Meta(capacity, split, end_names(ends), declare(schema or {}))), seed)
+        if not isinstance(history, bool | np.bool | None):
+            raise TypeError(f"got history={history!r}, expected True, False or None")
+        wanted = Meta(
+            capacity, split, end_names(ends), declare(schema or {}), history=HistoryState() if history else None
+        )
+        self._start(Store(absolute(path), mode, wanted), seed)
+        if history is not None and history != self.history:
+            self.close()
+            fact = 'keeps none, and mode="r" cannot start one' if history else "keeps one, for good"
+            raise SchemaError(f"got history={history}, but the store at {self.path} {fact}; omit it to adopt that")
 
     def _start(self, store: Store, seed: int | None) -> None:
         self._store = store
         self._finalizer = weakref.finalize(self, store.close)
         self._local = threading.local()
         # The seed is mixed with how far the store has come, so that a resumed run does not repeat its draws.
-        history = (store.session.stop, store.session.number) if store.session else (store.reader.stop, 0)
-        self._sampler = Sampler(store, Seeds(seed, history))
+        progress = (store.session.stop, store.session.number) if store.session else (store.reader.stop, 0)
+        self._sampler = Sampler(store, Seeds(seed, progress))
 
     # Writing
 
@@ -168,9 +188,15 @@ class ReplayBuffer:
         """
         return self._own_stream().extend(merged(steps, fields))
 
-    def end_episode(self) -> None:
-        """End the episode of this thread's stream. An episode that no flag has ended counts as cut short."""
-        self._own_stream().end_episodes([0])
+    def end_episode(self, /, **labels: Any) -> None:
+        """End the episode of this thread's stream, as `Writer.end_episode` does.
+
+        Parameters
+        ----------
+        **labels
+            Bools, numbers or text for the stream's latest episode.
+        """
+        end_episodes(self._own_stream(), np.zeros(1, np.int64), (), labels)
 
     def _own_stream(self) -> Streams:
         streams: Streams = getattr(self._local, "streams", None) or Streams(self._store, 1)
@@ -228,94 +254,33 @@ class ReplayBuffer:
         rows = conform_update(flatten(merged(values, fields), paths=True), schema, where.shape)
         session.update(*without_padding(where.ravel(), rows))
 
+    def label(self, first_ids: npt.ArrayLike, /, **labels: Any) -> None:
+        """Set labels of episodes, whichever writer they came from. They are as durable as steps.
+
+        Parameters
+        ----------
+        first_ids : int or array of int
+            The "first_id" of each episode. Without a history, the labels of one that has expired are dropped. With no
+            ids, the call only declares the labels.
+        **labels
+            Bools, numbers or text: one value for all, or one for each episode. A label's first value fixes its type.
+            `hidden=True` keeps an episode out of sampling, statistics, exports and copies.
+
+        Raises
+        ------
+        SchemaError
+            If a label has a reserved name or the wrong type, or an id starts no episode. Nothing is changed.
+        NotLiveError
+            If an id has not been given out.
+        """
+        session, where = self._store.writing(), as_ids(first_ids)
+        if not labels:
+            raise TypeError("got no labels, expected keywords such as success=True")
+        values = as_labels(labels, where.shape)
+        self._sampler.require_episodes(where.ravel(), "label")
+        labelling.label(session, {name: Entries(where.ravel(), some) for name, some in values.items()})
+
     # Reading
-
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        replace: bool = True,
-        fields: Names = None,
-        selector: Selector | None = None,
-        view: View | None = None,
-        out: Batch | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Batch:
-        """Draw a batch of live steps.
-
-        Parameters
-        ----------
-        batch_size : int
-            The number of rows.
-        replace : bool
-            Whether an id may be repeated within the batch.
-        fields : str or iterable of str, optional
-            The fields or groups of fields to read. By default, all.
-        selector : Selector, optional
-            Picks the ids, as `Prioritized` does. By default every step has the same chance.
-        view : View, optional
-            Says what to read around each id, as `Window` and `NStep` do. By default, the step itself.
-        out : Batch, optional
-            An earlier batch of the same form, to fill again.
-        rng : numpy.random.Generator, optional
-            Is used instead of the buffer's own random stream.
-
-        Returns
-        -------
-        Batch
-            New arrays, or `out`.
-
-        Raises
-        ------
-        NotEnoughStepsError
-            If the live steps cannot fill the request.
-        SchemaError
-            If a field is unknown, or `out` has another form or is given for a ragged field.
-        """
-        if type(batch_size) is not int or batch_size < 1:
-            batch_size = whole_number(batch_size, "batch_size")
-        sampler, names = self._sampler, as_names(fields)
-        return sampler.read(lambda steps: sampler.sample(steps, batch_size, replace, names, selector, view, out), rng)
-
-    def sample_episodes(
-        self,
-        count: int,
-        *,
-        replace: bool = True,
-        fields: Names = None,
-        selector: Selector | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Batch:
-        """Draw whole episodes: those that have ended, by a flag or by being cut short, and have lost no steps.
-
-        Parameters
-        ----------
-        count : int
-            The number of episodes.
-        replace : bool
-            Whether an episode may be repeated within the batch.
-        fields : str or iterable of str, optional
-            The fields or groups of fields to read. By default, all.
-        selector : Selector, optional
-            Picks among the episodes' first steps. By default every episode has the same chance, whatever its length.
-        rng : numpy.random.Generator, optional
-            Is used instead of the buffer's own random stream.
-
-        Returns
-        -------
-        Batch
-            Arrays of shape `(count, longest, ...)`, with zeros after the end of each episode. `ids` are the first ids.
-            It also has `valid`, `step_ids` and `episode_length`.
-
-        Raises
-        ------
-        NotEnoughStepsError
-            If there are too few such episodes.
-        SchemaError
-            If a field is unknown.
-        """
-        count = whole_number(count, "count")
-        return self.sample(count, replace=replace, fields=fields, selector=selector, view=WholeEpisodes(), rng=rng)
 
     def get(
         self, ids: npt.ArrayLike | range, *, fields: Names = None, view: View | None = None, out: Batch | None = None
@@ -349,56 +314,6 @@ class ReplayBuffer:
         """
         where, names = ids if isinstance(ids, range) else as_ids(ids), as_names(fields)
         return self._sampler.read(lambda steps: self._sampler.get(steps, where, names, view, out))
-
-    def batches(
-        self, batch_size: int, *, count: int | None = None, prefetch: int = 2, **options: Any
-    ) -> Prefetcher[Batch]:
-        """Sample batches ahead of time, on a thread.
-
-        Parameters
-        ----------
-        batch_size : int
-            The number of rows in each batch.
-        count : int, optional
-            How many batches to give. By default there is no end.
-        prefetch : int
-            How many batches to keep ready.
-        **options
-            The other arguments of `sample`, except `out`.
-
-        Returns
-        -------
-        Prefetcher
-            An iterator of batches. If a `sample` raises, so does the iterator.
-        """
-        return batches(self.sample, batch_size, count, prefetch, options)
-
-    def episodes(self, *, reward: str | None = None) -> dict[str, Array]:
-        """List the episodes that have a live step, in the order of their starts.
-
-        Parameters
-        ----------
-        reward : str, optional
-            The field or group to sum for the returns. By default it is "reward", or one with another usual name.
-
-        Returns
-        -------
-        dict of ndarray
-            The *episode table*, with these columns:
-
-            - "first_id" is the id of the episode's first step, and "last_id" that of its newest.
-            - "length" and "return" count only its live steps. The return is NaN if there is no reward.
-            - If a reward is an array, so is a return. If it is a group, each member has a column such as "return/red",
-              and "return" is their total.
-            - "end" is "terminated", "truncated", "cut short" or "open".
-            - "expired" is true if its first steps are gone.
-
-        Raises
-        ------
-        SchemaError
-            If `reward` names no field or group of real numbers.
-        """
-        return self._sampler.read(lambda steps: episodes.table(steps, reward))
 
     def episode(self, step: int, *, fields: Names = None) -> Batch:
         """Read all the live steps of one episode, in order.
@@ -518,6 +433,17 @@ class ReplayBuffer:
         return self._state()[0].ends
 
     @property
+    def labels(self) -> dict[str, str]:
+        """The type of each label: "bool", "number" or "text"."""
+        state = self._state()[0].labels
+        return dict(state.types) if state else {}
+
+    @property
+    def history(self) -> bool:
+        """Whether the store keeps a row for every episode; see `episodes`."""
+        return self._state()[0].history is not None
+
+    @property
     def attrs(self) -> Attrs:
         """Your own notes, such as the environment and the seed: a mapping of JSON values, kept as zarr attributes."""
         return Attrs(self._store, self)
@@ -538,7 +464,7 @@ class ReplayBuffer:
         return self._store.closed
 
     def verify(self, *, progress: bool | None = False) -> int:
-        """Check all live steps against their checksums.
+        """Check all live steps, and the labels and the history, against their checksums.
 
         Parameters
         ----------
@@ -577,7 +503,7 @@ class ReplayBuffer:
     # The store as a whole
 
     def flush(self) -> None:
-        """Make all steps and updates so far survive a power cut, and make them visible to zarr.
+        """Make all steps, updates and labels so far survive a power cut, and make them visible to zarr.
 
         With `mode="r"` it does nothing.
 
@@ -586,9 +512,7 @@ class ReplayBuffer:
         SyncError
             If the disk fails to sync.
         """
-        self._store.require_open()
-        if self._store.writable:
-            self._store.writing().commit(mutable=True)
+        self._store.flush()
 
     def snapshot(self, path: str | os.PathLike[str], *, overwrite: bool = False, verify: bool = True) -> None:
         """Save the live steps as an independent store. If this fails, `path` stays as it was.
@@ -644,6 +568,87 @@ class ReplayBuffer:
         """
         self._store.clear()
 
+    def add_field(
+        self,
+        name: str,
+        values: Callable[[Batch], Any] | Any,
+        *,
+        fields: Names = None,
+        by: Literal["block", "episode"] = "block",
+        field: Field | None = None,
+    ) -> None:
+        """Add a mutable field in place. It happens completely or not at all, and open episodes go on.
+
+        Parameters
+        ----------
+        name : str
+            Its flat name, such as "rtg" or "obs/embedding".
+        values : callable or constant
+            A function that is given a `Batch` of live steps, and returns a row for each. Or one row for all steps,
+            which also becomes the field's default.
+        fields : str or iterable of str, optional
+            The fields or groups of fields that the function needs. Only these are read. By default, all.
+        by : {"block", "episode"}
+            Whether the function gets any consecutive ids, or the live steps of one episode, in order.
+        field : Field, optional
+            The shape, dtype and default. What it leaves open is taken from the first rows. Without a default, every
+            later step must have a value.
+
+        Raises
+        ------
+        SchemaError
+            If the name is taken, or the rows do not fit. Nothing is changed.
+        BusyError
+            If any other handle has this store open for writing.
+        """
+        if by not in ("block", "episode"):
+            raise ValueError(f'got by={by!r}, expected "block" or "episode"')
+        declared = added.as_mutable(name, field)
+        with changing(self._store, "add_field()") as change:
+            change.require_free(name)
+            if callable(values):
+                sources = tuple(self.schema) if fields is None or not self.stop else select(self.schema, fields)
+                derived = added.Derived(self, name, values, sources, declared)
+                blocks = derived.by_block() if by == "block" else derived.by_episode(self._sampler)
+                change.add_field(name, *derived.field_and_rows(blocks))
+            else:
+                change.add_field(name, *added.constant(self, name, values, declared))
+
+    def drop_field(self, name: str) -> None:
+        """Remove a mutable field in place, and free its space.
+
+        Parameters
+        ----------
+        name : str
+            The field, or a group of such fields.
+
+        Raises
+        ------
+        SchemaError
+            If it is unknown, is not mutable, or ends episodes. Nothing is changed.
+        BusyError
+            If any other handle has this store open for writing.
+        """
+        with changing(self._store, "drop_field()") as change:
+            change.drop_fields(name)
+
+    def resize(self, capacity: int | None) -> None:
+        """Change the capacity in place. `split` stays, and steps that have expired do not come back.
+
+        Parameters
+        ----------
+        capacity : int or None
+            How many of the newest steps to keep from now on. None keeps all.
+
+        Raises
+        ------
+        BusyError
+            If any other handle has this store open for writing.
+        """
+        capacity = None if capacity is None else step_count(capacity, "capacity")
+        with changing(self._store, "resize()") as change:
+            change.resize(capacity)
+
     def close(self) -> None:
         """Flush, and close the store's files. This also happens when the buffer is dropped, and at exit."""
         self._store.close()
@@ -657,28 +662,6 @@ class ReplayBuffer:
         self.close()
 
     # Analysis
-
-    def stats(self, fields: Names = None, *, progress: bool | None = False) -> dict[str, FieldStats]:
-        """Compute statistics of the live steps, in one pass.
-
-        Parameters
-        ----------
-        fields : str or iterable of str, optional
-            The fields or groups of fields. By default, all. Those that are not real numbers are left out.
-        progress : bool or None
-            Whether to show a progress bar. None shows one only on a terminal.
-
-        Returns
-        -------
-        dict of FieldStats
-            By flat field name.
-
-        Raises
-        ------
-        SchemaError
-            If a field is unknown, or none of those named has real numbers.
-        """
-        return stats(self, fields, progress)
 
     def to_xarray(self, fields: Names = None, *, fill_value: int | None = None) -> "xarray.Dataset":
         """Give the steps that are live now as lazy Dask arrays. It needs the extra `analysis`.
@@ -702,23 +685,6 @@ class ReplayBuffer:
         dataset: xarray.Dataset = to_xarray(self, own_handle, fields, fill_value)
         return dataset
 
-    def episodes_frame(self, *, reward: str | None = None) -> "pandas.DataFrame":
-        """Give the result of `episodes` as a pandas frame. It needs the extra `analysis`.
-
-        Parameters
-        ----------
-        reward : str, optional
-            The field to sum for the returns.
-
-        Returns
-        -------
-        pandas.DataFrame
-            A row for each episode. If a return is an array, "return" is its total, and "return/0" its first element.
-        """
-        table = episodes.one_axis_each(self.episodes(reward=reward))
-        frame: pandas.DataFrame = require("pandas", "analysis").DataFrame(table)
-        return frame
-
     def __repr__(self) -> str:
         return summary.as_text(self)
 
@@ -735,13 +701,42 @@ class ReplayBuffer:
 class Internals:
     """What other parts of this package may do with a buffer, beyond its public methods. It is not for users."""
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        self._buffer = buffer
-        self.path = buffer._store.path
+    def __init__(self, source: StepSource) -> None:
+        self._buffer, self._choices = buffer_of(source), source._choices
+        self.path = self._buffer._store.path
 
     def read(self, action: Callable[[Steps], T]) -> T:
         """Call `action` with the live steps, as a view is called."""
         return self._buffer._sampler.read(action)
+
+    def draw(self, action: Callable[[Steps], T]) -> T:
+        """`read`, with the steps as a selector is given them, so that hidden ones and a subset count."""
+        return self._buffer._sampler.read(action, None, self._choices)
+
+    def keep(self, ids: range) -> Array | None:
+        """See `bulk.blocks.Keep`."""
+        return self._buffer._sampler.member_mask(self._choices, ids)
+
+    def same_episodes_of(self, other: ReplayBuffer) -> StepSource:
+        """The same subset, if this is one, of a snapshot."""
+        return Subset(other, self._choices) if self._choices.parts else other
+
+    def labels(self, first_ids: Array) -> dict[str, Array]:
+        """See `Sampler.labels`."""
+        return self._buffer._sampler.labels(first_ids)
+
+    def label(self, entries: Mapping[str, Entries]) -> None:
+        """Store labels without checking their ids."""
+        labelling.label(self._buffer._store.writing(), entries)
+
+    def history(self) -> tuple[HistoryState, Array]:
+        """The history's rows, in the order of their first ids."""
+        return self.read(lambda _: history_rows(self._buffer._store.reader))
+
+    def replace_history(self, state: HistoryState, rows: Array) -> None:
+        """Only for a new store that has no open episode, and that nobody else can see yet."""
+        session = self._buffer._store.writing()
+        session.commit(change=lambda meta: replace(meta, history=history.rewrite(session.root, state, rows)))
 
     @property
     def rng(self) -> np.random.Generator:
@@ -765,6 +760,11 @@ class Internals:
     def raise_initial_priority(self, priority: float) -> None:
         """Give new steps at least this priority."""
         self._buffer._store.writing().raise_priority(priority)
+
+
+def buffer_of(source: StepSource) -> ReplayBuffer:
+    """The buffer itself, or that of a subset."""
+    return cast(ReplayBuffer, source.buffer if isinstance(source, Subset) else source)
 
 
 def _reopen(

@@ -61,13 +61,18 @@ class ReplayWarning(UserWarning):
 
 
 class Damage(NamedTuple):
-    """A run of steps that cannot be trusted. `field` is None where only a checksum over all fields tells."""
+    """A run of steps that cannot be trusted. `field` is None where only a checksum over all fields tells.
+
+    For damage to the episode log, `ids` is empty, and `field` is "labels" or "history".
+    """
 
     ids: range
     field: str | None
     reason: str
 
     def __str__(self) -> str:
+        if not self.ids:
+            return f"the {self.field}: {self.reason}"
         where = f"id {self.ids.start}" if len(self.ids) == 1 else f"ids {self.ids.start}-{self.ids.stop - 1}"
         return f"{where}{f' of field {self.field!r}' if self.field else ''}: {self.reason}"
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from ._util.prefetch import Prefetcher, batches
 from .batch import Batch, join, shuffled_positions
-from .buffer import Internals, ReplayBuffer
+from .buffer import Internals
 from .errors import NotEnoughStepsError, SchemaError
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
 from .sampling.whole import WholeEpisodes
 from .schema.field import Array, Names, as_names, flatten, whole_number
+from .subset import StepSource
 
 
 class Mix:
@@ -22,7 +23,7 @@ class Mix:
 
     Parameters
     ----------
-    buffers : sequence of ReplayBuffer
+    buffers : sequence of ReplayBuffer or Subset
         The buffers. They must agree in the fields that are read.
     shares : sequence of float, optional
         A number of 0 or more for each buffer. Only their ratios matter. By default they are equal.
@@ -36,7 +37,7 @@ class Mix:
 
     def __init__(
         self,
-        buffers: Sequence[ReplayBuffer],
+        buffers: Sequence[StepSource],
         shares: Sequence[float] | None = None,
         *,
         selectors: Sequence[Selector | None] | None = None,
@@ -173,7 +174,7 @@ class Mix:
     def _streams(self) -> Sequence[np.random.Generator | None]:
         """The random stream for each buffer. Those with one seed share a stream, or they would draw in lockstep."""
         by_seed: dict[Hashable, np.random.Generator] = {}
-        internals = [Internals(one) if isinstance(one, ReplayBuffer) else None for one in self.buffers]
+        internals = [Internals(one) if isinstance(one, StepSource) else None for one in self.buffers]
         return [by_seed.setdefault(one.seed, one.rng) if one else None for one in internals]
 
     def batches(

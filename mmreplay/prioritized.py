@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from .buffer import Internals, ReplayBuffer
+from .buffer import Internals
 from .errors import NotEnoughStepsError
 from .kernel.tree import weights_of
 from .sampling.draw import Draw, View, identity
@@ -18,6 +18,7 @@ from .sampling.whole import WholeEpisodes
 from .sampling.window import Window
 from .schema.field import Array
 from .schema.values import as_array, as_ids, without_padding
+from .subset import StepSource
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -31,7 +32,7 @@ class Prioritized:
 
     Parameters
     ----------
-    buffer : ReplayBuffer or ShardedReplayBuffer
+    buffer : ReplayBuffer, Subset or ShardedReplayBuffer
         The buffer that has the priorities.
     alpha : float
         How much the priorities count, from 0 (not at all) to 6.
@@ -121,7 +122,7 @@ class Prioritized:
         return priorities_of(self.buffer).get(as_ids(ids))
 
     def total_mass(self, view: View | None = None) -> float:
-        """Sum the masses of the live steps.
+        """Sum the masses of the live steps, except those that are hidden or outside the subset.
 
         Parameters
         ----------
@@ -202,7 +203,7 @@ def priorities_of(buffer: object) -> Priorities:
 
 
 class _StoredPriorities:
-    def __init__(self, buffer: ReplayBuffer) -> None:
+    def __init__(self, buffer: StepSource) -> None:
         self._internals = Internals(buffer)
         self.path: str | None = self._internals.path
 
@@ -215,7 +216,7 @@ class _StoredPriorities:
         self._internals.set_priorities(ids, priorities)
 
     def total_mass(self, selector: Prioritized, view: View | None) -> float:
-        return self._internals.read(lambda steps: _tree(selector, steps, view).total() if len(steps) else 0.0)
+        return self._internals.draw(lambda steps: _tree(selector, steps, view).total() if len(steps) else 0.0)
 
 
-priorities_of.register(ReplayBuffer, _StoredPriorities)
+priorities_of.register(StepSource, _StoredPriorities)

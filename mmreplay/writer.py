@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from .errors import SchemaError
 from .schema.field import Array
+from .schema.labels import as_labels
 from .schema.leaves import parts_of
 from .schema.values import as_array, as_ids, count_steps, picked_rows
 from .store.store import Store
@@ -84,9 +85,25 @@ class Writer(_BaseWriter):
         """
         return self._streams.extend(merged(steps, fields))
 
-    def end_episode(self) -> None:
-        """Make the next step the first of a new episode. An episode that no flag has ended counts as cut short."""
-        self._streams.end_episodes([0])
+    def end_episode(self, /, **labels: Any) -> None:
+        """Make the next step the first of a new episode.
+
+        An episode that no flag has ended counts as "finished" if it is given labels, and as "cut short" if not.
+
+        Parameters
+        ----------
+        **labels
+            Bools, numbers or text, as for `ReplayBuffer.label`. They go to the latest episode, even if a flag has just
+            ended it.
+
+        Raises
+        ------
+        SchemaError
+            If a label has a reserved name or the wrong type. Nothing is changed, and the episode stays open.
+        NotEnoughStepsError
+            If there are labels, and this writer has had no step yet.
+        """
+        end_episodes(self._streams, np.zeros(1, np.int64), (), labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._owner.writer, ()
@@ -183,18 +200,28 @@ class VectorWriter(_BaseWriter):
             leaves, np.ascontiguousarray(owners), None if ended is None else np.asarray(ended, bool)
         )
 
-    def end_episode(self, where: npt.ArrayLike | None = None) -> None:
-        """End the open episodes. One that no flag has ended counts as cut short.
+    def end_episode(self, /, where: npt.ArrayLike | None = None, **labels: Any) -> None:
+        """End the open episodes, as `Writer.end_episode` does.
 
         Parameters
         ----------
         where : array of bool, optional
             The environments whose episodes to end. By default, all.
+        **labels
+            One value for all, or one for each environment. Those of the others are ignored, and need not be valid.
         """
-        self._streams.end_episodes(pick_envs(where, self._count).tolist())
+        end_episodes(self._streams, pick_envs(where, self._count), (self._count,), labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._owner.vector_writer, (self._count,)
+
+
+def end_episodes(streams: Streams, picked: Array, shape: tuple[int, ...], labels: Mapping[str, Any]) -> None:
+    """End the episodes of the streams `picked`. Each label is a single value, or has `shape`."""
+    if labels and len(picked):
+        streams.finish_episodes(picked.tolist(), as_labels(labels, shape, picked))
+    else:
+        streams.end_episodes(picked.tolist())
 
 
 def streams_of(writer: _BaseWriter) -> Streams:

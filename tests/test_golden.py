@@ -43,6 +43,7 @@ FIELDS = {
     "bfloat16": {"logit": {"dtype": "bfloat16"}, "logits": {"dtype": "bfloat16", "codec": "zstd"}},
     "defaults": {"bonus": {"default": float("-inf")}, "goal": {"default": [1, 2]}},
 }
+LOGS = ("labels", "history")
 STORES = {file.stem.partition("-")[2]: file for file in sorted(GOLDEN.glob("*.zip"))}
 
 
@@ -102,6 +103,23 @@ def write_ends(path, name):
         buf.extend(ENDS[name])
 
 
+def write_log(path, name):
+    """Wrapped, from two writers, and killed with an open episode, and with steps and labels after the commit."""
+    buf = ReplayBuffer(path, 8, 4, history=name == "history")
+    other = buf.writer()
+    other.extend(reward=[0.5, 0.5], done=[False, False])
+    for n in range(3):
+        buf.extend(reward=[float(n)] * 3, done=[False, False, n != 1])
+        if name == "labels":
+            buf.end_episode(success=n == 1, score=n / 2, task=f"fold the towel é{n}")
+    buf.end_episode()
+    buf.flush()
+    other.add(reward=4, done=False)
+    if name == "labels":
+        buf.label(8, hidden=True)
+    os._exit(0)
+
+
 @pytest.fixture(params=[*ENCODINGS, *FIELDS])
 def name(request):
     return request.param
@@ -115,7 +133,7 @@ def store(name, tmp_path):
 
 
 def test_each_encoding_and_each_feature_has_a_store():
-    assert features.known() <= {*ENCODINGS, *FIELDS, *ENDS} == STORES.keys()
+    assert features.known() <= {*ENCODINGS, *FIELDS, *ENDS, *LOGS} == STORES.keys()
 
 
 @pytest.mark.parametrize("name", ENDS)
@@ -125,6 +143,48 @@ def test_ends_of_format_2_keep_their_meaning(store, name):
         table = buf.episodes()
         assert table["end"].tolist() == ["terminated", "truncated"] * 2 and buf.verify() == 12
         assert table["length"].tolist() == [3] * 4
+
+
+def sound_pieces(file, row_bytes, ends_piece):
+    """The rows of a file of the episode log, as docs/format.md describes it."""
+    data, first = file.read_bytes(), 0
+    rows = [data[at : at + row_bytes] for at in range(0, len(data), row_bytes)]
+    for at in (at for at, row in enumerate(rows) if ends_piece(row)):
+        piece = b"".join(rows[first : at + 1])
+        assert int.from_bytes(piece[-8:], "little") == (xxhash.xxh3_64_intdigest(piece[:-8], first) or 1)
+        first = at + 1
+    assert first == len(rows)
+    return rows
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+@pytest.mark.parametrize("name", ["labels"])
+def test_labels_keep_their_values(store, mode):
+    rows = sound_pieces(store / "_mmreplay/control/labels.0", 24, lambda row: struct.unpack("<3q", row)[0] == -2)
+    words, task = (
+        [struct.unpack("<3q", row) for row in rows],
+        list(PlainReader(store).meta["labels"]["types"]).index("task"),
+    )
+    reference = next(value for kind, episode, value in words if (kind, episode) == (task + 1, 5))
+    assert b"".join(row[8:] for row in rows[reference >> 20 :])[: reference % 2**20].decode() == "fold the towel é1"
+    with ReplayBuffer(store, mode=mode) as buf:
+        table = buf.episodes(hidden=True)
+        assert buf.verify() == 8 and table["end"].tolist() == ["cut short", "terminated", "finished", "terminated"]
+        assert table["task"].tolist() == ["", *(f"fold the towel é{n}" for n in range(3))]
+        assert table["success"].tolist() == [False, False, True, False] and table["score"][1:].tolist() == [0, 0.5, 1]
+        assert buf.episodes()["first_id"].tolist() == [0, 2, 5]
+
+
+@pytest.mark.parametrize("mode", ["r", "a"])
+@pytest.mark.parametrize("name", ["history"])
+def test_a_history_keeps_its_rows(store, mode):
+    rows = sound_pieces(store / "_mmreplay/control/history", 56, lambda row: any(row[-8:]))
+    assert [struct.unpack("<3q2di2hQ", row)[:4] for row in rows] == [(2, 4, 3, 0.0), (5, 10, 6, 9.0)]
+    with ReplayBuffer(store, mode=mode) as buf:
+        table = buf.episodes(history=True)
+        assert buf.verify() == 8 and table["end"].tolist() == ["cut short", "terminated", "terminated"]
+        assert (table["length"].tolist(), table["return"].tolist()) == ([3, 3, 6], [5, 0, 9])
+        assert table["stream"].tolist() == [0, 1, 1] and table["time"][1] > 1.7e9
 
 
 @pytest.mark.parametrize("name", ["defaults"])
@@ -223,9 +283,9 @@ def test_the_format_page_is_enough_for_another_reader(store, name):
 
 
 if __name__ == "__main__":
-    for name in {*ENCODINGS, *FIELDS, *ENDS} - STORES.keys():
+    for name in {*ENCODINGS, *FIELDS, *ENDS, *LOGS} - STORES.keys():
         with tempfile.TemporaryDirectory() as folder:
-            finish(start(write_ends if name in ENDS else write, folder, name))
+            finish(start(write_ends if name in ENDS else write_log if name in LOGS else write, folder, name))
             with zipfile.ZipFile(GOLDEN / f"{PlainReader(Path(folder)).meta['format']}-{name}.zip", "x") as out:
                 for file in sorted(Path(folder).rglob("*")):
                     if file.name != "reserve":  # random filler

@@ -14,9 +14,9 @@ LAYERS = [
     "errors _util schema batch",
     "store",
     "sampling",
-    "attrs writer bulk.readable bulk.blocks",
-    "analysis.lazy analysis.stats analysis.summary",
-    "buffer prioritized mix",
+    "attrs writer bulk.readable bulk.blocks bulk.added bulk.arrow",
+    "analysis.lazy analysis.quantiles analysis.stats analysis.summary",
+    "subset buffer prioritized mix",
     "bulk",
     "analysis classic",
     "datasets integrations",
@@ -89,7 +89,7 @@ def private_uses(tree):
 def test_imports_point_one_way(modules):
     inner = {name: tree for name, tree in modules.items() if name not in ("__init__", "__main__")}
     pairs = [(name, other) for name, tree in inner.items() for other in imports(name, tree, modules)]
-    assert ("buffer", "analysis.stats") in pairs
+    assert ("subset", "analysis.stats") in pairs
     assert not [(name, other) for name, other in pairs if other != "__init__" and layer(other) > layer(name)]
 
 

@@ -18,7 +18,7 @@ ADAPTERS = [
 MODULES = ["mmreplay", "mmreplay.errors", *ADAPTERS]
 HANDED_OUT = {  # users do not construct these
     *("Writer", "VectorWriter", "ShardedWriter", "ShardedVectorWriter"),
-    *("Draw", "Steps", "Selector", "View", "Columns", "Prefetcher", "FieldStats"),
+    *("Draw", "Steps", "Selector", "View", "Columns", "Prefetcher", "FieldStats", "Subset"),
 }
 
 

@@ -1,17 +1,20 @@
 """Statistics of each field, computed in one pass over the store."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from .._util.progress import bar
 from .._util.threads import THREADS, threaded_map
-from ..bulk.blocks import in_order
+from ..bulk.blocks import Keep, in_order
 from ..bulk.readable import Readable
 from ..errors import SchemaError
 from ..schema.field import Array, Names, is_bfloat16, select
 from ..schema.kinds import numbers_of
+from .quantiles import RowSample, as_shares
 
 _MAX_LISTED_IDS = 10
 _BLOCK_BYTES = 24 << 20
@@ -42,6 +45,14 @@ class FieldStats:
         How many values are NaN, and how many are infinite.
     nan_ids, inf_ids : list of int
         The first ten steps that have such a value.
+    quantiles : ndarray or None
+        If any were asked for: a row for each, with the shape of `mean`.
+    overall_quantiles : ndarray or None
+        The same, over all the elements together.
+    quantile_error : float
+        0 if the quantiles are exact. If the field is too large for that, they come from a random part of its rows.
+        The result for `q` then lies between the true ones for `q - quantile_error` and `q + quantile_error`, with a
+        chance of 99.9% for each element.
     """
 
     steps: int
@@ -53,6 +64,9 @@ class FieldStats:
     inf_count: int
     nan_ids: list[int]
     inf_ids: list[int]
+    quantiles: Array | None = None
+    overall_quantiles: Array | None = None
+    quantile_error: float = 0.0
 
     def overall(self) -> tuple[float, float, float, float]:
         """Combine the statistics of all the elements of a row, with the same weight for each.
@@ -205,8 +219,11 @@ def _careful_tally(first_id: int, rows: Array) -> _Tally:
     return _Tally(len(rows), finite, mean, squares, least, most, counts, ids)
 
 
-def stats(buf: Readable, fields: Names, progress: bool | None) -> dict[str, FieldStats]:
+def stats(
+    buf: Readable, keep: Keep, fields: Names, quantiles: npt.ArrayLike | None, progress: bool | None
+) -> dict[str, FieldStats]:
     """The implementation of `ReplayBuffer.stats`."""
+    shares = None if quantiles is None else as_shares(quantiles)
     schema = buf.schema if buf.stop else {}  # before the first step, a field may have no shape or dtype yet
     real = [name for name, field in schema.items() if numbers_of(field).is_real]
     if fields is None:
@@ -216,18 +233,33 @@ def stats(buf: Readable, fields: Names, progress: bool | None) -> dict[str, Fiel
         if not names:
             raise SchemaError(f"got fields={fields!r}, expected at least one of the fields with real numbers, {real}")
 
-    def tally_block(block: tuple[range, dict[str, Array]]) -> tuple[int, dict[str, _Tally]]:
+    def tally_block(block: tuple[Array | range, dict[str, Array]]) -> tuple[int, dict[str, _Tally]]:
         ids, rows = block
+        tallies = {}
         with np.errstate(all="ignore"):  # each thread has its own error state
-            return len(ids), {
-                name: (_tally_ragged if schema[name].ragged else _tally)(ids.start, rows[name]) for name in names
-            }
+            for name in names:
+                tally = (_tally_ragged if schema[name].ragged else _tally)(0, rows[name])
+                found = tuple([int(ids[at]) for at in places] for places in tally.nonfinite_ids)
+                tallies[name] = tally._replace(nonfinite_ids=found)
+        return len(ids), tallies
 
-    totals = {name: _empty_tally(numbers_of(schema[name]).shape) for name in names}
+    def blocks() -> Iterator[tuple[Array | range, dict[str, Array]]]:
+        # One block for each thread, and the one being read.
+        for ids, rows in in_order(buf, names, _BLOCK_BYTES, THREADS + 1, keep):
+            for name, sample in samples.items():
+                sample.add(np.concatenate(rows[name].tolist()) if schema[name].ragged else rows[name])
+            yield ids, rows
+
+    shapes = {name: numbers_of(schema[name]).shape for name in names}
+    totals = {name: _empty_tally(shape) for name, shape in shapes.items()}
+    samples = {} if shares is None else {name: RowSample(shares, shape, len(names)) for name, shape in shapes.items()}
     with np.errstate(all="ignore"), bar("Reading", len(buf), progress) as advance:
-        blocks = in_order(buf, names, _BLOCK_BYTES, THREADS + 1)  # one for each thread, and the one being read
-        for count, tallies in threaded_map(tally_block, blocks):
+        for count, tallies in threaded_map(tally_block, blocks()):
             for name, tally in tallies.items():
                 totals[name] = totals[name].join(tally) if totals[name].steps else tally
             advance(count)
-        return {name: total.result(numbers_of(schema[name]).shape) for name, total in totals.items()}
+        results = {name: total.result(shapes[name]) for name, total in totals.items()}
+        for name, sample in samples.items():
+            each, overall, error = sample.quantiles()
+            results[name] = replace(results[name], quantiles=each, overall_quantiles=overall, quantile_error=error)
+        return results

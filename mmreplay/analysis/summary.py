@@ -77,6 +77,8 @@ def describe(buf: Readable) -> dict[str, Any]:
         "bytes": _bytes_on_disk(buf.path),
         "fields": fields,
         "pools": pools,
+        "labels": buf.labels,
+        "history": buf.history,
         "attrs": dict(buf.attrs),
     }
 

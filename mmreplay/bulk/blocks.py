@@ -1,7 +1,7 @@
 """Reading a whole store in the order of its ids, a block at a time, so that memory stays bounded."""
 
 import collections
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ from .readable import Readable
 BLOCK_BYTES = 8 << 20
 _ID_BYTES = 8
 _BOOKKEEPING_BYTES = 64
+
+Keep = Callable[[range], Array | None]
+"""Takes live ids, and gives a mask of those that count: in the subset, and not hidden. None stands for all."""
 
 
 class Block(NamedTuple):
@@ -91,17 +94,32 @@ def unpadded_rows(batch: Batch) -> dict[str, Array]:
 
 
 def in_order(
-    buf: Readable, fields: Iterable[str], block_bytes: int, kept: int = 1
-) -> Iterator[tuple[range, dict[str, Array]]]:
-    """Yield the ids and rows of the steps that are live now, oldest first. Steps that expire meanwhile are skipped.
+    buf: Readable,
+    fields: Iterable[str],
+    block_bytes: int,
+    kept: int = 1,
+    keep: Keep | None = None,
+    *,
+    ids: range | None = None,
+    most_rows: int = 1 << 62,
+    read: Callable[[Array | range], dict[str, Array]] | None = None,
+) -> Iterator[tuple[Array | range, dict[str, Array]]]:
+    """Yield the ids and rows of the live steps, or of `ids`, oldest first. Steps that expire meanwhile are skipped.
 
     Only the last `kept` blocks stay valid. Their arrays are reused, because fresh memory costs more than the read.
+    That does not hold with `read`, which is then what reads the rows.
     """
-    ids, names, schema = buf.ids, list(fields), buf.schema
-    most = max(1, block_bytes // (_ID_BYTES + step_bytes(schema, names)))
+    ids, names, schema = buf.ids if ids is None else ids, list(fields), buf.schema
+    most = min(most_rows, max(1, block_bytes // (_ID_BYTES + step_bytes(schema, names))))
     size = 1 << (most.bit_length() - 1)
     used: collections.deque[Batch] = collections.deque(maxlen=kept)
     can_reuse = not any(schema[name].ragged for name in names)
+
+    def read_into_spare(chosen: Array | range) -> dict[str, Array]:
+        spare = used[0] if can_reuse and len(used) == kept and len(chosen) == len(used[0].ids) else None
+        used.append(buf.get(chosen, fields=names, out=spare))
+        return unpadded_rows(used[-1])
+
     first, parts = ids.start, collections.deque[range]()
     while first < ids.stop:
         try:
@@ -109,8 +127,9 @@ def in_order(
                 whole = range(first, min(first + size, ids.stop))
                 parts.extend(whole[cut] for cut in cut_by_size(buf, whole, names, block_bytes))
             part = parts.popleft()
-            spare = used[0] if can_reuse and len(used) == kept and len(part) == len(used[0].ids) else None
-            batch = buf.get(part, fields=names, out=spare)
+            mask = keep(part) if keep else None
+            chosen = part if mask is None or mask.all() else np.flatnonzero(mask) + part.start
+            rows = (read or read_into_spare)(chosen) if len(chosen) else None
         except NotLiveError:
             oldest = buf.start
             if oldest <= first:
@@ -119,6 +138,6 @@ def in_order(
             first = max(oldest, min(2 * oldest - first, ids.stop - 1))
             parts.clear()
         else:
-            used.append(batch)
-            yield part, unpadded_rows(batch)
+            if rows is not None:
+                yield chosen, rows
             first = part.stop

@@ -92,7 +92,7 @@ class Changes:
             if unknown.size:
                 raise ValueError(
                     f"got the episodes {unknown[:5].tolist()}, expected first_ids of episodes that have live steps in "
-                    f"{buf.path}"
+                    f"{buf.path}, and are not hidden"
                 )
             mask = np.isin(table["first_id"], chosen)
         return {name: column[mask] for name, column in table.items()}

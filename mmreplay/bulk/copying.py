@@ -13,14 +13,18 @@ from .._util.paths import AnyPath
 from .._util.progress import bar
 from ..attrs import MAX_BYTES
 from ..batch import Batch
-from ..buffer import ReplayBuffer, open_for_salvage
+from ..buffer import ReplayBuffer, buffer_of, open_for_salvage
 from ..errors import DamageError, ReplayWarning, SchemaError
 from ..prioritized import Prioritized
+from ..sampling.table import without_hidden
 from ..schema.field import Array, Field, Names, declare, end_names, nest
 from ..schema.kinds import step_bytes
 from ..schema.values import as_ids
+from ..store.log.labels import FINISHED
+from ..subset import StepSource, Subset
 from .blocks import block_rows, cut_by_size
 from .changes import Changes, Chooser
+from .episode_log import LogCopy, require_same_label_types
 from .output import new_store, retry_on_snapshots
 from .salvage import find_sound_episodes
 from .streams import find_continued, open_streams
@@ -29,7 +33,7 @@ _ID_LIMIT = 1 << 62  # greater than any id
 
 
 def copy(
-    source: ReplayBuffer | AnyPath,
+    source: StepSource | AnyPath,
     path: AnyPath,
     *,
     capacity: int | Literal["same"] | None = "same",
@@ -44,15 +48,16 @@ def copy(
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> ReplayBuffer:
-    """Copy the live steps into a new store, in order, together with their priorities and the store's notes.
+    """Copy the live steps into a new store, in order, with their priorities, labels and history, and the notes.
 
     The new store's ids start at 0, and it appears only once it is complete. An episode whose first steps have expired
-    is still marked "expired".
+    is still marked "expired". Hidden episodes are left out. The history of episodes that have wholly expired is kept
+    only if all episodes are copied.
 
     Parameters
     ----------
-    source : ReplayBuffer, str or path
-        The store to copy.
+    source : ReplayBuffer, Subset, str or path
+        What to copy.
     path : str or path
         Where to put the new store.
     capacity : int, None or "same"
@@ -98,12 +103,14 @@ def copy(
     ValueError
         If `episodes` names an unknown episode or returns no mask, or `path` is the source, holds it or lies in it.
     """
+    if salvage and isinstance(source, Subset):
+        raise ValueError("got a subset with salvage=True: salvage the store first, and take the subset of the result")
     changes = Changes(declare(schema or {}), fields, rename or {}, derive or {}, episodes, salvage, end_names(ends))
     return _copy_stores([source], path, capacity, split, changes, overwrite, progress)
 
 
 def merge(
-    sources: Iterable[ReplayBuffer | AnyPath],
+    sources: Iterable[StepSource | AnyPath],
     path: AnyPath,
     *,
     capacity: int | None = None,
@@ -120,7 +127,7 @@ def merge(
 
     Parameters
     ----------
-    sources : iterable of ReplayBuffer, str or path
+    sources : iterable of ReplayBuffer, Subset, str or path
         The stores. They must agree in the shapes and dtypes of the fields, but may differ in their encodings. A later
         store may lack a field that has a default.
     path : str or path
@@ -148,7 +155,7 @@ def merge(
     StoreExistsError
         If there is a store at `path`, and `overwrite` is false.
     SchemaError
-        If the stores do not agree in a field.
+        If the stores do not agree in a field, or in the type of a label.
     ValueError
         If `sources` is empty, or `path` is one of them, holds one or lies in one.
 
@@ -168,7 +175,7 @@ def merge(
 
 
 def _copy_stores(
-    sources: Sequence[ReplayBuffer | AnyPath],
+    sources: Sequence[StepSource | AnyPath],
     path: AnyPath,
     capacity: int | Literal["same"] | None,
     split: int | None,
@@ -178,7 +185,9 @@ def _copy_stores(
 ) -> ReplayBuffer:
     """Copy the sources, one after another, into a new store that is modelled on the first that ever had a step."""
 
-    def write(buffers: list[ReplayBuffer]) -> None:
+    def write(chosen: Sequence[StepSource]) -> None:
+        buffers = list(map(buffer_of, chosen))
+        require_same_label_types(buffers)
         with_steps = [buf for buf in buffers if buf.stop] or buffers[:1]
         first = with_steps[0]
         names = changes.new_names(first)
@@ -190,22 +199,24 @@ def _copy_stores(
             "capacity": first.capacity if capacity == "same" else capacity,
             "split": first.split if keeps_split and first.stop else split,
             "ends": changes.new_ends(first, names),
+            "history": any(buf.history for buf in buffers),
         }
         with new_store(path, source_paths, overwrite, **options) as target:
             target.attrs.update({name: note for buf in reversed(buffers) for name, note in buf.attrs.items()})
-            listing = []
-            for buf, origin in zip(buffers, source_paths, strict=True):
+            listing, log = [], LogCopy(target)
+            for source, buf, origin in zip(chosen, buffers, source_paths, strict=True):
                 start = target.stop
-                if buf in with_steps:
-                    _copy_steps(buf, target, changes, progress)
+                if buf in with_steps or buf.history:
+                    _copy_source(source, target, changes, log, progress)
                 listing.append({"path": str(origin), "start": start, "stop": target.stop, "attrs": dict(buf.attrs)})
+            log.finish()
             if changes.lists_sources:
                 _list_sources(target, listing)
 
     with contextlib.ExitStack() as stack:
         open_store = open_for_salvage if changes.salvage else functools.partial(ReplayBuffer, mode="r")
-        opened = [one if isinstance(one, ReplayBuffer) else stack.enter_context(open_store(one)) for one in sources]
-        source_paths = [buf.path for buf in opened]  # `write` may be given snapshots, which have other paths
+        opened = [one if isinstance(one, StepSource) else stack.enter_context(open_store(one)) for one in sources]
+        source_paths = [buffer_of(one).path for one in opened]  # `write` may be given snapshots, which have other paths
         retry_on_snapshots(opened, path, write)
     return ReplayBuffer(path, mode="r+")
 
@@ -245,17 +256,35 @@ def _require_same_fields(buffers: list[ReplayBuffer], changes: Changes, optional
             )
 
 
-def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: Changes, progress: bool | None) -> None:
-    """Append the chosen episodes of `source` to `target`. The steps stay in the order of their ids."""
+def _copy_source(
+    chosen: StepSource, target: ReplayBuffer, changes: Changes, log: LogCopy, progress: bool | None
+) -> None:
+    """Append the chosen episodes of one store to `target`, with their labels."""
+    source = buffer_of(chosen)
     if changes.salvage:
-        runs, table, report = find_sound_episodes(source, progress)
-        target.attrs["salvage"] = report
+        runs, table, target.attrs["salvage"], damaged_logs = find_sound_episodes(source, progress)
+        log.begin(source, damaged_logs)
+        labels = log.labels(table["first_id"])
+        table = without_hidden(table | {name: values for name, values in labels.items() if name != FINISHED})
     else:
-        runs = [range(source.start, _ID_LIMIT)]
-        table = source.episodes()
+        log.begin(source, ())
+        runs, table = [range(source.start, _ID_LIMIT)], chosen.episodes()
     table = changes.pick_episodes(source, table)
-    if not len(table["length"]):
-        return
+    if len(table["length"]):
+        _copy_steps(source, target, runs, table, changes, log, progress)
+    log.end(changes.new_names(source), with_expired=chosen is source and changes.episodes is None)
+
+
+def _copy_steps(
+    source: ReplayBuffer,
+    target: ReplayBuffer,
+    runs: list[range],
+    table: dict[str, Array],
+    changes: Changes,
+    log: LogCopy,
+    progress: bool | None,
+) -> None:
+    """Append the steps in `runs` of the episodes in `table`. They stay in the order of their ids."""
     continued = np.full(len(table["length"]), -1) if changes.ends is None else find_continued(source, table)
     writer, streams = open_streams(source, target, table, continued)
     last_ids = table["last_id"].copy()
@@ -263,6 +292,8 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: Changes, pr
     names = changes.new_names(source)
     fields_to_read = list(source.schema if changes.derive else names)
     size = block_rows(step_bytes(source.schema, fields_to_read))
+    if log.is_needed:
+        size = min(size, target.capacity or size)
     files = changes.moved_files(source, target, names)
     with bar("Copying", int(table["length"].sum()), progress) as advance:
         for block, block_table_rows in _blocks_of_ids(source, runs, table, size):
@@ -271,6 +302,7 @@ def _copy_steps(source: ReplayBuffer, target: ReplayBuffer, changes: Changes, pr
                 steps = changes.new_steps(source, target, block[part], names, files)
                 new_ids = writer.extend(nest(steps), streams[table_rows], ended=ids == last_ids[table_rows])
                 Prioritized(target).update(new_ids, _priorities(source, ids, changes.salvage))
+                log.note(new_ids, table["first_id"][table_rows])
                 advance(len(new_ids))
 
 

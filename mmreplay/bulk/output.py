@@ -2,16 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .._util.paths import AnyPath, absolute
-from ..buffer import ReplayBuffer
+from ..buffer import Internals, ReplayBuffer, buffer_of
 from ..errors import NotLiveError, StoreExistsError
 from ..store.opening import is_store
 from ..store.system import files
 from ..store.system.scratch import scratch_beside
+from ..subset import StepSource
 
 T = TypeVar("T")
 
@@ -81,16 +82,18 @@ def new_file(
         files.sync(str(target.parent))
 
 
-def retry_on_snapshots(buffers: list[ReplayBuffer], near: AnyPath, work: Callable[[list[ReplayBuffer]], T]) -> T:
-    """Return `work(buffers)`. If steps that it needs expire meanwhile, run it again on snapshots of the stores.
+def retry_on_snapshots(sources: Sequence[StepSource], near: AnyPath, work: Callable[[Sequence[StepSource]], T]) -> T:
+    """Return `work(sources)`. If steps that it needs expire meanwhile, run it again on snapshots of the stores.
 
     The snapshots are temporary, and are made beside the path `near`.
     """
     near = absolute(near)
     with contextlib.suppress(NotLiveError):
-        return work(buffers)
+        return work(sources)
     with scratch_beside(near) as folder, contextlib.ExitStack() as stack:
-        paths = [f"{folder}/{at}" for at in range(len(buffers))]
-        for buf, path in zip(buffers, paths, strict=True):
-            buf.snapshot(path, verify=False)
-        return work([stack.enter_context(ReplayBuffer(path, mode="r")) for path in paths])
+        frozen = []
+        for at, source in enumerate(sources):
+            buffer_of(source).snapshot(f"{folder}/{at}", verify=False)
+            snapshot = stack.enter_context(ReplayBuffer(f"{folder}/{at}", mode="r"))
+            frozen.append(Internals(source).same_episodes_of(snapshot))
+        return work(frozen)

@@ -33,7 +33,7 @@ class _Parts(NamedTuple):
 
 def find_sound_episodes(
     buf: ReplayBuffer, progress: bool | None
-) -> tuple[list[range], dict[str, Array], dict[str, Any]]:
+) -> tuple[list[range], dict[str, Array], dict[str, Any], set[str | None]]:
     """Verify the store, and find the episodes that have no damaged step.
 
     The episode of a damaged step is not known. So an episode is also left out if it might continue into the damage: no
@@ -47,6 +47,8 @@ def find_sound_episodes(
         The columns "first_id", "last_id" and "length" of the episode table, for the sound episodes.
     report : dict
         What was damaged and what is left out, for `attrs["salvage"]`.
+    damaged_logs : set of str
+        "labels" and "history", if they are damaged.
     """
     ids = buf.ids
     damage = []
@@ -55,7 +57,7 @@ def find_sound_episodes(
     except DamageError as error:
         damage = error.damage
     # A copy makes its own links to next steps, and can do without priorities.
-    damaged_ids = [found.ids for found in damage if found.field not in (NEXT, PRIORITY)]
+    damaged_ids = [found.ids for found in damage if found.ids and found.field not in (NEXT, PRIORITY)]
     runs = _runs_between(ids, damaged_ids)
     episodes, before_episodes = _scan(buf, runs, ids.start)
 
@@ -71,7 +73,7 @@ def find_sound_episodes(
         "episodes_left_out": episodes.first_id[~sound][:_MOST_LISTED].tolist(),
         "steps_left_out": len(ids) - int(table["length"].sum()),
     }
-    return runs, table, report
+    return runs, table, report, {found.field for found in damage if not found.ids}
 
 
 def _runs_between(ids: range, gaps: list[range]) -> list[range]:

@@ -74,7 +74,7 @@ def read_contents(buffer: ReplayBuffer, next_step: dict[str, Array] | None = Non
 
     `next_step` has the rows of one more step. It becomes the last piece, and continues the newest open episode.
     """
-    ids, meta, table = buffer.ids, Internals(buffer).meta(), buffer.episodes()
+    ids, meta, table = buffer.ids, Internals(buffer).meta(), buffer.episodes(hidden=True)
     first_ids, last_ids = table["first_id"], table["last_id"]
     # The episodes take the streams in turn. With this many, an episode has ended before its stream's next one starts.
     stream_count = int((first_ids.searchsorted(last_ids, "right") - np.arange(len(first_ids))).max(initial=1))

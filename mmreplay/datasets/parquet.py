@@ -1,12 +1,9 @@
 """Parquet files, with a row for each step and a column for each field. Only files that mmreplay wrote are imported.
 
-A value that has axes is flattened to a list, and its shape is kept in the column's metadata. A ragged row is a list of
-such values. JPEG files and bytes are binary, and bfloat16 is widened to float32; for these the metadata also has the
-field. Two more columns number the episodes and flag their last steps.
+`bulk/arrow.py` says what type each field gets. Two more columns number the episodes and flag their last steps.
 """
 
 import json
-import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from .._util.optional import require
+from ..bulk.arrow import arrow_array, arrow_field
 from ..bulk.blocks import Block, block_rows
 from ..errors import DatasetError
-from ..schema.field import Array, Field, is_bfloat16, unused_name
+from ..schema.field import Array, Field, unused_name
 from ..schema.jpeg import JPEG
-from ..schema.kinds import numbers_of, step_bytes
+from ..schema.kinds import step_bytes
 from ..schema.ragged import as_objects
 from .arrays import field_names
 from .export import Export
@@ -90,7 +88,7 @@ def write(export: Export, path: Path) -> None:
     """Write the file a block at a time, with checksums."""
     arrow = require("pyarrow", "datasets")
     marker = export.marker(str)
-    columns = [_arrow_field(arrow, name, field) for name, field in export.schema.items()]
+    columns = [_column(arrow, name, field) for name, field in export.schema.items()]
     episode_columns = [
         arrow.field(unused_name(_EPISODE, marker.names), arrow.int64()),
         arrow.field(unused_name(_LAST, marker.names), arrow.bool_()),
@@ -102,47 +100,13 @@ def write(export: Export, path: Path) -> None:
         for rows, last in export.blocks(files=[name for name, field in export.schema.items() if field.codec == JPEG]):
             episode_numbers = episodes_done + last.cumsum() - last
             arrays = [episode_numbers, last]
-            arrays.extend(_to_arrow(arrow, rows[column.name], column.type) for column in columns)
+            arrays.extend(arrow_array(arrow, rows[column.name], column.type) for column in columns)
             writer.write_table(arrow.table(arrays, schema=schema))
             episodes_done += int(last.sum())
 
 
-def _arrow_field(arrow: Any, name: str, field: Field) -> Any:
-    """Describe the column for a field. `arrow` is the module `pyarrow`."""
-    kind, described = numbers_of(field), _described(field)
-    shape = kind.shape
-    if field.codec == JPEG:
-        item_type, shape = arrow.large_binary(), () if field.stack_axis is None else (shape[field.stack_axis],)
-    elif field.text or field.opaque:
-        item_type = arrow.large_string() if field.text else arrow.large_binary()
-    elif kind.is_real:
-        item_type = arrow.float32() if is_bfloat16(kind.dtype) else arrow.from_numpy_dtype(kind.dtype)
-    else:
+def _column(arrow: Any, name: str, field: Field) -> Any:
+    if np.dtype(field.dtype).kind == "c":
         advice = "split it into real numbers" if field.ragged else "export to npz"
-        raise DatasetError(f"field {name!r} is {kind.dtype}, which Parquet cannot hold: {advice}")
-    row_type = arrow.list_(item_type, math.prod(shape)) if shape else item_type
-    metadata = {"shape": json.dumps(field.shape if field.ragged else shape)}
-    if described:
-        metadata["field"] = json.dumps(described.to_json())
-    return arrow.field(name, arrow.large_list(row_type) if field.ragged else row_type, metadata=metadata)
-
-
-def _described(field: Field) -> Field | None:
-    """What an import must know of a field beyond its values, if anything. How numbers are compressed is not kept."""
-    if field.codec == JPEG:
-        return field
-    if field.ragged or field.opaque or field.default is not None or is_bfloat16(np.dtype(field.dtype)):
-        return Field(field.shape, field.dtype, default=field.default)
-    return None
-
-
-def _to_arrow(arrow: Any, rows: Array, row_type: Any) -> Any:
-    if arrow.types.is_large_list(row_type):
-        items = _to_arrow(arrow, np.concatenate(rows.tolist()), row_type.value_type)
-        return arrow.LargeListArray.from_arrays(np.cumsum([0, *map(len, rows)]), items, type=row_type)
-    if is_bfloat16(rows.dtype):
-        rows = rows.astype(np.float32)
-    if rows.ndim == 1:
-        return arrow.array(rows, row_type)
-    items = arrow.array(rows.reshape(-1), row_type.value_type)
-    return arrow.FixedSizeListArray.from_arrays(items, type=row_type)
+        raise DatasetError(f"field {name!r} is {field.dtype}, which Parquet cannot hold: {advice}")
+    return arrow_field(arrow, name, field)

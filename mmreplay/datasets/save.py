@@ -2,13 +2,15 @@
 
 import contextlib
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._util.paths import AnyPath
 from .._util.progress import bar
-from ..buffer import ReplayBuffer
+from ..buffer import ReplayBuffer, buffer_of
 from ..bulk.output import new_file, retry_on_snapshots
 from ..errors import ReplayWarning
+from ..subset import StepSource
 from .export import Export
 from .formats import FORMATS
 
@@ -21,7 +23,7 @@ _BY_NAME = {format.name: format for format in FORMATS}
 
 
 def export_dataset(
-    buffer: ReplayBuffer | AnyPath,
+    buffer: StepSource | AnyPath,
     path: AnyPath,
     format: str | None = None,
     *,
@@ -32,8 +34,8 @@ def export_dataset(
 
     Parameters
     ----------
-    buffer : ReplayBuffer, str or path
-        The store to export.
+    buffer : ReplayBuffer, Subset, str or path
+        What to export. Hidden episodes are left out.
     path : str or path
         The file or folder to write.
     format : str, optional
@@ -71,24 +73,26 @@ def export_dataset(
             f"got format={format!r} for {path}, expected one of {list(WRITERS)}, or a suffix of {list(_SUFFIXES)}"
         )
 
-    def write(buffers: list[ReplayBuffer]) -> int:
+    def write(sources: Sequence[StepSource]) -> int:
         """Write the dataset, and return how many of its episodes lack their first steps."""
-        table = buffers[0].episodes()
+        table = sources[0].episodes()
         with (
-            new_file(path, [source.path], overwrite, _BY_NAME[format_name].folder_marker) as target,
+            new_file(path, [buffer_of(source).path], overwrite, _BY_NAME[format_name].folder_marker) as target,
             bar("Exporting", int(table["length"].sum()), progress) as advance,
         ):
-            export = Export(buffers[0], table, advance, holds_any_field=_BY_NAME[format_name].holds_any_field)
+            export = Export(
+                buffer_of(sources[0]), table, advance, holds_any_field=_BY_NAME[format_name].holds_any_field
+            )
             WRITERS[format_name].write(export, target)
         return int(table["expired"].sum())
 
-    opened = contextlib.nullcontext(buffer) if isinstance(buffer, ReplayBuffer) else ReplayBuffer(buffer, mode="r")
+    opened = contextlib.nullcontext(buffer) if isinstance(buffer, StepSource) else ReplayBuffer(buffer, mode="r")
     with opened as source:
         partly_expired = retry_on_snapshots([source], path, write)
     if partly_expired:
         warnings.warn(
             f"{partly_expired:,} of the episodes in {path} lack their first steps, which had expired, and the format "
-            "cannot say so. To leave them out, export a copy made with episodes=lambda table: ~table['expired']",
+            "cannot say so. To leave them out, export buf.subset(lambda table: ~table['expired'])",
             ReplayWarning,
             stacklevel=2,
         )

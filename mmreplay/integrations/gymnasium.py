@@ -7,6 +7,7 @@ value for older pickles.
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from .._util.optional import require
 from .._util.warn import warn
@@ -184,6 +185,16 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._begin_episode(result[0], result[4])
         return result
 
+    def end_episode(self, /, **labels: Any) -> None:
+        """End the recorded episode, as `Writer.end_episode` does. The environment is not reset.
+
+        Parameters
+        ----------
+        **labels
+            Bools, numbers or text for the latest episode, even if the environment has just ended it.
+        """
+        self._writer.end_episode(**labels)
+
     def _cut_episode(self) -> None:
         if not self.buffer.closed:
             self._writer.end_episode()
@@ -327,6 +338,18 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         if self._mode is Mode.SAME_STEP and len(finals) < len(ended):
             raise resets.no_final_observation(info_of_env(infos, min(set(ended) - set(finals))))
         return finals
+
+    def end_episode(self, /, where: npt.ArrayLike | None = None, **labels: Any) -> None:
+        """End recorded episodes, as `VectorWriter.end_episode` does. The environments are not reset.
+
+        Parameters
+        ----------
+        where : array of bool, optional
+            The environments whose episodes to end. By default, all.
+        **labels
+            One value for all, or one for each environment.
+        """
+        self._writer.end_episode(where, **labels)
 
     def _cut_episodes(self) -> None:
         if not self.buffer.closed:

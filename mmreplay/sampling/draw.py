@@ -1,5 +1,6 @@
 """The protocols of selectors and views, and the drawing of ids at which a view can read."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Protocol, cast
 
@@ -8,12 +9,13 @@ import numpy as np
 from ..errors import NotEnoughStepsError
 from ..schema.field import Array
 from ..schema.values import as_ids
+from .members import members_of
 from .sieve import has_sieve, sift
 from .steps import Steps
 from .walks import FEW_LINKS
 
 _ROUNDS = 12  # of proposals, before `collect` gives up
-_MOST_EXTRA_TRIES = 64  # for a view with a stride, as a factor
+_MOST_EXTRA_TRIES = 64  # for a view with a stride or a sparse subset, as a factor
 _BLOCK = 4096  # ids that are put to a view's `fits` at once
 
 
@@ -97,11 +99,14 @@ class Draw:
         self.steps, self.size, self.replace, self.rng, self.view = steps, size, replace, steps.rng, view
         self.weights: Array | None = None
         self._fits: Callable[[Steps, Array], Array] | None = getattr(view, "fits", None)
+        self._members, self._all_steps = members_of(steps), steps
+        if self._members:
+            self._fits, self._all_steps = functools.partial(_fits_and_is_member, self._fits), self._members.all_steps
         self._fitting_ids: Callable[[Steps, range], Array] | None = getattr(view, "fitting_ids", None)
         self._misses = 0  # how many ids in a row a scan has tried in vain
 
     def fits(self, ids: Array, *, scanning: bool = False) -> Array:
-        """Find out where the view can read.
+        """Find out where the view can read. In every method here, it cannot at a hidden step or outside a subset.
 
         Parameters
         ----------
@@ -132,7 +137,10 @@ class Draw:
         self._misses, fitting = 0, self._sift()
         if not fitting.size:
             self._require_fitting(0, len(self.steps))
-        return is_among(ids, fitting)
+        fit = is_among(ids, fitting)
+        if self._members:
+            fit[fit] = self._mask(ids[fit])
+        return fit
 
     def evenly(self, candidates: range | Array) -> Array:
         """Draw `size` ids, with the same chance for each candidate at which the view can read.
@@ -155,12 +163,20 @@ class Draw:
         candidates = self._live(candidates)
         self.require(len(candidates), "steps to choose from")
         if self._fits is not None:
-            known, factor = candidates, min(stride_of(self.view), _MOST_EXTRA_TRIES)
+            known, share = candidates, 1 / stride_of(self.view)
+            if self._members and self._is_sifted():
+                known, share = self._sifted_among(candidates), 1.0
+            elif self._members and isinstance(candidates, range):
+                known, share_of_members = self._members.pool(candidates)
+                share *= share_of_members
+            factor = 1 / max(share, 1 / _MOST_EXTRA_TRIES)
 
             def propose(count: int) -> Array:
-                return _pick(known, uniform(self.rng, len(known), max(count, min(count * factor, len(known)))))
+                return _pick(known, uniform(self.rng, len(known), max(count, min(round(count * factor), len(known)))))
 
-            ids = self.collect(propose)
+            ids = self._reject(propose, None) if self._members and len(known) else None
+            if not self._members:
+                ids = self.collect(propose)
             if ids is not None:
                 return ids
             candidates = self.fitting(candidates)
@@ -187,6 +203,9 @@ class Draw:
         # A stride alone makes fitting ids rare, but that does not slow down a selector that leaves the others out.
         if self._is_sifted() and not (on_unfit and stride_of(self.view) > 1):
             return None
+        return self._reject(propose, on_unfit)
+
+    def _reject(self, propose: Callable[[int], Array], on_unfit: Callable[[Array], None] | None) -> Array | None:
         found, tried = None, 0
         ask = self.size if self._fits is None else self.size + self.size // 4 + 4
         for _ in range(_ROUNDS):
@@ -230,19 +249,28 @@ class Draw:
         count = len(candidates)
         are_many = count > len(self.steps) // 16 or self._is_sifting_cheaper(count)
         if self._is_sifted() or (self._fitting_ids and are_many):
-            ids = self._sift()
-            if isinstance(candidates, range):
-                ids = ids[ids.searchsorted(candidates.start) : ids.searchsorted(candidates.stop)]
-            else:
-                ids = ids[is_among(ids, candidates)]
+            ids = self._sifted_among(candidates)
+            if self._members:
+                ids = self._tried(self._members.among(ids))
         else:
-            parts: list[Array] = [np.empty(0, np.int64)]
-            for first in range(0, count, _BLOCK):
-                block = _pick(candidates, np.arange(first, min(first + _BLOCK, count)))
-                parts.append(block[self._mask(block)])
-            ids = np.concatenate(parts)
+            ids = self._tried(self._members.among(candidates) if self._members else candidates)
         self._require_fitting(len(ids), count)
         return ids
+
+    def _tried(self, candidates: range | Array) -> Array:
+        """Those that fit, found by trying each."""
+        parts: list[Array] = [np.empty(0, np.int64)]
+        for first in range(0, len(candidates), _BLOCK):
+            block = _pick(candidates, np.arange(first, min(first + _BLOCK, len(candidates))))
+            parts.append(block[self._mask(block)])
+        return np.concatenate(parts)
+
+    def _sifted_among(self, candidates: range | Array) -> Array:
+        ids = self._sift()
+        if isinstance(candidates, range):
+            return ids[ids.searchsorted(candidates.start) : ids.searchsorted(candidates.stop)]
+        found: Array = ids[is_among(ids, candidates)]
+        return found
 
     def require(self, count: int, what: str) -> None:
         """Refuse the request if there are too few steps to draw from.
@@ -265,9 +293,12 @@ class Draw:
 
     def _require_fitting(self, count: int, candidates: int) -> None:
         what = f"of {candidates} steps at which {self.view} fits"
+        if self._members:
+            what = f"of {candidates} steps that are {self._members.what}"
+            what += "" if self.view is None else f" and at which {self.view} fits"
         if candidates < len(self.steps):  # the view's own reason may not hold for the other steps
             what += f", and {self._selector or 'the selector'} draws only from those {candidates}"
-        elif not count and (reason := getattr(self.view, "why_unfit", None)):
+        elif not count and not self._members and (reason := getattr(self.view, "why_unfit", None)):
             what += f", as {reason}"
         self.require(count, what)
 
@@ -280,16 +311,26 @@ class Draw:
 
     def _is_sifted(self) -> bool:
         """Whether the few ids at which the view fits are known from an earlier call."""
-        return self._fitting_ids is not None and has_sieve(self.steps, cast(Hashable, self.view))
+        return self._fitting_ids is not None and has_sieve(self._all_steps, cast(Hashable, self.view))
 
     def _is_sifting_cheaper(self, tries: int) -> bool:
         """Whether trying the view at so many ids costs more than finding all the ids at which it fits."""
         return self._fitting_ids is not None and tries * getattr(self.view, "length", 1) > FEW_LINKS + len(self.steps)
 
     def _sift(self) -> Array:
-        fitting_ids = self._fitting_ids
+        """The ids at which the view fits, whether or not they are members."""
+        fitting_ids, steps = self._fitting_ids, self._all_steps
         assert fitting_ids is not None
-        return sift(self.steps, cast(Hashable, self.view), lambda block: fitting_ids(self.steps, block))
+        return sift(steps, cast(Hashable, self.view), lambda block: fitting_ids(steps, block))
+
+
+def _fits_and_is_member(fits: Callable[[Steps, Array], Array] | None, steps: Steps, ids: Array) -> Array:
+    members = members_of(steps)
+    assert members is not None
+    fit = members.mask(ids)
+    if fits is not None and np.count_nonzero(fit):
+        fit[fit] = fits(steps, ids[fit])
+    return fit
 
 
 def stride_of(view: object) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from ..errors import NotEnoughStepsError
 from ..schema.field import Array, whole_number
 from .draw import Draw
+from .members import members_of
 
 _FEISTEL_ROUNDS = 8
 _BLOCK_IDS = 8192  # the order is computed this many ids at a time
@@ -130,7 +131,7 @@ class Epochs:
             # Look past what is needed, so that an epoch with no usable step left is seen to be over.
             candidates = self._upcoming(state)[: 2 * needed + lookahead]
             usable_offsets = ((candidates >= steps.start) & (candidates < steps.stop)).nonzero()[0]
-            if draw.view is not None:
+            if draw.view is not None or members_of(steps):
                 usable_offsets = usable_offsets[draw.fits(candidates[usable_offsets], scanning=True)]
             usable_count = len(usable_offsets)
             lookahead = _MIN_LOOKAHEAD if usable_count else min(2 * lookahead, _BLOCK_IDS)

@@ -14,8 +14,8 @@ from ..schema.field import Array, Field, as_names, select, whole_number
 from ..schema.flags import Flags, members_of
 from ..schema.kinds import kind_of
 from ..schema.meanings import hints_at_ends, is_next, is_opposite_of_done, tells_of_an_end
+from ..schema.rewards import reward_fields
 from ..schema.values import as_ids
-from .rewards import reward_fields
 from .steps import Steps
 from .walks import stretches
 
@@ -122,7 +122,7 @@ class NStep:
 
     def _plan(self, steps: Steps, fields: tuple[str, ...]) -> _Plan:
         schema, known = steps.schema, list(steps.schema)
-        rewards = reward_fields(steps, None if self.reward == "reward" else self.reward)
+        rewards = reward_fields(steps.schema, None if self.reward == "reward" else self.reward)
         if not rewards and self.reward in schema:
             raise SchemaError(f"NStep sums rewards of one shape, but {self.reward!r} is {schema[self.reward]}")
         if not rewards:

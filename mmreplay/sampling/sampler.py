@@ -1,5 +1,7 @@
 """From a request to a batch: a selector picks ids, and a view reads around them."""
 
+import math
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,11 +12,18 @@ from ..batch import Batch, Rows
 from ..errors import NotEnoughStepsError, SchemaError
 from ..schema.field import Array, flatten, nest, select
 from ..schema.kinds import Kind, Ragged, kind_of
+from ..schema.labels import HIDDEN
 from ..schema.ragged import LENGTHS, holds_arrays, pad
 from ..schema.values import as_ids
+from ..store.log.labels import FINISHED
 from ..store.store import Store
-from .draw import Draw, Selector, View, first_of_each, uniform
+from .choices import Choices
+from .draw import Draw, Selector, View, first_of_each, is_among, uniform
+from .episodes import require_first_ids
+from .labels import NO_IDS, Labels, all_labels
+from .members import Members, members_of
 from .steps import Steps
+from .table import Table, history_table, live_table, pick_rows, without_hidden
 
 T = TypeVar("T")
 Fields = tuple[str, ...] | None
@@ -42,9 +51,16 @@ class Sampler:
         self._store, self.seeds = store, seeds
         self._generation: object = None
         self._selections: dict[Fields, _Selection] = {}
+        self._members: weakref.WeakKeyDictionary[Choices, Members] = weakref.WeakKeyDictionary()
+        self._may_hide = False
 
-    def read(self, action: Callable[[Steps], T], rng: np.random.Generator | None = None) -> T:
-        """Call `action` with the live steps. It runs again if a chunk expires or the store is replaced under it."""
+    def read(
+        self, action: Callable[[Steps], T], rng: np.random.Generator | None = None, choices: Choices | None = None
+    ) -> T:
+        """Call `action` with the live steps. It runs again if a chunk expires or the store is replaced under it.
+
+        With `choices`, only the members may be drawn from the steps; see `members_of`.
+        """
         store = self._store
         reader = store.reader
         if not store.background_started:
@@ -52,18 +68,87 @@ class Sampler:
 
         def act() -> T:
             if reader.generation is not self._generation:
-                self._steps, self._selections = Steps(reader), {}
+                self._steps, self._selections = Steps(weakref.proxy(reader)), {}
+                self._members.clear()
+                self._may_hide = reader.meta.labels is not None and HIDDEN in reader.meta.labels.types
                 self._generation = reader.generation
-            self._steps.rng = rng or self.seeds.rng
-            return action(self._steps)
+            steps = self._steps
+            steps.rng = rng or self.seeds.rng
+            if choices is not None and (self._may_hide or choices.parts):
+                steps = self._caught_up(choices, thorough=False).steps
+                steps.rng = self._steps.rng
+            return action(steps)
 
         return reader.read(act)
+
+    def ask(self, choices: Choices, question: Callable[[Members], T]) -> T:
+        """`read`, for a question about the members. Unlike a draw, it always notices a writer that was killed."""
+        return self.read(lambda _: question(self._caught_up(choices, thorough=True)))
+
+    def member_mask(self, choices: Choices, ids: range) -> Array | None:
+        """A mask of the members among live ids, or None if all steps are."""
+
+        def mask(steps: Steps) -> Array | None:
+            steps.require_live(ids)
+            return self._caught_up(choices, thorough=True).mask(ids) if self._may_hide or choices.parts else None
+
+        return self.read(mask)
+
+    def _caught_up(self, choices: Choices, *, thorough: bool) -> Members:
+        members = self._members.get(choices)
+        if members is None or not members.is_current():
+            members = self._members[choices] = Members(weakref.proxy(self._store.reader), self._steps, choices)
+        members.catch_up(thorough=thorough)
+        return members
+
+    def table(self, choices: Choices, reward: str | None, hidden: bool, history: bool) -> Table:
+        """`ReplayBuffer.episodes`."""
+
+        def make(steps: Steps) -> Table:
+            reader = self._store.reader
+            labels = all_labels(reader)
+            table = history_table(reader, labels, reward) if history else live_table(steps, labels, reward)
+            if hidden:
+                table.setdefault(HIDDEN, np.zeros(len(table["first_id"]), bool))
+            if choices.parts and not (hidden or history):
+                return pick_rows(table, self._caught_up(choices, thorough=True).has(table["first_id"]))
+            return choices.pick(table if hidden else without_hidden(table))
+
+        return self.read(make)
+
+    def labels(self, first_ids: Array) -> dict[str, Array]:
+        """The values of each label, and under the key `FINISHED`, whether the episodes were ended with labels."""
+
+        def find(_: Steps) -> dict[str, Array]:
+            labels = all_labels(self._store.reader)
+            return {name: labels.get(name, first_ids) for name in (*labels.types, FINISHED)}
+
+        return self.read(find)
+
+    def require_episodes(self, first_ids: Array, taker: str) -> None:
+        """Raise unless each id starts an episode, as far as the store can still tell."""
+
+        def check(steps: Steps) -> None:
+            reader, expired = self._store.reader, first_ids[first_ids < steps.start]
+            require_first_ids(steps, first_ids[first_ids >= steps.start], taker)
+            if len(expired) and reader.meta.history:
+                known = history_table(reader, Labels(reader), None)["first_id"]
+                if not (are_known := is_among(expired, known)).all():
+                    raise SchemaError(
+                        f"{taker} got the id {expired[~are_known][0]}, which starts no episode in the history of "
+                        f'{steps.path}. Expected values of the column "first_id" of episodes(history=True)'
+                    )
+            elif len(expired):
+                steps.require_live(expired[expired < 0])
+
+        self.read(check)
 
     def forget(self) -> None:
         """Free what the selectors have cached."""
         with self._store.reader.lock:
             if not self._store.reader.busy:
                 self._generation = None
+                self._members.clear()
                 vars(self).pop("_steps", None)
 
     # The two methods below are actions for `read`.
@@ -83,17 +168,23 @@ class Sampler:
         count = len(steps)
         if not count:
             raise NotEnoughStepsError(f"cannot sample {size} from {steps.path}: it is empty")
+        members = members_of(steps) if type(steps) is not Steps else None
         if selector is None and replace and (view is None or not hasattr(view, "fits")):
-            ids = uniform(steps.rng, count, size)
-            ids += steps.start
-            return self._batch(steps, ids, fields, view, out)
+            if members is None:
+                ids = uniform(steps.rng, count, size)
+                ids += steps.start
+                return self._batch(steps, ids, fields, view, out)
+            if len(ids := _draw_members(steps, members, size)) == size:
+                return self._batch(steps, ids, fields, view, out)
         draw = Draw(steps, size, replace, view, selector)
-        if selector is None:
+        if members is not None:
+            ids = _select_members(selector, draw, members)
+        elif selector is None:
             ids = draw.evenly(range(steps.start, steps.stop))
         elif getattr(selector, "ids_are_final", False):
             ids = _proposal(selector, draw)
         else:
-            ids = _select(selector, draw)
+            ids = _select(selector, draw, _proposal(selector, draw))
         batch = self._batch(steps, ids, fields, view, out)
         if draw.weights is not None:
             batch.weights = draw.weights
@@ -197,14 +288,46 @@ def _proposal(selector: Selector, draw: Draw) -> Array:
     return ids
 
 
-def _select(selector: Selector, draw: Draw) -> Array:
-    """Call the selector until there are enough ids that fit the view, and are distinct if they must be."""
+def _draw_members(steps: Steps, members: Members, size: int) -> Array:
+    """One round of `Draw.evenly`, with fewer calls. It seldom gives too few ids."""
+    pool, share = members.pool(range(steps.start, steps.stop))
+    if not len(pool):
+        return NO_IDS
+    ids = uniform(steps.rng, len(pool), int((size + size // 32 + 4 + 4 * math.sqrt(size * (1 - share))) / share))
+    if isinstance(pool, range):
+        ids += pool.start
+    else:
+        ids = pool.take(ids)
+    return ids.compress(members.mask(ids))[:size]
+
+
+def _select_members(selector: Selector | None, draw: Draw, members: Members) -> Array:
+    steps, size = draw.steps, draw.size
+    try:
+        if selector is None:
+            return draw.evenly(range(steps.start, steps.stop))
+        ids = _proposal(selector, draw)
+        if getattr(selector, "ids_are_final", False) and members.mask(ids).all():
+            return ids
+        # A user's selector may know nothing of members, and then needs more calls the fewer there are.
+        return _select(selector, draw, ids, lambda: len(steps) / count if (count := members.count()) else 0)
+    except NotEnoughStepsError:
+        if members.count():
+            raise
+    raise NotEnoughStepsError(
+        f"cannot sample {size} from {steps.path}: none of its {len(steps)} steps is {members.what}"
+    )
+
+
+def _select(selector: Selector, draw: Draw, ids: Array, patience: Callable[[], float] = lambda: 1) -> Array:
+    """Call the selector until there are enough ids that fit the view, and are distinct if they must be.
+
+    `ids` are what its first call gave. `patience` gives a factor on the number of calls that may be in vain.
+    """
     size, fruitless_calls = draw.size, 0
     found, weights = np.empty(0, np.int64), np.empty(0, np.float32)
-    while len(found) < size:
+    while True:
         had = len(found)
-        draw.size, draw.weights = size - had, None
-        ids = _proposal(selector, draw)
         given = np.ones(len(ids), np.float32) if draw.weights is None else np.asarray(draw.weights, np.float32)
         fit = draw.fits(ids)
         found, weights = np.append(found, ids[fit]), np.append(weights, given[fit])
@@ -212,11 +335,16 @@ def _select(selector: Selector, draw: Draw) -> Array:
             distinct = first_of_each(found)
             found, weights = found[distinct], weights[distinct]
         fruitless_calls = 0 if len(found) > had else fruitless_calls + 1
-        if fruitless_calls == _MOST_FRUITLESS_CALLS:
+        if len(found) >= size:
+            break
+        rounds, rest = divmod(fruitless_calls, _MOST_FRUITLESS_CALLS)
+        if rounds and not rest and rounds >= patience():
             need = ("" if draw.replace else "distinct ") + ("ids" if draw.view is None else f"ids that fit {draw.view}")
             raise NotEnoughStepsError(
                 f"{selector} gave only {len(found)} of {size} {need}, and no more in {fruitless_calls} calls"
             )
+        draw.size, draw.weights = size - len(found), None
+        ids = _proposal(selector, draw)
     if draw.weights is not None:
         draw.weights = weights[:size]
     return found[:size]

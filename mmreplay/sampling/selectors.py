@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..errors import SchemaError
 from ..schema.field import Array, whole_number
 from ..schema.values import as_ids
 from .draw import Draw, identity, is_among, uniform
+from .episodes import require_first_ids
 from .sieve import has_sieve, sift
 from .steps import Steps
 
@@ -86,12 +86,5 @@ class Episodes:
             return
         lo, hi = self._chosen.searchsorted([max(checked, steps.start), steps.stop])
         if lo < hi:
-            ids = self._chosen[lo:hi]
-            episodes = steps.links(ids)["episode"]
-            if (episodes != ids).any():
-                wrong = (episodes != ids).argmax()
-                raise SchemaError(
-                    f"Episodes got the id {ids[wrong]}, which starts no episode of {steps.path}: it is a step of the "
-                    f'episode {episodes[wrong]}. Expected values of the column "first_id" of episodes()'
-                )
+            require_first_ids(steps, self._chosen[lo:hi], "Episodes")
         checked_until[identity(self)] = steps.stop

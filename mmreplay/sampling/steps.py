@@ -1,7 +1,6 @@
 """The live steps, as selectors and views see them."""
 
 import collections
-import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, TypeVar
 
@@ -52,7 +51,7 @@ class Steps:
     rng: np.random.Generator
 
     def __init__(self, reader: Reader) -> None:
-        self._reader: Reader = weakref.proxy(reader)  # a forked child must be able to drop its parent's maps
+        self._reader = reader  # a weak proxy, since a forked child must be able to drop its parent's maps
         self._generation = reader.generation
         self.path, self.capacity = reader.path, reader.meta.capacity
         self.schema, self.ends = reader.meta.fields, reader.meta.ends or ()

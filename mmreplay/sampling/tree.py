@@ -13,6 +13,7 @@ import numpy as np
 from ..kernel.arrays import bounds
 from ..kernel.tree import FANOUT, Leaves, choose, descend, mass_of, masses_for, resum
 from ..schema.field import Array
+from .members import members_of
 from .steps import Steps
 from .walks import reach
 
@@ -48,6 +49,8 @@ class Tree:
     With `needs`, an id that was drawn and at which the view did not fit is *parked*. It has no mass until its stream
     has grown enough for the view to fit, which may never happen. The ids that a stride skips are parked from the start.
 
+    Hidden steps, and those outside a subset, have no mass either.
+
     Call `catch_up` before any other method, and again whenever the store may have changed.
     """
 
@@ -58,6 +61,8 @@ class Tree:
         self._start = self._stop = self._update_count = 0  # the state of the store at the last `catch_up`
         self._running_sum: Array = np.zeros(1)  # of the highest level
         self._parked: Array = np.empty(0, np.uint16)  # for each slot, a bit for each of its ids
+        self._massless = self._parked  # the same, with the bits of the ids that are no members
+        self._members_version = 0
         # A column for each parked id at which the view may still come to fit. The three rows are the id, the last
         # known id of its stream, and the number of steps that the view still lacks.
         self._waiting: Array = np.empty((3, 0), np.int64)
@@ -71,6 +76,9 @@ class Tree:
         """Account for the steps that were added or have expired, and the priorities that any process has changed."""
         start, stop, levels = steps.start, steps.stop, self._levels
         update_count, updated_ids = steps.changed_priorities(self._update_count)
+        members, regrouped = members_of(steps), None
+        if members:
+            self._members_version, regrouped = members.changed_groups(self._members_version)
         live_groups = (stop - 1) // FANOUT - start // FANOUT + 1
         try:
             old_start, old_stop, self._start, self._stop = self._start, self._stop, start, stop
@@ -82,12 +90,15 @@ class Tree:
                 if capacity is not None:
                     slots = min(slots, capacity // FANOUT + 2)
                 self._build(steps, slots)
-            elif updated_ids is None:  # there were too many updates for the store to remember
+            elif updated_ids is None or (members and regrouped is None):  # too many changes to remember
                 self._build(steps, len(levels[0]))
             else:
                 dirty_groups = updated_ids // _FANOUT
                 if stop > old_stop or start > old_start:
                     dirty_groups = np.concatenate([dirty_groups, *self._moved_groups(steps, old_start, old_stop)])
+                if regrouped is not None and regrouped.size:
+                    unparked = self._unpark(steps) if self._waiting.size else regrouped[:0]
+                    dirty_groups = np.concatenate([dirty_groups, regrouped, unparked // FANOUT])
                 if dirty_groups.size:
                     self._recompute(steps, dirty_groups)
             self._update_count = update_count
@@ -116,6 +127,7 @@ class Tree:
         self._levels = tuple(np.zeros(top_nodes * FANOUT**below_top) for below_top in range(depth, -1, -1))
         self._running_sum = np.zeros(top_nodes)
         self._parked = np.zeros(len(self._levels[0]) if self.needs else 0, np.uint16)
+        self._massless = np.zeros(len(self._levels[0]), np.uint16) if members_of(steps) else self._parked
         self._waiting = self._waiting[:, :0]
         start_group = steps.start // FANOUT
         stop_group = (steps.stop - 1) // FANOUT + 1
@@ -132,12 +144,19 @@ class Tree:
         if least < oldest or most >= oldest + slots:  # such a group has left its slot to another
             groups = (groups - oldest) % slots + oldest
         if len(groups) <= _BLOCK_GROUPS:
+            if self._massless is not self._parked:
+                self._leave_out_others(steps, groups)
             return resum(self._levels, self._running_sum, self._leaves(steps, groups), self._masses)
         for first in range(0, len(groups), _BLOCK_GROUPS):
             self._recompute(steps, groups[first : first + _BLOCK_GROUPS])
 
+    def _leave_out_others(self, steps: Steps, groups: Array) -> None:
+        members, slots = members_of(steps), groups % len(self._massless)
+        assert members is not None
+        self._massless[slots] = ~members.group_bits(groups) | (self._parked[slots] if self.needs else 0)
+
     def _leaves(self, steps: Steps, groups: Array) -> Leaves:
-        return groups, steps.priority_groups(groups), self._masses.table, self._parked, self._start, self._stop
+        return groups, steps.priority_groups(groups), self._masses.table, self._massless, self._start, self._stop
 
     def exact_masses(self, steps: Steps, ids: Array) -> Array:
         """The masses of live ids in full precision, whether or not they are parked."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from ..errors import DamageError, FormatVersionError
+from ..errors import DamageError, FormatVersionError, SchemaError
 from ..kernel.append import PREV
 from ..schema.field import Array
 from . import meta as metafile
@@ -25,6 +25,10 @@ from .system.folder import Folder
 _PACED_BYTES = 64 << 20  # of rows that vary in size, between two calls of `pace`
 
 
+class RetiredError(SchemaError):
+    """The store was changed in place after the steps were packed. Nothing was stored, and the episodes go on."""
+
+
 class Appender:
     """Appends to a store whose schema is fixed.
 
@@ -34,12 +38,15 @@ class Appender:
     ----------
     step_bytes : float
         The size of a step. If that varies, it is the mean of the steps that this appender was given lately.
+    is_retired : bool
+        Set under the lock's mutex when the store is changed in place. The streams then go on with a new appender.
     """
 
     def __init__(
         self, root: Folder, meta: Meta, page: SharedPage, lock: AppendLock, pace: Callable[[int], None]
     ) -> None:
         self.layout, self.meta = Layout(root, meta), meta
+        self.is_retired = False
         self._page, self._lock, self._pace = page, lock, pace
         self._cursor, self._intent = page.cursor_cell, page.intent_cell
         self._epoch, self._priority = page.writer_epoch_cell, page.max_priority_cell
@@ -70,8 +77,8 @@ class Appender:
         if encoder and count > 1:  # this may take long, so other threads are not kept waiting for it
             frames, encoder = encoder.encode(rows, count, owners, states.recent_frames), None
         with lock.mutex:
-            if lock.held_or_closed:
-                raise lock.unavailable_error()
+            if lock.held_or_closed or self.is_retired:
+                raise lock.unavailable_error() if lock.held_or_closed else RetiredError()
             first, before = -1, streams.tobytes()
             try:
                 if encoder:
@@ -153,6 +160,7 @@ class Appender:
         def unlink() -> None:
             self._reload_if_told()
             self._set_link(states.last(number), 0)
+            self._page.note_cut()
 
         states.set_position(number, 0)
         self._lock.run(unlink)
@@ -243,6 +251,7 @@ class Appender:
                 if self._page.cursor == first:
                     for number in numbers:
                         self._set_link(lasts[number], 0)
+                self._page.note_cut()
 
 
 def _part_of(rows: StoredRows, start: int, stop: int, count: int) -> StoredRows:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from . import meta as metafile
 from . import reserve, zarr_json
 from .encodings.column import Column, runs
 from .layout import LINKS, NEXT, PRIORITY, Layout
+from .log import history
+from .log.labels import label_file
 from .meta import Meta
 from .page import PAGE_FILE, SharedPage
 from .presence import writers
@@ -26,37 +29,47 @@ def commit(
     mutable: bool = False,
     change: Callable[[Meta], Meta] | None = None,
     require_safe: Callable[[], None] = lambda: None,
+    written_at: float | None = None,
 ) -> Meta:
     """Sync the steps up to the cursor, record them in the metadata file, and delete the chunks that have expired.
 
     Call it under the commit lock. With `mutable`, it also syncs updates of older steps. `change` edits the metadata.
     `require_safe` is called before the syncs, and again after them, since another host may take the store over
-    meanwhile.
+    meanwhile. `written_at` is the time of the newest steps, for the history, if that is not now.
     """
     require_safe()
     raise_if_failed(root, page)
     reserve.using_reserve(root, page.make_writable)
-    old, stop = metafile.load(root), page.cursor
-    is_still_snapshot = old.snapshot and stop == old.stop  # one with steps of its own must not be overwritten
-    new = replace(old, start=old.start_at(stop), stop=stop, max_priority=page.max_priority, snapshot=is_still_snapshot)
+    old = metafile.load(root)
+    # In this order, all the steps lie before `stop` that a writer who is gone has added, or that a label is about.
+    tokens = [peer.token for peer in writers(root)] if old.history or change else []
+    label_cursor, stop = page.label_cursor, page.cursor
+    new = _caught_up(old, stop, label_cursor, page.max_priority)
+    has_new_labels = new.labels != old.labels
     if change:
         new = change(new)
     changed = metafile.differ(new, old)
-    upgraded = (
-        len(new.requires) != page.feature_count
-    )  # by this commit, or by one that was killed before it told anyone
+    must_reload = len(new.requires) != page.feature_count  # for this commit, or one that was killed before it told
     try:
         if old.fixed:
             _sync_steps(Layout(root, old), page, new.start, old.stop, stop, mutable)
+        if old.labels and has_new_labels:
+            label_file(root, old.labels.file).sync()
+        if old.fixed and (state := new.history):
+            when = written_at or time.time()
+            recorded = reserve.using_reserve(root, lambda: history.record(root, root, old, state, stop, tokens, when))
+            new, changed = replace(new, history=recorded), changed or recorded != state
         require_safe()
         reserve.using_reserve(root, lambda: _record(root, new, changed))
     except SyncError as error:  # a second sync would succeed, and prove nothing
         page.record_sync_error(error.errno or errno.EIO)
         raise
     finally:
-        if upgraded:
+        if must_reload:
             page.reload_writers()
-        if upgraded or new.start > old.start_at(stop) or (changed and not old.fixed):  # the cursor shows none of these
+        if (
+            must_reload or new.start > old.start_at(stop) or (changed and not old.fixed)
+        ):  # the cursor shows none of these
             page.reload_readers()
     reserve.using_reserve(root, page.make_writable)  # again, since the syncs may have taken a long time
     page.record_commit(stop)
@@ -68,6 +81,15 @@ def commit(
         _delete_expired(Layout(root, new), new.start, page)
     reserve.refill(root, new)
     return new
+
+
+def _caught_up(old: Meta, stop: int, label_cursor: int, max_priority: float) -> Meta:
+    labels = old.labels
+    if labels and label_cursor > labels.cursor:
+        labels = replace(labels, rows=labels.rows + label_cursor - labels.cursor)
+    is_still_snapshot = old.snapshot and stop == old.stop and labels == old.labels  # or it must not be overwritten
+    start = old.start_at(stop)
+    return replace(old, start=start, stop=stop, max_priority=max_priority, snapshot=is_still_snapshot, labels=labels)
 
 
 def raise_if_failed(root: Folder, page: SharedPage) -> None:

@@ -13,6 +13,8 @@ from ..schema.meanings import meaning_of
 _CODECS_OF_FORMAT_1 = ("zstd", "lz4")
 _AGENTS = "agents"  # one of the ends has a value for each agent
 _TIME_OUTS = "time-outs"  # the ends tell time-outs from terminations by other names than the standard ones
+LABELS = "labels"
+HISTORY = "history"
 _OF_FIELDS: dict[str, Callable[[Field], bool]] = {
     "bfloat16": lambda field: field.dtype is not None and is_bfloat16(field.dtype),
     "bytes": lambda field: field.opaque,
@@ -23,7 +25,8 @@ _OF_FIELDS: dict[str, Callable[[Field], bool]] = {
 
 def known() -> set[str]:
     """The features that this release can read and write."""
-    return {_AGENTS, _TIME_OUTS, *_OF_FIELDS, *(codec for codec in CODECS if codec not in _CODECS_OF_FORMAT_1)}
+    codecs = (codec for codec in CODECS if codec not in _CODECS_OF_FORMAT_1)
+    return {_AGENTS, _TIME_OUTS, LABELS, HISTORY, *_OF_FIELDS, *codecs}
 
 
 def used_by(fields: Mapping[str, Field], ends: Sequence[str] = ()) -> set[str]:

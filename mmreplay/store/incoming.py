@@ -14,6 +14,7 @@ from ..schema.field import BOOKKEEPING
 from . import meta as metafile
 from . import zarr_json
 from .layout import Layout
+from .log.files import committed_files, remove_log
 from .system.folder import CONTROL, Folder, control
 
 INCOMING = control("incoming")
@@ -65,15 +66,23 @@ def install(root: Folder) -> None:
     for column in Layout(incoming, meta).columns if meta.fixed else ():
         root.make_folder(column.name)
         for _, name in column.listing():
-            if not root.link(name, incoming):
-                with incoming.open(name) as file, root.create(name) as copy:
-                    file.copy_to(copy, file.size(), sparse=True)
-                    copy.sync()
+            _put_file(root, incoming, name)
         root.sync(column.name)
+    remove_log(root)
+    for file, rows in committed_files(incoming, meta):
+        if rows:
+            _put_file(root, incoming, file.name)
     zarr_json.publish(root, meta)
     metafile.save(root, meta)
     root.rename(INCOMING, _staging_name())
     root.sync(CONTROL)
+
+
+def _put_file(root: Folder, incoming: Folder, name: str) -> None:
+    if not root.link(name, incoming):
+        with incoming.open(name) as file, root.create(name) as copy:
+            file.copy_to(copy, file.size(), sparse=True)
+            copy.sync()
 
 
 def _clear(root: Folder, folder: str, nodes: set[str], new_nodes: set[str]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
@@ -12,16 +12,19 @@ from ..errors import DamageError, FormatVersionError
 from ..schema.field import BOOKKEEPING, Field, check_name, declare, whole_number
 from ..schema.flags import check_ends
 from . import features
+from .log.state import HistoryState, LabelState
 from .system.folder import CONTROL, Folder, control
 
 FORMAT = 2
 """The newest format that this release reads. It writes that only for a store that requires a feature."""
 MAX_SPLIT = 1 << 31
-MAX_BYTES = 16 << 20
+MAX_BYTES = 1 << 30  # with a history, the file has a row for each open episode
 _MANY_CHUNKS = 4096
 _MAX_FLOAT32 = 3.4028234663852886e38
 META = control("meta.json")
 SCRATCH = control("scratch")
+# These features each have a key of their own name.
+_LOGS: dict[str, type[LabelState | HistoryState]] = {features.LABELS: LabelState, features.HISTORY: HistoryState}
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,13 @@ class Meta:
     snapshot: bool = False
     attrs: dict[str, Any] = field(default_factory=dict)
     requires: tuple[str, ...] = ()
-    """The store's format features. Those that `fields` and `ends` use are added here, so that none is left out."""
+    """The store's format features. Those that the other members use are added here, so that none is left out."""
+    labels: LabelState | None = None
+    history: HistoryState | None = None
 
     def __post_init__(self) -> None:
         used = features.used_by(self.fields, (self.ends or ()) if self.fixed else ())
+        used |= {name for name in _LOGS if getattr(self, name)}
         object.__setattr__(self, "requires", tuple(sorted({*self.requires, *used})))
 
     def start_at(self, stop: int) -> int:
@@ -64,6 +70,9 @@ def differ(one: Meta, other: Meta) -> bool:
 
 def save(root: Folder, meta: Meta) -> None:
     document = {"format": FORMAT, **vars(meta), "fields": {name: f.to_json() for name, f in meta.fields.items()}}
+    for name in _LOGS:
+        if state := document.pop(name):
+            document[name] = asdict(state)
     if not meta.requires:
         document["format"] = 1
         del document["requires"]
@@ -125,6 +134,8 @@ def _parse(document: dict[str, Any]) -> Meta:
     document["fields"] = declare({name: Field(**spec) for name, spec in document["fields"].items()})
     document["ends"] = None if document["ends"] is None else tuple(document["ends"])
     document["lineage"] = tuple(map(check_name, document["lineage"]))
+    for name in _LOGS.keys() & {*document, *document.get("requires", ())}:
+        document[name] = _LOGS[name].parse(document[name])
     meta = Meta(**document)
     whole_number(meta.stop, "stop", whole_number(meta.start, "start", 0))
     if meta.capacity is not None:

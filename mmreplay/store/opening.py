@@ -57,8 +57,9 @@ def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
             continue
         agrees = set(asked) == set(has) if option == "ends" else asked == has
         if not agrees:
+            other_way = ", or change it with `resize`" if option == "capacity" else ""
             raise SchemaError(
-                f"got {option}={asked}, but the store at {root} has {option}={has}; omit it to adopt that"
+                f"got {option}={asked}, but the store at {root} has {option}={has}; omit it to adopt that{other_way}"
             )
     fields = dict(stored.fields)
     for name, field in (spread(wanted.fields, fields) if stored.fixed else wanted.fields).items():
@@ -76,6 +77,5 @@ def agree(root: str, stored: Meta, wanted: Meta) -> Meta:
             )
         fields[name] = Field(**found)
     ends = wanted.ends if stored.ends is None else stored.ends
-    return replace(
-        stored, split=stored.split or wanted.split, ends=ends, fields=fields if stored.fixed else declare(fields)
-    )
+    split, history = stored.split or wanted.split, stored.history or wanted.history
+    return replace(stored, split=split, ends=ends, fields=fields if stored.fixed else declare(fields), history=history)

@@ -39,6 +39,9 @@ _MARKING_OPENINGS = 15  # equals _OPENINGS if every writer that may have unsynce
 _UPDATE_CALLS = 16  # see `UpdateLog`
 _UPDATING = 17  # see `UpdateLog`
 _FEATURE_COUNT = 18  # how many format features the store had when its handles were last told to reload
+_LABEL_CURSOR = 19  # see `log.state.label_cursor`; it has a meaning only if the store has labels
+_CUTS = 20  # changes whenever an episode ends without a flag, unless its writer is killed
+_CHANGER = 21  # the token of the writer that is changing the store in place, or 0
 
 _HEADER_BYTES = 4096  # the words come first, and the update log's marks last
 _FILE_BYTES = _HEADER_BYTES + RING_LENGTH * 8
@@ -91,6 +94,7 @@ class SharedPage:
         self.cursor_cell, self.intent_cell = self._cell(_CURSOR), self._cell(_INTENT)
         self.reader_epoch_cell, self.writer_epoch_cell = self._cell(_READER_EPOCH), self._cell(_WRITER_EPOCH)
         self.sole_writer_cell, self.appending_cell = self._cell(_SOLE_WRITER), self._cell(_APPENDING)
+        self.label_cursor_cell, self.cuts_cell = self._cell(_LABEL_CURSOR), self._cell(_CUTS)
         self.max_priority_cell = self._cell(_MAX_PRIORITY).cast("B").cast("f")
         self.updates = UpdateLog(
             priority_count=self._cell(_PRIORITY_UPDATES),
@@ -144,6 +148,20 @@ class SharedPage:
         """Where the writers left the cursor, or -1 if this file is new and has never had a writer."""
         return self.cursor if self._words[_OPENINGS] else -1
 
+    # Episodes
+
+    @property
+    def label_cursor(self) -> int:
+        return self._words[_LABEL_CURSOR]
+
+    @label_cursor.setter
+    def label_cursor(self, cursor: int) -> None:
+        self._words[_LABEL_CURSOR] = cursor
+
+    def note_cut(self) -> None:
+        """Call this after ending an episode that no flag has ended, so that subsets look at the open ones again."""
+        self._words[_CUTS] = random_int64()
+
     # Telling other handles to reload
 
     @property
@@ -170,6 +188,10 @@ class SharedPage:
     @feature_count.setter
     def feature_count(self, count: int) -> None:
         self._words[_FEATURE_COUNT] = count
+
+    def reload_all_at_next_commit(self) -> None:
+        """Call this before a commit that handles must learn of. If it is killed before it tells them, the next does."""
+        self._words[_FEATURE_COUNT] = -1
 
     # Commits
 
@@ -216,6 +238,15 @@ class SharedPage:
             self._words[_MARKING_OPENINGS] = count
         self._words[_OPENINGS] = count
         return count
+
+    @property
+    def changer(self) -> int:
+        """The token of the writer that keeps others out for a change in place, or 0. That writer may have died."""
+        return self._words[_CHANGER]
+
+    @changer.setter
+    def changer(self, token: int) -> None:
+        self._words[_CHANGER] = token
 
     def forget_dead_writer(self, token: int) -> None:
         """Stop waiting for that writer, if it died in the middle of an append."""

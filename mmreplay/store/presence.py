@@ -113,6 +113,11 @@ def writers(root: Folder) -> list[Peer]:
     return [peer for peer in peers(root) if peer.seems_alive]
 
 
+def last_seen(found: list[Peer]) -> float:
+    """The time of the newest heartbeat of these writers, dead or alive. If there are none, the time now."""
+    return max((peer.touched for peer in found), default=time.time())
+
+
 class Presence:
     """This handle's presence file. Create it under the commit lock, then call `survey` and `become_writer`.
 

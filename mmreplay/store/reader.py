@@ -4,6 +4,7 @@ import contextlib
 import errno
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 from typing import TypeVar
 
@@ -18,6 +19,9 @@ from .damage import clip, describe, merge
 from .incoming import current
 from .layout import Layout
 from .locks import order_after_appends
+from .log.files import log_damage
+from .log.labels import sound_cursor
+from .log.state import file_and_rows
 from .meta import META, Meta
 from .opening import is_store
 from .page import PAGE_FILE, SharedPage, only_reopened
@@ -52,6 +56,9 @@ class Reader:
         self._fields: dict[str, Field] = {}
         self._take_root(root)
         self.start = self.stop = 0
+        self.label_cursor = 0
+        """Where the labels end. It is read before `stop`, so no label is about a later step."""
+        self._label_word = 0  # what the shared page had for it
         self.columns: Columns | None = None
         self.generation = object()
         """A new object whenever ids may stand for other steps than before, so that caches must be dropped."""
@@ -91,7 +98,10 @@ class Reader:
         if self.busy:  # a view or a signal handler is asking during a read, whose maps must stay
             return
         page = self.page
-        is_current = page.cursor_cell[0] == self.stop if self._following else monotonic() < self._poll_at
+        if self._following:
+            is_current = page.cursor_cell[0] == self.stop and page.label_cursor_cell[0] == self._label_word
+        else:
+            is_current = monotonic() < self._poll_at
         if is_current and page.reader_epoch_cell[0] == self._epoch:
             return
         try:
@@ -106,15 +116,20 @@ class Reader:
                 self.close()
 
     def _catch_up(self) -> None:
-        stop, epoch = self.page.cursor_cell[0], self.page.reader_epoch_cell[0]
+        page = self.page
+        label_word, stop, epoch = page.label_cursor_cell[0], page.cursor_cell[0], page.reader_epoch_cell[0]
         if epoch != self._epoch:
             if not self._maps_are_valid(epoch):
-                return self._reload()
-            self._epoch, self._following, stop = epoch, True, self.page.cursor
+                self._reload()
+                return
+            self._epoch, self._following, label_word, stop = epoch, True, page.label_cursor, page.cursor
         if not self._following:
             if self._disk_has_changed():
                 self._reload()
-        elif stop != self.stop:
+            return
+        if label_word != self._label_word:
+            self._label_word, self.label_cursor = label_word, max(label_word, self.label_cursor)
+        if stop != self.stop:
             if self.columns is None:
                 self._reload()
             else:
@@ -125,6 +140,23 @@ class Reader:
         if self._epoch is None or not only_reopened(self._epoch, epoch):
             return False
         return self.page.home == self._home and self.source is self.root and not self._written_elsewhere
+
+    def load_again(self) -> None:
+        """Have the next call load the store from scratch."""
+        self._epoch = None
+
+    def current_meta(self) -> Meta:
+        """`meta`, with the labels as far as they go now. Its history is still that of the commit."""
+        if not self.meta.labels:
+            return self.meta
+        file, rows = file_and_rows(self.label_cursor)
+        kept = self.meta.labels.kept if file == self.meta.labels.file else 0
+        return replace(self.meta, labels=replace(self.meta.labels, file=file, rows=rows, kept=kept))
+
+    @property
+    def cuts(self) -> int:
+        """A value that changes when a writer ends an episode without a flag, or leaves."""
+        return self.page.cuts_cell[0]
 
     def frontier(self) -> int:
         """The id after the newest that a writer has stored, or is storing just now. It may be past `stop`."""
@@ -203,9 +235,13 @@ class Reader:
         self._fields, self.generation, self.lost_links = meta.fields if meta.fixed else {}, object(), None
         self.columns = Columns(source, meta, mapped=not self._written_elsewhere) if meta.fixed else None
         self._following = source is self.root and page.is_mapped and any(peer.same_host for peer in running)
+        self._label_word = page.label_cursor if self._following else 0
+        self.label_cursor = max(self._label_word, meta.labels.cursor) if meta.labels else 0
         stop = max(page.cursor, meta.stop) if self._following else meta.stop
         if self.columns is not None and source is self.root and not running:
             stop = self._recover(self.columns.layout, page)
+            if meta.labels:
+                self.label_cursor = sound_cursor(source, meta.labels, page, stop)
             if not (self._salvage or self._written_elsewhere):
                 torn.require_whole(self.columns.layout, meta, stop, found, page.home == self._home)
         self._move(stop)
@@ -276,12 +312,15 @@ class Reader:
             raise DamageError(describe(damage), damage) if damage else error from None
 
     def _moved_past(self, damage: list[Damage], columns: Columns | None) -> bool:
-        """Refresh, and say whether the store has been reloaded or some of the damaged steps have expired."""
+        """Refresh, and say whether the store was reloaded, its labels were rewritten or damaged steps have expired."""
+        label_file = file_and_rows(self.label_cursor)[0]
         self._poll_at = self._full_poll_at = 0.0
         if self._epoch is not None and (self.source.path != current(self.root).path or self._cannot_follow()):
             self._epoch = None
         self.refresh()
-        return self.columns is not columns or any(found.ids.stop <= self.start for found in damage)
+        if self.columns is not columns or file_and_rows(self.label_cursor)[0] != label_file:
+            return True
+        return any(found.ids and found.ids.stop <= self.start for found in damage)
 
     def _cannot_follow(self) -> bool:
         """Whether the mapped page has stopped showing what the writers do."""
@@ -292,7 +331,27 @@ class Reader:
         return self._other_host_writes() or metafile.load(self.root).stop > self.page.cursor
 
     def verify(self, progress: Callable[[int], object] | None = None) -> tuple[int, list[Damage]]:
-        """Check every live step. The lock is not held meanwhile, and steps that expire are left out."""
+        """Check every live step, and the episode log. Returns how many steps there are, and the damage."""
+        count, damage = self._verify_steps(progress)
+        return count, damage + self._verify_log()
+
+    def _verify_log(self) -> list[Damage]:
+        while True:
+            with self.lock:
+                self.refresh()
+                source, meta, columns = self.source, self.current_meta(), self.columns
+            if meta.history:
+                meta = replace(meta, history=metafile.load(source).history)
+            damage = log_damage(source, meta)
+            with self.lock:
+                self._moved_past([], columns)
+                now = self.current_meta().labels
+                is_same_log = self.columns is columns and (now and now.file) == (meta.labels and meta.labels.file)
+                if is_same_log or not damage:
+                    return damage
+
+    def _verify_steps(self, progress: Callable[[int], object] | None) -> tuple[int, list[Damage]]:
+        """The lock is not held meanwhile, and steps that expire are left out."""
         while True:
             with self.lock:
                 self.refresh()

@@ -8,10 +8,13 @@ from . import meta as metafile
 from .commit import commit
 from .incoming import current, discard_staging, install
 from .layout import Layout
+from .log import labels
+from .log.state import LabelState, file_and_rows
 from .meta import Meta
 from .page import SharedPage
-from .presence import Peer, home
+from .presence import Peer, home, last_seen
 from .reserve import using_reserve
+from .strays import remove_strays
 from .system.folder import Folder
 
 _TRIM_LATER = -1  # as an intent it never equals the cursor, so the next append trims first
@@ -44,25 +47,37 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
         linked.claim_folders(layout)
     for peer in dead:
         root.remove(peer.name)
-    if stop != page.cursor:
+    remove_strays(root, meta)
+    label_cursor = labels.sound_cursor(root, meta.labels, page, stop) if meta.labels else page.label_cursor
+    if stop != page.cursor or label_cursor != page.label_cursor:
         changed = True
         page.reload_readers()  # now, before any row is removed that a reader may know of
     intent = stop
+    unshare.log_files(root, meta)
+    if meta.labels:
+        _trim_labels(root, meta.labels, label_cursor, rewrite=bool(page.sync_error))
     if layout:
         changed |= unshare.chunks(layout, meta.start_at(stop), stop)
         if page.sync_error:
             tail.rewrite(layout, meta.stop, stop)
         changed |= tail.mend(layout, meta.start_at(stop), meta.stop, stop, page.max_priority)
         intent = _trim_unless_it_can_wait(layout, page, stop)
-    page.cursor, page.intent = stop, intent
+    page.cursor, page.intent, page.label_cursor = stop, intent, label_cursor
     page.end_recovery(home(root), reload_readers=changed or installed)
-    return page, commit(root, page)
+    return page, commit(root, page, written_at=last_seen(dead))
+
+
+def _trim_labels(root: Folder, state: LabelState, cursor: int, *, rewrite: bool) -> None:
+    labels.remove_files(root, but=state.file)
+    rows = file_and_rows(cursor)[1]
+    labels.label_file(root, state.file).trim(rows, rewrite_from=state.rows if rewrite else None)
 
 
 def _install_incoming(root: Folder, page: SharedPage) -> None:
     page.reload_readers()
     install(root)
-    page.cursor = metafile.load(root).stop
+    meta = metafile.load(root)
+    page.cursor, page.label_cursor = meta.stop, meta.labels.cursor if meta.labels else 0
     page.forget_priority()
     page.reload_readers()
 

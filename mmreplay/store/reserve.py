@@ -15,12 +15,15 @@ T = TypeVar("T")
 
 RESERVE = control("reserve")
 _XFS_EXTRA = 1 << 20  # XFS creates no file with less than about 256 kB free, and the shared page may need as much
+_HISTORY_EXTRA = 256 << 10  # the rows of some thousands of episodes
 _PIECE = 64 << 10
 
 
 def refill(root: Folder, meta: Meta) -> None:
     """Set the space aside again, or as much of it as is free."""
     size = (32 << 10) + 2048 * len(meta.fields) + 2 * len(json.dumps(meta.attrs))
+    if meta.history:
+        size += _HISTORY_EXTRA + 2 * len(meta.history.open)
     with contextlib.suppress(OSError), root.open_or_create(RESERVE) as file:
         if file.size() < size:
             file.write(os.urandom(size), 0)  # random, so that no filesystem compresses it away

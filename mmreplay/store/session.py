@@ -51,12 +51,13 @@ class Session:
         self._mutable: Columns | None = None
         self._background_failed = self._short_of_space = False
         self._checked_at = -math.inf
+        self._committed_labels = 0  # the label cursor, as of this session's last commit
         self._presence = using_reserve(root, lambda: Presence(root))
         try:
             alive, dead = self._presence.survey()
             if prepare:
                 prepare()
-            self.page, self.meta = self._join(dead) if alive else recover(root, dead)
+            self.page, self.meta = self._join(alive, dead) if alive else recover(root, dead)
             using_reserve(root, self._presence.become_writer)
             if not alive:  # only now, because readers that see the new epoch must find this writer
                 self.page.admit_first_writer(self._presence.token)
@@ -67,10 +68,15 @@ class Session:
             self._presence.leave()
             raise
 
-    def _join(self, dead: list[Peer]) -> tuple[SharedPage, Meta]:
+    def _join(self, alive: list[Peer], dead: list[Peer]) -> tuple[SharedPage, Meta]:
         if not (self.root.stat(APPEND_LOCK) and self.root.stat(PAGE_FILE)):  # the others still use the deleted files
             raise locks_deleted(self.root)
         page = using_reserve(self.root, lambda: SharedPage(self.root, writable=True))
+        if any(peer.token == page.changer for peer in alive):
+            raise BusyError(
+                f"another writer is changing {self.root.path} in place, which it must do alone. Open the store when "
+                'that is done, or with mode="r"'
+            )
         for peer in dead:
             page.forget_dead_writer(peer.token)
             self.root.remove(peer.name)
@@ -93,7 +99,7 @@ class Session:
             if self._appender is None:
                 self.meta = self.commit(change=fixed)
                 appender = Appender(self.root, self.meta, self.page, self.lock, self._pace)
-                appender.use_maps(not self._short_of_space)
+                appender.use_maps(self.may_map)
                 self._appender = appender
             return self._appender
 
@@ -167,7 +173,11 @@ class Session:
             return new
 
         require_safe = self._require_safe_to_commit
-        return commit(self.root, self.page, mutable=mutable, change=checked_change, require_safe=require_safe)
+        meta = commit(
+            self.root, self.page, mutable=mutable, change=change and checked_change, require_safe=require_safe
+        )
+        self._committed_labels = meta.labels.cursor if meta.labels else 0
+        return meta
 
     def _require_safe_to_commit(self) -> None:
         self._require_locks()
@@ -210,13 +220,27 @@ class Session:
 
     def _commit_is_due(self) -> bool:
         page = self.page
-        if page.sync_error or self.lock.closed or page.cursor == page.committed:
+        has_new_labels = self.meta.labels is not None and page.label_cursor > self._committed_labels
+        if page.sync_error or self.lock.closed or (page.cursor == page.committed and not has_new_labels):
             return False
         return not page.committed_within(0.9 * COMMIT_SECONDS) or self._lag(page.cursor) > _LAG_THAT_WAKES
 
-    # Changing steps
+    # Changing what is stored
 
-    def _reload_if_told(self) -> None:
+    def retire_appender(self) -> None:
+        """Call this under the lock's mutex, before the fields or the capacity change."""
+        appender, self._appender, self._mutable = self._appender, None, None
+        if appender:
+            appender.is_retired = True
+            appender.close_chunk()
+        self.page.reload_writers()
+
+    @property
+    def may_map(self) -> bool:
+        """Whether it is safe to write through a map."""
+        return not self._short_of_space
+
+    def reload_if_told(self) -> None:
         if (epoch := self.page.writer_epoch_cell[0]) != self._known_epoch:
             self.meta = metafile.load(self.root)  # which raises if the store has gained an unknown feature
             self._known_epoch = epoch
@@ -236,7 +260,7 @@ class Session:
         def change(ids: Array = ids, values: dict[str, Array] = values) -> None:
             self.root.require_in_place()
             raise_if_failed(self.root, self.page)
-            self._reload_if_told()
+            self.reload_if_told()
             if oldest < 0 or newest >= (stop := self.stop):
                 wrong = oldest if oldest < 0 else newest
                 path = self.root.path
@@ -253,8 +277,7 @@ class Session:
         self.lock.run(change)
 
     def _put(self, ids: Array, values: dict[str, Array]) -> None:
-        mapped = not self._short_of_space
-        columns = self._mutable or Columns(self.root, metafile.load(self.root), writable=True, mapped=mapped)
+        columns = self._mutable or Columns(self.root, metafile.load(self.root), writable=True, mapped=self.may_map)
         self._follow(columns)
         self.page.updates.begin()
         try:
@@ -266,7 +289,7 @@ class Session:
 
     def raise_priority(self, priority: float) -> None:
         def change() -> None:
-            self._reload_if_told()
+            self.reload_if_told()
             self.page.raise_priority(priority)
 
         self.lock.run(change)
@@ -280,6 +303,8 @@ class Session:
                 if not self.commit_lock.held:
                     with contextlib.suppress(StoreNotFoundError):
                         self.commit_lock.run(lambda: self.commit_locked(mutable=True))
+                        self.leave()
+                        self.page.note_cut()  # only now, since the commit has shown that the page can be written
             finally:
                 self.leave()
 

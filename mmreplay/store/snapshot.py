@@ -10,6 +10,7 @@ from . import meta as metafile
 from . import opening, staging
 from .incoming import current, replacing
 from .locks import CommitLock
+from .log.files import remove_log
 from .presence import Presence, writers
 from .reader import Reader
 from .recover import recover
@@ -112,8 +113,9 @@ def _stage_as_read(
 
     def stage() -> list[range]:
         _empty(target)
+        reader.undo.append(reader.load_again)  # the history goes on from a commit, whose steps may be gone by then
         meta = replace(
-            reader.meta,
+            reader.current_meta(),
             start=reader.start,
             stop=reader.stop,
             lineage=tuple(dict.fromkeys(reader.meta.lineage + (lineage or ()))),
@@ -129,6 +131,7 @@ def _empty(target: Folder) -> None:
     for name in [*target.names(""), *(f"{BOOKKEEPING}/{name}" for name in target.names(BOOKKEEPING))]:
         if name not in (BOOKKEEPING, CONTROL) and target.is_folder(name):
             target.discard(name)
+    remove_log(target)
 
 
 def _require_apart(root: str, path: str) -> None:

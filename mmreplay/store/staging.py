@@ -4,24 +4,30 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from ..errors import DamageError
+from ..schema.field import Field
 from . import limits, tail, zarr_json
 from . import meta as metafile
 from .checksums import scan, scan_all
 from .damage import describe, merge
 from .encodings.column import runs
 from .layout import CHECK, Layout
+from .log import history
+from .log.files import committed_files, log_damage
 from .meta import Meta
 from .page import SharedPage
-from .presence import home
+from .presence import home, last_seen, peers
 from .system.folder import Folder
 
 
 def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: Folder | None) -> list[range]:
     """Make `target` a synced store of the steps that `meta` names. `earlier` is the store that it will replace.
+
+    The history in `meta` is as it was at the commit of the steps up to `committed`.
 
     Full chunks are linked from `source`. If that is on another filesystem, they are linked from `earlier` where it has
     the same ones. Returns the ids that should be checked, lest damage spread: those that were copied, and those whose
@@ -44,6 +50,11 @@ def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: F
         tail.mend(staged, meta.start, committed, meta.stop, meta.max_priority)
         for column in staged.columns:
             target.sync(column.name)
+    for file, rows in committed_files(source, meta):
+        file.copy(rows, target)
+    if meta.history and committed < meta.stop:
+        at_commit, when = replace(meta, start=min(meta.start, committed), stop=committed), last_seen(peers(source))
+        meta = replace(meta, history=history.record(source, target, at_commit, meta.history, meta.stop, [], when))
     page = SharedPage(target, writable=True)
     page.cursor, page.home = meta.stop, home(target)
     metafile.save(target, meta)
@@ -52,17 +63,21 @@ def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: F
 
 def require_sound(target: Folder, spans: list[range] | None, source: str, destination: str) -> None:
     """Check those ids of a staged store, or all, against their checksums, and rebuild the links that lead to them."""
-    if not (meta := metafile.load(target)).fixed:
-        return
-    layout, spans = Layout(target, meta), [range(meta.start, meta.stop)] if spans is None else spans
-    if damage := merge(scan_all(layout, spans, meta.start)):
+    meta = metafile.load(target)
+    layout, spans = (
+        Layout(target, meta) if meta.fixed else None,
+        [range(meta.start, meta.stop)] if spans is None else spans,
+    )
+    damage = merge(scan_all(layout, spans, meta.start)) if layout else []
+    if damage := damage + log_damage(target, meta):
         raise DamageError(
             f"{source} is damaged, so {destination} was left as it was: {describe(damage)}. "
             "`copy` with salvage=True saves the sound episodes, and verify=False takes the store as it is",
             damage,
         )
-    for ids in spans:
-        tail.mend_links(layout, meta.start, ids.start, ids.stop)
+    if layout:
+        for ids in spans:
+            tail.mend_links(layout, meta.start, ids.start, ids.stop)
 
 
 def _stage_chunk(
@@ -100,9 +115,13 @@ def _comparable(root: Folder | None, meta: Meta) -> tuple[Layout, int] | None:
         return None
     with contextlib.suppress(DamageError):
         old = metafile.load(root)
-        if old.fixed and old.split == meta.split and list(old.fields.items()) == list(meta.fields.items()):
+        if old.fixed and old.split == meta.split and _write_once(old) == _write_once(meta):
             return Layout(root, old), old.stop
     return None
+
+
+def _write_once(meta: Meta) -> list[tuple[str, Field]]:
+    return [(name, field) for name, field in meta.fields.items() if not field.mutable]
 
 
 def _same_chunk(layout: Layout, comparable: tuple[Layout, int] | None, first: int, *, verify: bool) -> bool:

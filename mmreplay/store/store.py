@@ -14,6 +14,7 @@ from . import meta as metafile
 from . import opening, snapshot
 from .encodings.column import ChunkWriter
 from .incoming import current, replacing
+from .labelling import Tidier
 from .locks import AppendLock, CommitLock
 from .meta import Meta
 from .presence import writers
@@ -61,7 +62,7 @@ class Store:
         self.reader = Reader(root, salvage=self._salvage, by_path=not self.writable)
         self.session: Session | None = None
         self.background_started = self._threadless = False
-        self._mutex, self._wakeup = threading.RLock(), Wakeup()
+        self._mutex, self._wakeup, self._label_tidier = threading.RLock(), Wakeup(), Tidier()
         if self.closed:
             self.reader.close()
 
@@ -150,6 +151,8 @@ class Store:
             with contextlib.suppress(Exception):  # the caller's next write meets the same error
                 if self.session:
                     self.session.background_work()
+                if self.session:
+                    self._label_tidier.tidy(self.session)
 
     def close(self) -> None:
         with self._mutex:
@@ -165,6 +168,12 @@ class Store:
         finally:
             if not interrupted:  # otherwise a signal handler is closing, and the interrupted call needs the folder
                 self.root.close()
+
+    def flush(self) -> None:
+        self.require_open()
+        if self.writable:
+            self.writing().commit(mutable=True)
+            self._label_tidier.tidy(self.writing())
 
     def clear(self) -> None:
         def expire(session: Session) -> None:
@@ -190,18 +199,22 @@ class Store:
         """As the only writer, run an action that ends the session. Then start a new one, which recovers the store."""
 
         def checked() -> None:
-            session.require_ours()
-            if others := len(writers(self.root)) - 1:
-                raise BusyError(
-                    f"{name} is for the only writer, but {others} more have {self.path} open for writing"
-                    + self._other_writers_here()
-                )
+            self.require_alone(session, name)
             action(session)
 
         session = self.writing()
         with self._mutex, session.lock.mutex:
             session.commit_lock.run(checked)
         self.writing()
+
+    def require_alone(self, session: Session, name: str) -> None:
+        """Call this under the commit lock. `name` is the call that needs it, for the message."""
+        session.require_ours()
+        if others := len(writers(self.root)) - 1:
+            raise BusyError(
+                f"{name} is for the only writer, but {others} more have {self.path} open for writing"
+                + self._other_writers_here()
+            )
 
     def _other_writers_here(self) -> str:
         """The end of an error message, which says how many of the other writers are in this process."""

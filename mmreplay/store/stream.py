@@ -3,7 +3,7 @@
 from array import array
 from collections import defaultdict
 
-from ..kernel.append import POSITION, PREV
+from ..kernel.append import EPISODE, POSITION, PREV
 from .encodings.encoder import RecentFrames
 
 _FRESH = array("q", [0, 0, -1])
@@ -27,6 +27,10 @@ class StreamStates:
     def last(self, number: int) -> int:
         """The id of the stream's previous step, or -1."""
         return self.words[3 * number + PREV]
+
+    def latest_episode(self, number: int) -> int:
+        """The first id of the stream's open episode, or of the one that has just ended. -1 if it has had no step."""
+        return self.words[3 * number + EPISODE] if self.last(number) >= 0 else -1
 
     def is_in_episode(self, number: int) -> bool:
         return self.words[3 * number + POSITION] > 0

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import NotEnoughStepsError, SchemaError
 from ..schema.field import Array
 from ..schema.flags import Flags
 from ..schema.kinds import kind_of, step_bytes
@@ -12,8 +13,10 @@ from ..schema.leaves import leaves_of, parts_of
 from ..schema.packing import Packer
 from ..schema.plain import conform_steps
 from ..schema.values import count_steps
-from .append import Appender
+from . import labelling
+from .append import Appender, RetiredError
 from .encodings.column import StoredRows, as_bytes
+from .log.labels import FINISHED, Entries
 from .store import Store
 from .stream import StreamStates
 
@@ -35,8 +38,15 @@ class Streams:
         """Store a step of the only stream."""
         if self._session is not self._store.session:
             self._start(step, None)
-        rows, ended = self._pack(step) or self._packer.any_step(step)
-        return self._appender.append(self._states, None, rows, ended)
+        appender = self._appender
+        try:
+            rows, ended = self._pack(step) or self._packer.any_step(step)
+            return appender.append(self._states, None, rows, ended)
+        except SchemaError:
+            if not appender.is_retired:
+                raise
+        self._follow_change()
+        return self.add(step)
 
     def try_to_add_each(self, steps: Any, picked: Array | None) -> int:
         """Store a step of each stream, or of those `picked`, and return the first id.
@@ -45,8 +55,12 @@ class Streams:
         """
         if self._session is not self._store.session or self._count > self._most_packed:
             return -1
+        appender = self._appender
         packed = self._packer.steps(steps, self._count, picked)
-        return self._appender.append(self._states, picked, *packed) if packed else -1
+        try:
+            return appender.append(self._states, picked, *packed) if packed else -1
+        except RetiredError:
+            return -1
 
     def extend(self, steps: Mapping[str, Any]) -> range:
         """Store consecutive steps of the only stream."""
@@ -67,10 +81,16 @@ class Streams:
         if self._session is not self._store.session:
             self._start(leaves, count)
         appender, states = self._appender, self._states
-        packed = self._packer.steps(leaves, count, None) if count <= self._most_packed else None
-        rows, flagged = packed or self._conform(leaves, count)
-        ended = flagged if cut is None else (np.frombuffer(flagged, bool) | cut).tobytes()
-        first = appender.append(states, owners, rows, ended)
+        try:
+            packed = self._packer.steps(leaves, count, None) if count <= self._most_packed else None
+            rows, flagged = packed or self._conform(leaves, count)
+            ended = flagged if cut is None else (np.frombuffer(flagged, bool) | cut).tobytes()
+            first = appender.append(states, owners, rows, ended)
+        except SchemaError:
+            if not appender.is_retired:
+                raise
+            self._follow_change()
+            return self.append(leaves, owners, cut)
         if cut is not None:
             for number in set(owners[cut].tolist()):
                 if not states.is_in_episode(number) and not flagged[states.last(number) - first]:
@@ -88,21 +108,52 @@ class Streams:
         self._store.require_open()
         if self._session is not self._store.session:
             return
+        if self._appender.is_retired:
+            self._follow_change()
         for number in numbers:
             if self._states.is_in_episode(number):
                 self._appender.end_episode(self._states, number)
+
+    def finish_episodes(self, numbers: list[int], labels: Mapping[str, Array]) -> None:
+        """Give labels, with a value for each stream, to the latest episodes of these streams, and end them."""
+        session = self._store.writing()
+        episodes = [self._states.latest_episode(number) if self._session is session else -1 for number in numbers]
+        if -1 in episodes:
+            vector = self._count > 1
+            who = f"environment {numbers[episodes.index(-1)]}" if vector else "this writer"
+            mend = "pick the others with where=" if vector else "use `label` for an earlier episode"
+            raise NotEnoughStepsError(
+                f"got the labels {list(labels)}, but {who} has no episode yet in {self._store.path}; add a step "
+                f"first, or {mend}"
+            )
+        first_ids = np.array(episodes, np.int64)
+        entries = {name: Entries(first_ids, values) for name, values in labels.items()}
+        labelling.label(session, {**entries, FINISHED: Entries(first_ids, np.ones(len(first_ids), bool))})
+        self.end_episodes(numbers)
 
     def _start(self, given: Any, count: int | None) -> None:
         """Start the streams. `given` is `count` flat steps, or for None one step, which fix a new store's schema."""
         session = self._store.writing()
         leaves = leaves_of(given, first=not session.stop) if count is None else given
-        self._appender = session.appender(leaves, () if count is None else (count,))
-        fields = self._appender.layout.fields
-        self._flags = Flags(fields, self._appender.meta.ends or ())
-        self._packer = Packer(fields, self._flags, has_empty_dicts=count is None and len(parts_of(given)) > len(leaves))
-        self._pack = self._packer.step
-        can_pack = all(kind_of(field).has_fixed_size for field in fields.values())
-        self._most_packed = _MOST_PACKED_BYTES // step_bytes(fields) if can_pack else 0
+        self._has_empty_dicts = count is None and len(parts_of(given)) > len(leaves)
+        self._bind(session.appender(leaves, () if count is None else (count,)))
         self._states, self._session = StreamStates(self._count), session
         while self.lost_steps:
             self._states.set_position(*self.lost_steps.popitem())
+
+    def _follow_change(self) -> None:
+        """Go on with the same episodes after a change in place."""
+        session = self._store.writing()
+        if self._session is session:  # otherwise they start again anyway
+            self._states.recent_frames.clear()  # they may be of a step that was not stored
+            self._bind(session.appender({}, ()))
+
+    def _bind(self, appender: Appender) -> None:
+        """The appender is set last, and callers read it first, so that it never gets rows of an older schema."""
+        fields = appender.layout.fields
+        self._flags = Flags(fields, appender.meta.ends or ())
+        self._packer = Packer(fields, self._flags, has_empty_dicts=self._has_empty_dicts)
+        self._pack = self._packer.step
+        can_pack = all(kind_of(field).has_fixed_size for field in fields.values())
+        self._most_packed = _MOST_PACKED_BYTES // step_bytes(fields) if can_pack else 0
+        self._appender = appender

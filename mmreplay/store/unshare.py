@@ -12,6 +12,8 @@ from ..errors import DamageError
 from .encodings.column import runs
 from .layout import Layout
 from .locks import APPEND_LOCK
+from .log.files import committed_files
+from .meta import Meta
 from .page import PAGE_FILE, reload_readers_of
 from .reserve import RESERVE
 from .system.folder import Folder
@@ -36,6 +38,12 @@ def control_files(root: Folder) -> None:
         with root.open(PAGE_FILE, os.O_RDWR) as old:
             _replace_by_copy(root, PAGE_FILE)
             reload_readers_of(old)  # this sends our readers to the new file, and does no harm to the other store's
+
+
+def log_files(root: Folder, meta: Meta) -> None:
+    for file, _ in committed_files(root, meta):
+        if _is_shared(root, file.name):
+            _replace_by_copy(root, file.name)
 
 
 def chunks(layout: Layout, start: int, stop: int) -> bool:

@@ -258,9 +258,15 @@ class ShardedReplayBuffer:
         """
         self._own_writer().extend(steps, **fields)
 
-    def end_episode(self) -> None:
-        """As `ReplayBuffer.end_episode`: end the episode of this thread's stream."""
-        self._own_writer().end_episode()
+    def end_episode(self, /, **labels: Any) -> None:
+        """As `ReplayBuffer.end_episode`: end the episode of this thread's stream.
+
+        Parameters
+        ----------
+        **labels
+            Are refused with `NotImplementedError`.
+        """
+        self._own_writer().end_episode(**labels)
 
     def update(self, ids: npt.ArrayLike, values: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         """Change the mutable fields of stored steps. If it fails on one shard, the others may still have been changed.

@@ -470,9 +470,16 @@ class ShardedWriter(_Streams):
                 raise
             self._send_what_is_due()
 
-    def end_episode(self) -> None:
-        """As `Writer.end_episode`. The shard learns of it with the next batch that is sent."""
+    def end_episode(self, /, **labels: Any) -> None:
+        """As `Writer.end_episode`. The shard learns of it with the next batch that is sent.
+
+        Parameters
+        ----------
+        **labels
+            Are refused with `NotImplementedError`.
+        """
         self._require_open()
+        _refuse_labels(labels)
         self._end_episodes([0])
 
 
@@ -523,13 +530,15 @@ class ShardedVectorWriter(_Streams):
                 self._episode_shards[env] = None
             self._send_what_is_due()
 
-    def end_episode(self, where: npt.ArrayLike | None = None) -> None:
+    def end_episode(self, /, where: npt.ArrayLike | None = None, **labels: Any) -> None:
         """End the open episodes. Each shard learns of it with the next batch that is sent.
 
         Parameters
         ----------
         where : array of bool, optional
             The environments whose episodes to end. By default, all.
+        **labels
+            Are refused with `NotImplementedError`.
 
         Raises
         ------
@@ -537,4 +546,13 @@ class ShardedVectorWriter(_Streams):
             If `where` does not have one bool for each environment.
         """
         self._require_open()
+        _refuse_labels(labels)
         self._end_episodes(pick_envs(where, self._num_envs).tolist())
+
+
+def _refuse_labels(labels: Mapping[str, Any]) -> None:
+    if labels:
+        raise NotImplementedError(
+            f"got the labels {list(labels)}, but a sharded buffer takes none. Store them as fields of the steps, or "
+            "open a shard's folder as a ReplayBuffer, and label its episodes there"
+        )

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from ...batch import Batch
-from ...buffer import ReplayBuffer
+from ...buffer import ReplayBuffer, buffer_of
 from ...mix import Mix
 from ...sampling.epochs import Epochs
 from ...schema.field import step_count, whole_number
+from ...subset import StepSource
 from .passes import Group, Pass, Passes, Plan, agree, current_group, is_starting_a_process
 from .shards import Shard, ShardReader, overlap, smallest_shard
 from .tensors import to_tensors
@@ -23,7 +24,7 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def __init__(
         self,
-        buffer: ReplayBuffer | Mix,
+        buffer: StepSource | Mix,
         batch_size: int,
         seed: int,
         rank: int | None,
@@ -101,6 +102,9 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         return Plan([buffer.ids for buffer in self._buffers()])
 
     def _buffers(self) -> list[ReplayBuffer]:
+        return list(map(buffer_of, self._sources()))
+
+    def _sources(self) -> list[StepSource]:
         return self.buffer.buffers if isinstance(self.buffer, Mix) else [self.buffer]
 
     def _as_item(self, batch: Batch) -> dict[str, Any]:
@@ -119,7 +123,7 @@ class ReplayDataset(_Dataset):
 
     Parameters
     ----------
-    buffer : ReplayBuffer or Mix
+    buffer : ReplayBuffer, Subset or Mix
         What to draw from.
     batch_size : int
         The number of rows in each batch.
@@ -141,7 +145,7 @@ class ReplayDataset(_Dataset):
 
     def __init__(
         self,
-        buffer: ReplayBuffer | Mix,
+        buffer: StepSource | Mix,
         batch_size: int,
         *,
         count: int | None = None,
@@ -177,7 +181,7 @@ class EpochDataset(_Dataset):
 
     Parameters
     ----------
-    buffer : ReplayBuffer or Mix
+    buffer : ReplayBuffer, Subset or Mix
         What to read. The batches of a `Mix` keep its shares, so a pass ends when one buffer cannot fill its share.
     batch_size : int
         The number of rows in each batch. The last batch of each worker may have fewer.
@@ -204,7 +208,7 @@ class EpochDataset(_Dataset):
 
     def __init__(
         self,
-        buffer: ReplayBuffer | Mix,
+        buffer: StepSource | Mix,
         batch_size: int,
         *,
         drop_last: bool = False,
@@ -256,7 +260,7 @@ class EpochDataset(_Dataset):
         rows_per_batch = [round(share * self.batch_size, 9) for share in shares]
         spare = 0 if all(rows.is_integer() for rows in rows_per_batch) else 1  # a Mix may round a share up
         counts = []
-        for at, (buffer, its_ids, rows) in enumerate(zip(self._buffers(), ids, rows_per_batch, strict=True)):
+        for at, (buffer, its_ids, rows) in enumerate(zip(self._sources(), ids, rows_per_batch, strict=True)):
             if rows:
                 usable = smallest_shard(buffer, its_ids, self._options.get("view"), (self.seed, epoch, at), num_shards)
                 counts.append(int(max(usable - spare, 0) // rows))

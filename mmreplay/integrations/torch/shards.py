@@ -14,13 +14,15 @@ import numpy as np
 
 from ..._util.warn import warn
 from ...batch import Batch
-from ...buffer import Internals, ReplayBuffer
+from ...buffer import Internals, buffer_of
 from ...errors import NotEnoughStepsError
 from ...mix import Mix
 from ...sampling.draw import Draw, View
 from ...sampling.epochs import shuffled
+from ...sampling.members import members_of
 from ...sampling.steps import Steps
 from ...schema.field import Array
+from ...subset import StepSource
 
 Seed = tuple[int, int, int]
 """The dataset's seed, the epoch, and the buffer's place in a `Mix`."""
@@ -50,8 +52,8 @@ def _first_shards(runs: Array, keys: Array, num_shards: int) -> Array:
     return shards
 
 
-def smallest_shard(buffer: ReplayBuffer, ids: range, view: View | None, seed: Seed, num_shards: int) -> int:
-    """The least number of these ids that any shard has, counting only those at which the view fits."""
+def smallest_shard(buffer: StepSource, ids: range, view: View | None, seed: Seed, num_shards: int) -> int:
+    """The least number of these ids that any shard has, counting only those that may be drawn and fit the view."""
     keys = _keys(seed)
 
     def count(some: Array) -> Array:
@@ -63,14 +65,15 @@ def smallest_shard(buffer: ReplayBuffer, ids: range, view: View | None, seed: Se
         some = np.arange(live.start, live.stop)
         return some[Draw(steps, 1, True, view).fits(some)] if live else some
 
-    if not hasattr(view, "fits"):  # a whole run has an id for every shard, so only the rest needs counting
+    if not (hasattr(view, "fits") or Internals(buffer).draw(members_of)):
+        # A whole run has an id for every shard, so only the rest needs counting.
         whole_runs = range(-(-ids.start // num_shards), ids.stop // num_shards)
         head = overlap(ids, range(whole_runs.start * num_shards))
         rest = np.r_[head.start : head.stop, head.stop + len(whole_runs) * num_shards : ids.stop]
         return len(whole_runs) + int(count(rest).min())
     counts = np.zeros(num_shards, np.int64)
     for start in range(0, len(ids), _BLOCK):
-        counts += count(Internals(buffer).read(functools.partial(fitting, ids[start : start + _BLOCK])))
+        counts += count(Internals(buffer).draw(functools.partial(fitting, ids[start : start + _BLOCK])))
     return int(counts.min())
 
 
@@ -109,7 +112,7 @@ class Shard:
             needed = draw.size - len(found)
             candidates = self._upcoming[: 2 * needed + lookahead]
             usable = np.flatnonzero((candidates >= steps.start) & (candidates < steps.stop))
-            if draw.view is not None:
+            if draw.view is not None or members_of(steps):
                 usable = usable[draw.fits(candidates[usable], scanning=True)]
             found = np.concatenate([found, candidates[usable[:needed]]])
             self._upcoming = self._upcoming[usable[needed] if len(usable) > needed else len(candidates) :]
@@ -142,17 +145,17 @@ class ShardReader:
     """Reads one worker's batches of a pass, through a `Shard` for each buffer."""
 
     def __init__(
-        self, source: ReplayBuffer | Mix, shards: list[Shard], batch_size: int, options: dict[str, Any], seed: list[int]
+        self, source: StepSource | Mix, shards: list[Shard], batch_size: int, options: dict[str, Any], seed: list[int]
     ) -> None:
         self._shards = shards
         self._batch_size = batch_size
         self._options = {**options, "replace": False, "rng": np.random.default_rng(seed)}
         self._source = source
         if isinstance(source, Mix):
-            self._buffers = source.buffers
+            self._buffers = list(map(buffer_of, source.buffers))
             self._source = Mix(source.buffers, source.shares, selectors=shards, shuffle=source.shuffle)
         else:
-            self._buffers = [source]
+            self._buffers = [buffer_of(source)]
             self._options["selector"] = shards[0]
 
     def until_used_up(self) -> Iterator[Batch]:

@@ -1,0 +1,159 @@
+"""Carrying labels and history into a copy, in which every episode has new ids."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..buffer import Internals, ReplayBuffer
+from ..errors import SchemaError
+from ..sampling.draw import is_among
+from ..sampling.labels import NO_IDS
+from ..schema.field import Array
+from ..schema.labels import HIDDEN, UNSET, type_of
+from ..store.log import history
+from ..store.log.labels import FINISHED, Entries, latest
+from ..store.log.parts import CUT_SHORT, OPEN
+from ..store.log.state import HistoryState
+
+
+def require_same_label_types(buffers: list[ReplayBuffer]) -> None:
+    first_with: dict[str, ReplayBuffer] = {}
+    for buf in buffers:
+        for name, kind in buf.labels.items():
+            if (expected := first_with.setdefault(name, buf).labels[name]) != kind:
+                raise SchemaError(
+                    f"label {name!r} has the type {kind} in {buf.path}, but {expected} in {first_with[name].path}; "
+                    "a merge needs one type for each name"
+                )
+
+
+@dataclass
+class _Past:
+    """The history of one source."""
+
+    state: HistoryState | None
+    rows: Array
+    copied: Entries
+    """The first id of each of its episodes in the copy, with that in the source as the value."""
+    is_whole_here: Array
+    """For each of `rows`: whether the copy has all that was live of it, as one episode."""
+    gone: Array
+    """A mask of the `rows` that have no live step, and that the copy is to keep."""
+    labels: dict[str, Array]
+    """Of those that are gone."""
+    new_names: Mapping[str, str]
+
+
+class LogCopy:
+    """Call `begin`, `note` and `end` for each source, and then `finish`."""
+
+    def __init__(self, target: ReplayBuffer) -> None:
+        self._target, self._pasts = target, list[_Past]()
+
+    def begin(self, source: ReplayBuffer, damaged: Collection[str | None]) -> None:
+        """`damaged` names the parts of the source that are to be left out: "labels" or "history"."""
+        self._source, self._copied = source, [Entries(NO_IDS, NO_IDS)]
+        self._has_labels = bool(source.labels) and "labels" not in damaged
+        self._has_history = source.history and "history" not in damaged
+        self.is_needed = self._has_labels or self._target.history
+
+    def labels(self, first_ids: Array) -> dict[str, Array]:
+        """The source's labels of these episodes."""
+        return Internals(self._source).labels(first_ids) if self._has_labels else {}
+
+    def note(self, new_ids: range, first_ids: Array) -> None:
+        """Steps have been copied, and are live in the copy. `first_ids` has the episode of each in the source."""
+        if self.is_needed:
+            episodes = self._target.links(new_ids)["episode"]
+            lasts = np.flatnonzero(np.diff(episodes, append=-1))
+            self._copied.append(latest([Entries(episodes[lasts], first_ids[lasts])]))
+
+    def end(self, new_names: Mapping[str, str], *, with_expired: bool) -> None:
+        if not self.is_needed:
+            return
+        copied = latest(self._copied)
+        self._put_labels(copied.episodes, self.labels(copied.values))
+        if self._target.history:
+            no_history = None, np.empty(0, history.row_dtype(HistoryState()))
+            state, rows = Internals(self._source).history() if self._has_history else no_history
+            first_ids, pieces = np.unique(copied.values, return_counts=True)
+            gone = (rows["last_id"] < self._source.start) & ~is_among(rows["first_id"], first_ids) & with_expired
+            labels = self.labels(rows["first_id"][gone])
+            if HIDDEN in labels:
+                labels, gone[gone] = {name: some[~labels[HIDDEN]] for name, some in labels.items()}, ~labels[HIDDEN]
+            is_whole_here = is_among(rows["first_id"], first_ids[pieces == 1])
+            self._pasts.append(_Past(state, rows, copied, is_whole_here, gone, labels, new_names))
+
+    def _put_labels(self, first_ids: Array, labels: Mapping[str, Array]) -> None:
+        entries = {}
+        for name, values in labels.items():
+            if name != HIDDEN:
+                is_set = (values != UNSET[type_of(values)]) & (values == values)
+                entries[name] = Entries(first_ids, values).pick(is_set)
+        if any(name != FINISHED or len(some.episodes) for name, some in entries.items()):
+            Internals(self._target).label(entries)
+
+    def finish(self) -> None:
+        """Give the copy's own history the streams and times of its sources, and put the expired episodes before it.
+
+        Those get negative ids, in their old order and spacing.
+        """
+        if not self._pasts:
+            return
+        self._target.flush()
+        state, own = Internals(self._target).history()
+        if state.shapes is None:  # no step was copied
+            past = next((past for past in self._pasts if past.state and past.state.shapes is not None), None)
+            state = _renamed(past.state, past.new_names) if past and past.state else state
+            own = np.empty(0, history.row_dtype(state))
+        own["time"], streams, earlier = np.nan, 0, []
+        for past in self._pasts:
+            has_same_reward = past.state is not None and _renamed(past.state, past.new_names).shapes == state.shapes
+            places = own["first_id"].searchsorted(past.copied.episodes)
+            if past.state:
+                _take_over(own, places, past, has_same_reward)
+            earlier.append(_converted(past.rows[past.gone], own.dtype, has_same_reward))
+            count = past.state.streams if past.state else int(own["stream"][places].max(initial=-1)) + 1
+            own["stream"][places] += streams
+            earlier[-1]["stream"] += streams
+            streams += count
+        oldest = 0
+        for past, rows in zip(self._pasts[::-1], earlier[::-1], strict=True):
+            if len(rows):
+                shift = oldest - 1 - rows["last_id"].max()
+                rows["first_id"] += shift
+                rows["last_id"] += shift
+                oldest = rows["first_id"].min()
+                self._put_labels(rows["first_id"], past.labels)
+        Internals(self._target).replace_history(replace(state, streams=streams), np.concatenate([*earlier, own]))
+
+
+def _renamed(state: HistoryState, new_names: Mapping[str, str]) -> HistoryState:
+    """The state with the new names of its reward's fields. It has no reward if one of them is not copied."""
+    old = state.shapes or {}
+    if not old or not state.reward or not old.keys() <= new_names.keys():
+        return replace(state, reward=None, shapes={})
+    first = next(iter(old))
+    reward = new_names[first].removesuffix(first.removeprefix(state.reward))
+    return replace(state, reward=reward, shapes={new_names[name]: shape for name, shape in old.items()})
+
+
+def _take_over(own: Array, places: Array, past: _Past, has_same_reward: bool) -> None:
+    """Change the rows `places` of the copy's history by those of the same episodes in the source's."""
+    sources = past.rows["first_id"].searchsorted(past.copied.values)
+    old = past.rows[sources]
+    own["stream"][places], own["time"][places] = old["stream"], old["time"]
+    has_lost_steps = (own["whole"][places] == history.PARTIAL) & (old["whole"] != history.PARTIAL)
+    if has_same_reward and (mended := has_lost_steps & past.is_whole_here[sources] & (old["end"] != OPEN)).any():
+        own["length"][places[mended]], own["return"][places[mended]] = old["length"][mended], old["return"][mended]
+        own["whole"][places[mended]] = history.WHOLE_BEFORE_COPY
+
+
+def _converted(rows: Array, dtype: np.dtype[np.void], has_same_reward: bool) -> Array:
+    """Rows of another history, with none open. Returns are NaN if the copy has another reward."""
+    new = np.zeros(len(rows), dtype)
+    for name in dtype.names or ():
+        new[name] = rows[name] if name != "return" or has_same_reward else np.nan
+    new["end"][new["end"] == OPEN] = CUT_SHORT
+    return new
