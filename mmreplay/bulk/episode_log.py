@@ -113,6 +113,8 @@ class LogCopy:
             places = own["first_id"].searchsorted(past.copied.episodes)
             if past.state:
                 _take_over(own, places, past, has_same_reward)
+            else:
+                own["stream"][places] = np.unique(own["stream"][places], return_inverse=True)[1]
             earlier.append(_converted(past.rows[past.gone], own.dtype, has_same_reward))
             count = past.state.streams if past.state else int(own["stream"][places].max(initial=-1)) + 1
             own["stream"][places] += streams

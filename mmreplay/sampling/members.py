@@ -65,8 +65,8 @@ class Members:
         What to give to selectors and views.
     all_steps : Steps
         The same steps, with no regard to members.
-    what : str
-        What the members are, for messages.
+    what, others : str
+        What the members are, and what the other steps are, for messages.
     """
 
     def __init__(self, reader: Reader, all_steps: Steps, choices: Choices) -> None:
@@ -74,6 +74,7 @@ class Members:
         self.steps = MemberSteps(reader, self)
         self._is_subset = bool(choices.parts)
         self.what = "in the subset" if self._is_subset else "not hidden"
+        self.others = "outside the subset" if self._is_subset else "hidden"
         self._labels = Labels(reader, [HIDDEN])
         self._judges = [Judge(reader, all_steps, part) for part in choices.parts if isinstance(part, Rule)]
         self._tests: list[Callable[[Array], Array]] = [part.has for part in choices.parts if not isinstance(part, Rule)]

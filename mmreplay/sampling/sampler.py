@@ -315,7 +315,7 @@ def _select_members(selector: Selector | None, draw: Draw, members: Members) -> 
         if members.count():
             raise
     raise NotEnoughStepsError(
-        f"cannot sample {size} from {steps.path}: none of its {len(steps)} steps is {members.what}"
+        f"cannot sample {size} from {steps.path}: all of its {len(steps)} steps are {members.others}"
     )
 
 
