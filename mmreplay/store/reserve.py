@@ -25,8 +25,9 @@ def refill(root: Folder, meta: Meta) -> None:
     if meta.history:
         size += _HISTORY_EXTRA + 2 * len(meta.history.open)
     with contextlib.suppress(OSError), root.open_or_create(RESERVE) as file:
-        if file.size() < size:
-            file.write(os.urandom(size), 0)  # random, so that no filesystem compresses it away
+        # In pieces, since ext4 refuses the whole of a write for which it has room only in part.
+        for offset in range(file.size(), size, _PIECE):
+            file.write(os.urandom(min(_PIECE, size - offset)), offset)  # random, so that nothing compresses it away
         if root.filesystem.reflinks:  # allocated and not written, because a reflinked copy shares only what is written
             for offset in range(file.size(), size + _XFS_EXTRA, _PIECE):
                 file.allocate(offset, _PIECE)

@@ -45,6 +45,7 @@ def remove_strays(root: Folder, meta: Meta) -> None:
                         root.remove(f"{name}/{entry}")
                 root.sync(name)
                 root.remove_if_empty(name)
+                root.sync(name.rpartition("/")[0])
             name, files = name.rpartition("/")[0], ("zarr.json",)
     root.remove(_NOTE)
     root.sync(CONTROL)

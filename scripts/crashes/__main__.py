@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from . import callers, faults, fuzz, machines, meddling, mutants, soak
+from . import callers, changes, faults, fuzz, machines, meddling, mutants, soak
 
 # Each part, and how many faults, cases or laps it has at a budget of 1.
 PARTS = {
     "kills": (faults.kills, 1000),
     "simulated-cuts": (faults.simulated_cuts, 1000),
     "real-cuts": (faults.real_cuts, 20),
+    "changes": (changes.run, 300),
     "first-steps": (meddling.first_steps, 200),
     "replacements": (meddling.replacements, 60),
     "lock-files": (meddling.lock_files, 40),

@@ -12,7 +12,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from mmreplay import NStep, Prioritized, ReplayBuffer, Window
+from mmreplay import Newest, NStep, Prioritized, ReplayBuffer, Window
+from mmreplay.errors import NotLiveError
+from mmreplay.store import labelling
 from tests.helpers import assert_whole, create, steps
 
 CAPACITY, SPLIT = 1500, 400
@@ -28,8 +30,8 @@ class Ledger:
     """In memory that forked processes share, and no crash of the store touches. Entries follow the calls."""
 
     def __init__(self) -> None:
-        words = np.frombuffer(mmap.mmap(-1, 8 << 23), np.int64)
-        self.numbers, self.prioritized_at = words[: 1 << 22], words[1 << 22 : -16]  # by id
+        words = np.frombuffer(mmap.mmap(-1, 8 * 3 << 22), np.int64)
+        self.numbers, self.labelled_at, self.prioritized_at = np.split(words[:-16], [1 << 22, 2 << 22])  # by id
         self.turns, self.marks, self.doomed = words[-16:-8], words[-8:-1], words[-1:]
 
     def mark(self) -> dict[str, int]:
@@ -41,6 +43,8 @@ class Crew:
         self.folder, self.encoding, self.rng, self.ledger = folder, encoding, rng, Ledger()
         self.processes: dict[str, Any] = {}
         self._births = 0
+        self.has_log = bool(rng.random() < 0.7)
+        """Whether the store has labels and a history."""
 
     def __enter__(self) -> Self:
         try:
@@ -105,7 +109,8 @@ class Crew:
 
     def _work(self, role: str, n: int, rng: np.random.Generator) -> None:
         ledger, encoding, path = self.ledger, self.encoding, self.folder / "store"
-        buf = create(path, encoding, capacity=CAPACITY, split=SPLIT)
+        buf = create(path, encoding, capacity=CAPACITY, split=SPLIT, history=self.has_log)
+        labelling._LEAST_ROWS = 64  # so that the labels are often being rewritten
         if role == "read":
             buf.close()
             buf = ReplayBuffer(path, mode="r")
@@ -116,7 +121,10 @@ class Crew:
         while True:
             if role == "add":
                 for step in [steps(k, encoding) for k in range(n, n + 8)]:
-                    ledger.numbers[buf.add(step)] = step["n"]
+                    ledger.numbers[at := buf.add(step)] = step["n"]
+                    if self.has_log and step["terminated"]:
+                        buf.end_episode(last=step["n"], note=f"ends with {step['n']}")
+                        ledger.labelled_at[at] = time.monotonic_ns()
                 n += 8
             elif role == "extend":
                 block = steps(range(n, n := n + rng.integers(1, 40)), encoding)
@@ -133,6 +141,10 @@ class Crew:
                 batch = buf.sample(16, selector=per, view=NStep(3), fields="n")
                 per.update(batch.ids, priority_of(batch["n"]))
                 ledger.prioritized_at[batch.ids] = time.monotonic_ns()
+                if self.has_log:
+                    newest = buf.sample(4, selector=Newest(100), fields="n")
+                    with contextlib.suppress(NotLiveError):
+                        buf.label(buf.links(newest.ids)["episode"], writer=newest["n"] // _STREAM)
             else:
                 began, stop = time.monotonic_ns(), buf.stop
                 buf.snapshot(self.folder / "snapshot") if (copied := rng.random() < 0.3) else buf.flush()
@@ -167,4 +179,25 @@ class Crew:
             when = self.ledger.prioritized_at[batch.ids]
             safe = (when > 0) & (when < since)
             assert (Prioritized(buf).priorities(ids)[safe] == priority_of(numbers[safe])).all(), "a priority is lost"
+            if self.has_log:
+                self._compare_log(buf, since)
             return ids.stop
+
+    def _compare_log(self, buf: ReplayBuffer, since: int) -> None:
+        table, live = buf.episodes(history=True), buf.episodes()
+        assert table["length"].sum() == buf.stop, "the history has lost or gained steps"
+        assert not len(table["end"]) or table["whole"].all(), "the history has lost the start of an episode"
+        whole = ~live["expired"]
+        rows = table["first_id"].searchsorted(live["first_id"][whole])
+        for name in ("first_id", "last_id", "length", "return", "end"):
+            assert (table[name][rows] == live[name][whole]).all(), f"the history has another {name} than the steps"
+        when, lasts = self.ledger.labelled_at[table["last_id"]], self.ledger.numbers[table["last_id"]]
+        told, unset = lasts > 0, np.full(len(lasts), np.nan)
+        streams = set(zip(table["stream"][told].tolist(), (lasts[told] // _STREAM).tolist(), strict=True))
+        assert len(streams) == len(dict(streams)) == len({real for _, real in streams}), "the history mixes streams"
+        for name, expected in (("last", lasts), ("writer", lasts // _STREAM)):
+            labelled = ~np.isnan(table.get(name, unset))
+            assert (table.get(name, unset) == expected)[labelled & told].all(), "a label is on another episode"
+        assert not np.isnan(table.get("last", unset)[(when > 0) & (when < since)]).any(), "a label is lost"
+        notes = ["" if np.isnan(last) else f"ends with {last:.0f}" for last in table.get("last", ())]
+        assert notes == list(table.get("note", ())), "the labels of one call have come apart"

@@ -54,8 +54,11 @@ def kills(folder: Path, seed: int, count: int) -> str:
 def _check_cut(crew: Crew, folder: Path, mark: dict[str, int]) -> bool:
     lost = crew.check(folder, mark, power_cut=True, recover=True)
     with ReplayBuffer(folder / "store") as buf:
-        buf.extend(steps(range(50), crew.encoding))
+        ids = buf.extend(steps(range(50), crew.encoding))
         buf.verify()
+        table = buf.episodes()
+        for name in {"last", "writer"} & table.keys():
+            assert np.isnan(table[name][table["first_id"] >= ids.start]).all(), "a new episode has an old label"
     return lost > 0
 
 

@@ -90,7 +90,7 @@ def mutate_file(name: str, data: bytes, rng: Random) -> bytes:
                     member, mutate_file(member, old.read(member), rng) if member == victim else old.read(member)
                 )
         return out.getvalue()
-    used_bytes = 112 if name == "live" else len(data)  # the words that are in use
+    used_bytes = 176 if name == "live" else len(data)  # the words that are in use
     return mutate_bytes(data[:used_bytes], rng) + data[used_bytes:]
 
 
@@ -138,10 +138,14 @@ def use_store(root: Path, *, damaged: bool, sound: bool) -> str:
                 partial(buf.sample_episodes, 4),
                 partial(buf.get, ids, view=Undecoded()),
                 buf.episodes,
+                lambda: buf.history and buf.episodes(history=True),
+                lambda: len(buf.subset(lambda table: table["length"] > 2)),
+                lambda: buf.holdout(0.5)[0].sample(4),
                 *(partial(buf.episode, i, fields=()) for i in ids[::4]),
             ]
             if mode == "r+":
                 calls += [*(partial(buf.add, seeds.step(n)) for n in range(3)), partial(buf.sample, 16), buf.flush]
+                calls += [lambda: buf.end_episode(more=1) if buf.stop > ids.stop else None, buf.episodes]
             outcomes.update(attempt(call, root) for call in calls)
 
     outcomes.update([attempt(partial(use, mode), root) for mode in ("r", "r+")])
@@ -170,6 +174,8 @@ TARGETS = {  # the sample, and a pattern for the paths of the files to damage
     "references": ("store", r"(stack|planes|film|end)/c\."),
     "links": ("store", r"(links|check)/c\."),
     "hints": ("store", r"(next|priority)/c\."),
+    "meta of a log": ("logged", r"meta\.json"),
+    "log": ("logged", r"/(labels\.0|history)$"),
     "tail": ("crashed", r"/c\.[45]"),
     **{name: (name, "") for name in DATASETS},
 }
@@ -189,7 +195,7 @@ def case(folder: Path, target: str, seed: int) -> str:
     # Rows that are not in use are zeros, and their index entries all ones.
     partly_used = file.name.startswith("c.5") or file.parent.name == "frames"
     changed = any(new[at : at + 1] != old[at : at + 1] for at, b in enumerate(old) if 0 < b < 255 or not partly_used)
-    written_once = target in ("shards", "JPEG", "varying", "frames", "references", "links")
+    written_once = target in ("shards", "JPEG", "varying", "frames", "references", "links", "log")
     return use_store(root, damaged=written_once and changed, sound=target == "live" or new == old)
 
 

@@ -11,14 +11,16 @@ import pytest
 
 from mmreplay.errors import ReplayError
 from mmreplay.sampling.steps import Steps
-from mmreplay.store import checksums, commit, locks, meta, open_chunk, presence, staging, torn, unshare
+from mmreplay.store import checksums, commit, locks, meta, open_chunk, presence, recover, staging, torn, unshare
 from mmreplay.store.encodings import raw
+from mmreplay.store.log import labels
+from mmreplay.store.log.file import LogFile
 from mmreplay.store.page import SharedPage
 from mmreplay.store.reader import Reader
 from mmreplay.store.session import Session
 from mmreplay.store.system.folder import Folder
 
-from . import callers, faults, machines, meddling
+from . import callers, changes, faults, machines, meddling
 
 Part = Callable[[Path, int, int], str]
 
@@ -29,6 +31,10 @@ def _giving(value: object = None) -> Callable[..., object]:
 
 def _names_of_a_folder_that_exists(root: Folder, name: str) -> list[str]:
     return os.listdir(root.locate(name))
+
+
+def _append_with_no_cursor(*arguments: Any, append: Callable[..., int] = labels.append) -> int:
+    return append(*arguments[:-1], 0)
 
 
 _NO_CHECK = (Session, "_check", _giving())
@@ -62,6 +68,10 @@ MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, Callable[..., object]]]]] = 
         [(Reader, "refresh", lambda reader: reader.busy or reader._catch_up())],
     ),
     "the small first reserve": (callers.odd_requests, [(open_chunk, "first_reserve", _giving(raw.FOLIO))]),
+    "the sync of the episode log": (faults.simulated_cuts, [(LogFile, "sync", _giving())]),
+    "the steps' cursor in the labels": (faults.simulated_cuts, [(labels, "append", _append_with_no_cursor)]),
+    "the removal of stray fields": (changes.run, [(recover, "remove_strays", _giving())]),
+    "the notice of a change in place": (changes.run, [(SharedPage, "reload_all_at_next_commit", _giving())]),
     "the exact comparison of notes": (callers.odd_requests, [(meta, "differ", operator.ne)]),
 }
 

@@ -52,6 +52,11 @@ def make(folder: Path) -> None:
                 writers[n % 3 == 0].add(step(n))
             buf.extend({key: [step(20)[key], step(21)[key]] for key in step(0)})
     meta.save(crashed := Folder(str(folder / "crashed")), replace(meta.load(crashed), stop=17))
+    with ReplayBuffer(folder / "logged", 18, 4, schema=SCHEMA, history=True) as buf:
+        for n in range(40):
+            buf.add(step(n))
+            if n % 7 == 6:
+                buf.end_episode(success=n > 20, score=n, task="fold the towel é" * (n // 14), hidden=n == 27)
     with ReplayBuffer(folder / "whole", schema=SCHEMA) as buf:
         for n in range(8):
             buf.add(step(n))

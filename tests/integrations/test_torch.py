@@ -26,6 +26,21 @@ def buf(path):
     return buf
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_loaders_read_a_subset_without_its_hidden_episodes(buf, mixed):
+    buf.label(11, hidden=True)
+    subset, expected = buf.subset(lambda table: table["first_id"] < 50), [*range(11), *range(22, 55)]
+    source = Mix([subset]) if mixed else subset
+
+    def seen(dataset):
+        return [n for item in DataLoader(dataset, None, num_workers=2, **FORK) for n in item["n"].tolist()]
+
+    assert set(seen(ReplayDataset(source, 200, count=10, fields="n"))) == set(expected)
+    assert sorted(seen(EpochDataset(source, 1, fields="n"))) == expected
+    ranks = [seen(EpochDataset(source, 2, drop_last=True, rank=rank, world_size=2, fields="n")) for rank in (0, 1)]
+    assert len(ranks[0]) == len(ranks[1]) >= 16 and len({*ranks[0], *ranks[1]} & {*expected}) == 2 * len(ranks[0])
+
+
 def test_tensors_share_the_batch(buf):
     per = Prioritized(buf)
     tensors = to_tensors(batch := buf.sample(4, selector=per))
