@@ -1,25 +1,18 @@
-"""Showing steps as images, charts and animations."""
+"""Reading steps as pictures and as curves."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._util.optional import require
 from ..buffer import ReplayBuffer
-from ..bulk.blocks import cut_by_size
-from ..errors import SchemaError
+from ..bulk.blocks import block_rows, cut_by_size
 from ..schema.field import Array, Field, flatten
 from ..schema.kinds import kind_of, numbers_of
 
 _MIN_IMAGE_SIDE = 7  # a shorter axis is taken for channels or for a stack of frames
 _MAX_CURVES = 8
-_MAX_FRAMES = 1500
-_ANIMATION_SIDE = 256  # pixels
-_CHART_COLOURS = 64
-_MIN_FRAME_MS = 20  # browsers slow down an animation whose frames are shorter
-_MAX_FRAME_MS = 60_000  # the file formats have 16 bits for the duration
 
 
 def is_image(field: Field) -> bool:
@@ -48,25 +41,54 @@ def _as_picture(row: Array, field: Field) -> Array:
     return row
 
 
-def pictures(buf: ReplayBuffer, name: str, ids: Array, side: int) -> list[Any]:
-    """A Pillow image of the field `name` for each id, with about `side` pixels on its longer side.
+def picture_size(field: Field) -> tuple[int, int]:
+    """The height and the width of the pictures of an image field."""
+    height, width = _as_picture(np.empty(kind_of(field).shape, bool), field).shape[:2]
+    return height, width
 
-    Values that are not uint8 are scaled to run from 0 to 255 over all the images together.
+
+def pictures(buf: ReplayBuffer, name: str, ids: Array, stride: int = 1) -> Iterator[Array]:
+    """Yield a grey or RGB picture in uint8 for each id, with every `stride`th pixel of the image field `name`.
+
+    Values that are not uint8 are scaled to run from 0 to 255 over all the pictures together, which reads them twice.
+    Those that are not finite become black.
     """
-    pil_image = require("PIL.Image", "analysis")
     field = buf.schema[name]
-    stride = max(1, max(kind_of(field).shape, default=1) // side)
+    size = block_rows(kind_of(field).row_bytes)
 
-    def read_shrunk(step: int) -> Array:
-        row = flatten(buf.get(step, fields=name))[name]
-        return _as_picture(row, field)[::stride, ::stride].copy()  # a view would keep the whole row in memory
+    def read() -> Iterator[Array]:
+        for first in range(0, len(ids), size):
+            for row in flatten(buf.get(ids[first : first + size], fields=name))[name]:
+                yield _as_picture(row, field)[::stride, ::stride]
 
-    frames = np.stack([read_shrunk(step) for step in ids])
-    if frames.dtype != np.uint8:
-        values = np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
-        frames = ((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8)
-    zoom = max(1, side // max(frames.shape[1:3]))
-    return [pil_image.fromarray(frame.repeat(zoom, 0).repeat(zoom, 1)) for frame in frames]
+    if field.dtype == np.uint8:
+        yield from read()
+        return
+    least, most = np.inf, -np.inf
+    for picture in read():
+        values = picture.astype(float)
+        finite = np.isfinite(values)
+        least = values.min(initial=least, where=finite)
+        most = values.max(initial=most, where=finite)
+    if least >= most:  # nothing varies, so the usual range of the values has to do
+        least, most = 0, (255 if most > 1 else 1)
+    for picture in read():
+        with np.errstate(all="ignore"):
+            scaled = (picture.astype(float) - least) * (255 / (most - least))
+        yield np.where(np.isfinite(scaled), scaled, 0).clip(0, 255).round().astype(np.uint8)
+
+
+def enlarged(picture: Array, zoom: int) -> Array:
+    """A copy of a picture in which each pixel is a square with `zoom` pixels on each side."""
+    return picture.repeat(zoom, 1).repeat(zoom, 0) if zoom > 1 else picture.copy()
+
+
+def thumbnails(buf: ReplayBuffer, name: str, ids: Array, side: int) -> list[Any]:
+    """A Pillow image of the field `name` for each id, with about `side` pixels on its longer side."""
+    pil_image = require("PIL.Image", "analysis")
+    longer = max(picture_size(buf.schema[name]))
+    stride, zoom = max(1, longer // side), max(1, side // longer)
+    return [pil_image.fromarray(enlarged(picture, zoom)) for picture in pictures(buf, name, ids, stride)]
 
 
 def evenly_spaced(ids: Array, count: int) -> Array:
@@ -85,42 +107,3 @@ def curves(buf: ReplayBuffer, name: str, ids: Array) -> Array:
     rows: Array = flatten(buf.get(ids, fields=name))[name]
     values = rows.reshape(len(ids), -1)[:, :_MAX_CURVES].astype(float)
     return np.where(np.isfinite(values), values, np.nan)
-
-
-def _chart_frames(buf: ReplayBuffer, name: str, ids: Array, positions: Array) -> Iterator[Any]:
-    """Yield a Pillow image for each id: a chart of the field, with a cursor at that step's position in its episode."""
-    figure = require("matplotlib.figure", "analysis").Figure(figsize=(4.8, 2.8), dpi=100, layout="constrained")
-    canvas = require("matplotlib.backends.backend_agg", "analysis").FigureCanvasAgg(figure)
-    axes = figure.subplots()
-    axes.plot(positions, curves(buf, name, ids))
-    axes.set_xlabel("step of the episode")
-    axes.set_ylabel("length" if buf.schema[name].ragged else "")
-    canvas.draw()
-    rgb = np.asarray(canvas.buffer_rgba())[..., :3]
-    chart = require("PIL.Image", "analysis").fromarray(rgb).quantize(_CHART_COLOURS)
-    image_draw = require("PIL.ImageDraw", "analysis")
-    for position in positions:
-        x = axes.transData.transform((position, 0))[0]
-        frame = chart.copy()
-        image_draw.Draw(frame).line([x, 0, x, chart.height], fill=(0, 0, 0))
-        yield frame
-
-
-def play(buf: ReplayBuffer, episode: int, path: Path, name: str | None, fps: float) -> int:
-    """Write an animation of one episode to `path`, and return the number of frames.
-
-    It shows the field `name`, or else the one from `pick_field`. A field that is not an image is shown as a chart with
-    a moving cursor. Raises `SchemaError` if the field is unknown, or does not have real numbers.
-    """
-    real = [key for key, field in buf.schema.items() if numbers_of(field).is_real]
-    name = name or pick_field(buf)
-    if name is None or name not in real:
-        raise SchemaError(f"got the field {name!r} to play, expected one of {real}")
-    ids = evenly_spaced(buf.episode(episode, fields=()).ids, _MAX_FRAMES)
-    if is_image(buf.schema[name]):
-        frames = pictures(buf, name, ids, _ANIMATION_SIDE)
-    else:
-        frames = list(_chart_frames(buf, name, ids, buf.links(ids)["position"]))
-    frame_ms = round(min(max(_MIN_FRAME_MS, 1000 / fps), _MAX_FRAME_MS))
-    frames[0].save(path, save_all=True, append_images=frames[1:], duration=frame_ms, loop=0)
-    return len(frames)

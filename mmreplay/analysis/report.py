@@ -158,7 +158,7 @@ def _episode_figure(buf: ReplayBuffer, label: str, table: dict[str, Array], row:
     with contextlib.suppress(NotLiveError):  # the episode may have expired since the table was made
         ids = buf.episode(first_id, fields=()).ids
         if name and frames.is_image(buf.schema[name]):
-            pictures = frames.pictures(buf, name, frames.evenly_spaced(ids, _STRIP_FRAMES), _STRIP_SIDE)
+            pictures = frames.thumbnails(buf, name, frames.evenly_spaced(ids, _STRIP_FRAMES), _STRIP_SIDE)
             strip = "".join(_inline_png(picture.save, name) for picture in pictures)
             return f'<figure class="wide"><figcaption>{_escape(title)}</figcaption><div>{strip}</div></figure>'
         if name:

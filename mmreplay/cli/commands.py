@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..analysis import frames
+from ..analysis import play as playing
 from ..analysis.report import report as make_report
 from ..analysis.summary import describe, disk_rows, format_bytes, headline, printable
 from ..buffer import ReplayBuffer
@@ -262,10 +262,10 @@ def _find_episode(buf: ReplayBuffer, which: str) -> int:
 
 
 def play(args: Namespace) -> None:
-    if Path(args.output).suffix.lower() not in (".gif", ".webp", ".png"):
-        raise ValueError(f"got the output {args.output}, expected a .gif, .webp or .png file")
+    if Path(args.output).suffix.lower() not in playing.SUFFIXES:
+        raise ValueError(f"got the output {args.output}, expected an .mp4, .gif, .webp or .png file")
     with _open(args) as buf, new_file(args.output, [buf.path], args.force) as file:
         episode = _find_episode(buf, args.episode) if isinstance(args.episode, str) else args.episode
-        count = frames.play(buf, episode, file, args.field, args.fps)
+        count, _ = playing.play(buf, episode, file, args.field.split(",") if args.field else [], args.fps)
     message = f"Wrote {args.output}: {count:,} frames of episode {episode}"
     _print_result(args, message, path=args.output, episode=episode, frames=count)
