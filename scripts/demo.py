@@ -33,7 +33,10 @@ def act(path: str, seed: int, report: Connection) -> None:
         next_obs, reward, terminated, truncated, _ = env.step(action)
         step = dict(zip(FIELDS, (obs, action, reward, next_obs, terminated, truncated), strict=True))
         report.send((buf.add(step), digest(step)))
-        obs = env.reset()[0] if terminated or truncated else next_obs
+        obs = next_obs
+        if terminated or truncated:
+            buf.end_episode(seed=seed)
+            obs, _ = env.reset()
 
 
 def play(path: str) -> dict[int, int]:
@@ -46,7 +49,7 @@ def play(path: str) -> dict[int, int]:
         actor.start()
         return actor
 
-    with ReplayBuffer(path, CAPACITY, SPLIT, seed=0) as buf, Progress() as progress:
+    with ReplayBuffer(path, CAPACITY, SPLIT, seed=0, history=True) as buf, Progress() as progress:
         bar, victim, batches = progress.add_task("Playing", total=STEPS), [start(1), start(2)][1:], 0
         buf.wait(256, timeout=60)
         while actors:
@@ -69,6 +72,22 @@ def play(path: str) -> dict[int, int]:
     return reported
 
 
+def tell_history(buf: ReplayBuffer) -> bool:
+    """Print what each actor did. Returns whether the history accounts for every step, expired or not."""
+    history = buf.episodes(history=True)
+    steps = history["length"].sum()
+    print(
+        f"The history has {len(history['length']):,} episodes, with {steps:,} of the {buf.stop:,} steps ever written:"
+    )
+    for stream in np.unique(history["stream"]):
+        own = {name: column[history["stream"] == stream] for name, column in history.items()}
+        print(
+            f"  the actor labelled seed={own['seed'][0]:.0f} played {len(own['length']):,} episodes up to step "
+            f"{own['last_id'][-1]:,}, with a mean return of {own['return'].mean():.1f}"
+        )
+    return bool(steps == buf.stop)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="mmreplay-demo-") as path:
         reported = play(path)
@@ -84,6 +103,7 @@ def main() -> None:
             print(f"Of the {len(due):,} steps that the actors reported since then, {found:,} are there, bit for bit.")
             ends, counts = np.unique(buf.episodes()["end"], return_counts=True)
             print("Episodes:", ", ".join(f"{count:,} {end}" for end, count in zip(ends, counts, strict=True)))
+            has_all_steps = tell_history(buf)
             began = time.perf_counter()
             for _ in range(2000):
                 buf.sample(256)
@@ -93,7 +113,7 @@ def main() -> None:
             np.array_equal(group[name][group.attrs["start"] : group.attrs["stop"]], steps[name]) for name in FIELDS
         )
         print(f"Plain zarr reads {'the same' if same else 'OTHER'} values.")
-    sys.exit(0 if same and due and found == len(due) else "The demo found a difference.")
+    sys.exit(0 if same and has_all_steps and due and found == len(due) else "The demo found a difference.")
 
 
 if __name__ == "__main__":

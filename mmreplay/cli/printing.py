@@ -2,6 +2,7 @@
 
 import json
 import math
+from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,6 +26,14 @@ def print_json(value: Any) -> None:
     print(json.dumps(_to_json(value)), flush=True)
 
 
+def print_result(args: Namespace, message: str, **facts: Any) -> None:
+    """Print the message or, with --json, the facts."""
+    if args.json:
+        print_json(facts)
+    else:
+        print(printable(message))
+
+
 def _format_cell(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else printable(value)
 
@@ -32,7 +41,7 @@ def _format_cell(value: Any) -> str:
 def format_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Lay out a table for a terminal. A column is aligned to the right if its first row has a number."""
     values = [[cell.item() if hasattr(cell, "item") else cell for cell in row] for row in rows]
-    cells = [list(headings)] + [[_format_cell(value) for value in row] for row in values]
+    cells = [list(map(printable, headings))] + [[_format_cell(value) for value in row] for row in values]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     first_row = values[0] if values else headings
     aligners = [str.rjust if type(value) in (int, float) else str.ljust for value in first_row]

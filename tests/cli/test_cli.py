@@ -3,8 +3,8 @@ import os
 import re
 import signal
 import subprocess
-import sys
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,9 +12,7 @@ from PIL import Image
 from mmreplay import Field, ReplayBuffer
 
 from ..helpers import SCHEMAS, chunk_file, contents, flip, python, steps, until
-
-NASTY = "<script>[bold]$x_{$\x1b[31m"
-COMMAND = [sys.executable, "-m", "mmreplay"]
+from .conftest import COMMAND, NASTY
 
 
 def interruptible(*args, **options):
@@ -25,21 +23,14 @@ def interruptible(*args, **options):
 
 
 @pytest.fixture
-def run(tmp_path, path):
+def run(command, path):
     """Runs the command beside a store of 6 episodes of 5 steps, in which episode `k` returns `5 k`."""
     with ReplayBuffer(path, 100, 8, schema={"obs": Field(pool="p", stack_axis=0, codec="zstd")}) as buf:
         for t in range(30):
             obs, odd = np.full((2, 12, 16), t * 8, np.uint8), np.nan if t == 7 else 1.0
             buf.add({NASTY: odd}, obs=obs, action=t % 3, reward=t // 5, terminated=t % 5 == 4, text=NASTY)
         buf.attrs[NASTY] = NASTY
-
-    def run(*args, status=0):
-        done = subprocess.run([*COMMAND, *args], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == status and "\x1b" not in done.stdout + done.stderr, done.stderr
-        assert len(done.stderr.splitlines()) == (status == 2)
-        return json.loads(done.stdout) if "--json" in args else done.stdout + done.stderr
-
-    return run
+    return command
 
 
 def test_looking(run, path):
@@ -50,7 +41,12 @@ def test_looking(run, path):
     assert "30 of 100 steps" in (text := run("info", "store")) and "<script>[bold]" in text
     assert [row["return"] for row in run("episodes", "store", "--json")] == [0, 5, 10, 15, 20, 25]
     assert re.search(r"25 +29 +5 +25 +terminated", run("episodes", "store", "--sort", "return", "--tail", "1"))
-    assert run("stats", "store", "--json")[NASTY]["nan_ids"] == [7] and "reward" in run("stats", "store")
+    stats = run("stats", "store", "--json", "--quantiles", "100%,0.25")
+    assert stats[NASTY]["nan_ids"] == [7] and stats["reward"]["quantile_levels"] == [0.25, 1]
+    assert stats["reward"]["quantiles"] == [1, 5]
+    text = run("stats", "store")
+    assert re.search(r"min +1% +50% +99% +max", text) and re.search(r"action +1 +\S+ +0 +0 +1 +2 +2 ", text)
+    assert "not exact" not in text
     assert "30 steps are sound" in run("verify", "store") and contents(path) == before
 
 
@@ -117,6 +113,13 @@ def test_report_and_play(run, tmp_path):
         assert best.n_frames == chart.n_frames == 5 and best.convert("L").getpixel((0, 0)) == 25 * 8
 
 
+def test_a_video_of_chosen_fields(run, tmp_path):
+    facts = run("play", "store", "--episode", "worst", "--field", "obs,reward", "--fps", "60", "-o", "a.mp4", "--json")
+    assert facts == {"path": "a.mp4", "episode": 0, "frames": 5, "fields": ["obs", "reward"]}
+    with av.open(str(tmp_path / "a.mp4")) as video:
+        assert (video.streams[0].frames, video.streams[0].average_rate, video.streams[0].width) == (5, 60, 256 + 480)
+
+
 def test_every_kind_of_field(run, tmp_path):
     with ReplayBuffer(tmp_path / "media", schema={**SCHEMAS["media"], "action": Field((None,))}) as buf:
         buf.extend(steps(range(25), "media"), action=[range(n % 3 + 1) for n in range(25)])
@@ -180,7 +183,7 @@ def test_ctrl_c_leaves_no_half_output(tmp_path, path):
 def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost():
     code = """
         import signal, sys, time
-        from mmreplay.cli import commands, main
+        from mmreplay.cli import inspecting, main
 
         class Hit:
             def __del__(self):
@@ -190,7 +193,7 @@ def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost():
             Hit()
             time.sleep(60)
 
-        commands.info, sys.argv = info, ["mmreplay", "info", "a"]
+        inspecting.info, sys.argv = info, ["mmreplay", "info", "a"]
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             main.main()

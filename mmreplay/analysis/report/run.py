@@ -1,0 +1,159 @@
+"""What the pages know about the episodes of one store."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...buffer import ReplayBuffer
+from ...errors import DamageError
+from ...sampling.episodes import is_complete, one_axis_each
+from ...sampling.table import Table, pick_rows, without_hidden
+from ...schema.field import Array
+from ...schema.labels import HIDDEN
+from .markup import counted
+from .streams import streams_from_links
+
+_SUCCESS_NAMES = ("success", "is_success", "succeeded", "successful")
+_MAX_DAMAGE_LINES = 20
+
+
+def is_partial(table: Table) -> Array:
+    """A mask of the episodes whose length and return are not final: they are open, or their first steps are lost."""
+    lacks_start = ~table["whole"] if "whole" in table else table["expired"]
+    partial: Array = lacks_start | (table["end"] == "open")
+    return partial
+
+
+def comparable(table: Table) -> Array:
+    """A mask of the complete episodes. Without any, it has those that were cut short, and failing that, all."""
+    for mask in (is_complete(table), ~is_partial(table)):
+        if mask.any():
+            return mask
+    return np.ones(len(table["length"]), bool)
+
+
+def finite_mean(values: Array) -> float:
+    """The mean of the finite values, or NaN if there is none."""
+    finite = values[np.isfinite(values)]
+    return float(finite.mean()) if finite.size else np.nan
+
+
+def means_by(groups: Array, values: Array, count: int) -> Array:
+    """`finite_mean` for each of `count` groups. `groups` has the group of each value."""
+    finite = np.isfinite(values)
+    sums, sizes = (np.bincount(groups[finite], weights, count) for weights in (values[finite], None))
+    return np.where(sizes, sums / np.maximum(sizes, 1), np.nan)
+
+
+@dataclass(frozen=True)
+class Run:
+    """The episodes of a store that are not hidden.
+
+    Attributes
+    ----------
+    episodes : Table
+        The whole history if the store has one, and otherwise the live episodes. It always has the column "stream",
+        which is -1 where the writer is not known.
+    shown : Table
+        Those of them that are `comparable`, in the order in which they ended. Others would distort the charts.
+    live : Table
+        The episodes that have a live step.
+    last_steps : ndarray
+        The newest id of each stream, even if its episode is hidden.
+    hidden : int
+        How many were left out of `episodes`.
+    labels : dict of str
+        The type of each label, except "hidden".
+    has_history : bool
+        Whether `episodes` comes from the history.
+    """
+
+    episodes: Table
+    shown: Table
+    live: Table
+    last_steps: Array
+    hidden: int
+    labels: dict[str, str]
+    has_history: bool
+
+    @classmethod
+    def read(cls, buf: ReplayBuffer) -> "Run":
+        has_history = buf.history
+        live = one_axis_each(buf.episodes(hidden=True))
+        if has_history:
+            episodes = one_axis_each(buf.episodes(hidden=True, history=True))
+        else:
+            episodes = {**live, "stream": streams_from_links(buf, live)}
+        known = episodes["stream"] >= 0
+        last_steps = np.full(episodes["stream"].max(initial=-1) + 1, episodes["last_id"].min(initial=0))
+        np.maximum.at(last_steps, episodes["stream"][known], episodes["last_id"][known])
+        hidden = int(np.count_nonzero(episodes[HIDDEN]))
+        episodes, live = without_hidden(episodes), without_hidden(live)
+        rows = np.flatnonzero(comparable(episodes))
+        shown = pick_rows(episodes, rows[np.argsort(episodes["last_id"][rows], kind="stable")])
+        # A writer may have added a label since the table was made.
+        labels = {name: kind for name, kind in buf.labels.items() if name != HIDDEN and name in episodes}
+        return cls(episodes, shown, live, last_steps, hidden, labels, has_history)
+
+    def __len__(self) -> int:
+        return len(self.episodes["length"])
+
+    @functools.cached_property
+    def shows_parts(self) -> bool:
+        """Whether no episode is whole, so that `shown` has partial ones."""
+        return bool(is_partial(self.shown).any())
+
+    @functools.cached_property
+    def success_label(self) -> str | None:
+        """The label that says whether an episode succeeded: one with a usual name, that is a bool or only 0 or 1."""
+        for usual in _SUCCESS_NAMES:
+            for name, kind in self.labels.items():
+                if name.lower() == usual and kind != "text":
+                    values = self.episodes[name]
+                    if ((values == 0) | (values == 1) | np.isnan(values)).all():
+                        return name
+        return None
+
+    def scope(self) -> str:
+        """Say which episodes the charts show."""
+        source = "This is the run's whole history." if self.has_history else "These are the episodes with live steps."
+        sentences = [source]
+        shown = len(self.shown["length"])
+        if shown < len(self):
+            which = "are complete" if is_complete(self.shown).any() else "have ended and have lost no steps"
+            sentences.append(f"Returns, lengths and labels are shown for the {shown:,} that {which}.")
+        return " ".join(sentences)
+
+    def warnings(self) -> Iterator[str]:
+        """Yield what is wrong with the episodes, or could mislead a reader of the charts."""
+        if not len(self):
+            if self.hidden:
+                yield "Every episode is hidden."
+            return
+        ends = self.episodes["end"]
+        if cut_short := np.count_nonzero(ends == "cut short"):
+            yield f"{cut_short:,} of {len(self):,} episodes were cut short, by a reset, a restart or a kill."
+        if np.isin(ends, ["cut short", "open"]).all():
+            yield "No episode has ended by a flag."
+        advice = "" if self.has_history else " A store opened with history=True keeps the whole return of each."
+        expired = 0 if self.has_history else int(np.count_nonzero(self.episodes["expired"]))
+        if self.shows_parts:
+            advice = advice if expired else ""
+            yield f"No episode is whole, so all returns and lengths here are those of parts of episodes.{advice}"
+        elif expired > 1 and expired > len(self.shown["length"]) / 10:
+            yield (
+                f"The first steps of {counted(expired, 'episode')} have expired. Those that remain whole tend to be "
+                f"the short ones.{advice}"
+            )
+
+
+def find_damage(buf: ReplayBuffer, progress: bool | None) -> list[str]:
+    """Verify a store. Returns the warnings about its damage, of which a sound store has none."""
+    try:
+        buf.verify(progress=progress)
+    except DamageError as error:
+        lines = [f"Damaged: {damage}." for damage in error.damage[:_MAX_DAMAGE_LINES]] or [f"Damaged: {error}."]
+        return [*lines, "Nothing is drawn from a damaged store. `mmreplay copy --salvage` keeps its sound episodes."]
+    return []

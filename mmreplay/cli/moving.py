@@ -1,0 +1,319 @@
+"""The commands that write a store's steps somewhere else: snapshot, copy, merge, import and export."""
+
+import argparse
+import functools
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..analysis.summary import headline, printable
+from ..buffer import ReplayBuffer
+from ..bulk import copying
+from ..datasets.load import READERS, import_dataset
+from ..datasets.save import WRITERS, export_dataset
+from ..errors import StoreExistsError
+from ..sampling.episodes import one_axis_each
+from ..schema.field import CODECS, Array, Field
+from ..schema.labels import HIDDEN
+from ..store.opening import is_store
+from ..subset import StepSource
+from .arguments import FIELDS_FLAG, STORE_HELP, UsageError, add_command, integer_list, name_list
+from .printing import print_result
+from .where import WHERE_FLAG, conditions_for, matches, warn_of_partial, with_first_ids
+
+
+def _has_store(path: str) -> bool:
+    return is_store(str(Path(path).expanduser()))
+
+
+def _print_new_store(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
+    """Print what the store that a command has written holds, and close its buffer."""
+    with buf:
+        print_result(args, f"Wrote {buf.path}: {headline(buf)}", path=str(buf.path), steps=len(buf), **facts)
+
+
+def snapshot(args: Namespace) -> None:
+    # The library updates an earlier snapshot without being told to, but no command replaces anything without --force.
+    if not args.force and _has_store(args.output):
+        raise StoreExistsError(
+            f"there is a store at {args.output} already; --force replaces it, or brings it up to date"
+        )
+    with ReplayBuffer(args.store, mode="r") as buf:
+        buf.snapshot(args.output, overwrite=args.force)
+    _print_new_store(args, ReplayBuffer(args.output, mode="r"))
+
+
+def _store_options(args: Namespace) -> dict[str, Any]:
+    """The keyword arguments that `copy`, `merge` and `import_dataset` share, from the flags for a new store."""
+    schema: dict[str, Field] = {}
+    for names, field_options in args.encode or ():
+        schema.update(dict.fromkeys(names, Field(**field_options)))
+    options = {"split": args.split, "schema": schema, "overwrite": args.force}
+    if args.capacity is not None:  # otherwise each function has its own default
+        options["capacity"] = args.capacity or None
+    return options
+
+
+def _visible_matches(table: dict[str, Array], where: list[str]) -> Array:
+    """A mask of the episodes that pass --where, for a command that never takes a hidden one."""
+    conditions = conditions_for(table, where)
+    if any(condition.name == HIDDEN and not condition.holds({HIDDEN: np.False_}) for condition in conditions):
+        raise UsageError(
+            "got a --where that picks hidden episodes, which are never copied or exported: unhide them first"
+        )
+    return matches(table, conditions)
+
+
+def _episodes_to_copy(args: Namespace, table: dict[str, Array]) -> Array:
+    """A mask of the episodes that pass --where, --min-length, --episodes and --min-return."""
+    table = one_axis_each(table)
+    mask: Array = _visible_matches(table, args.where) & (table["length"] >= args.min_length)
+    if args.episodes:
+        mask &= with_first_ids(table, args.episodes)
+    if args.min_return is not None:
+        if len(mask) and np.isnan(table["return"]).all():
+            raise ValueError("got --min-return, but no episode has a return, which needs a field named reward")
+        # The true return of an episode is not known if its first steps have expired.
+        mask &= (table["return"] >= args.min_return) & ~table["expired"]
+    warn_of_partial(table, args.where, mask)
+    return mask
+
+
+def copy(args: Namespace) -> None:
+    if args.salvage and args.min_return is not None:
+        raise ValueError(
+            "got --min-return with --salvage: salvage first, and then copy the good episodes of the result"
+        )
+    # Only a copy of all episodes keeps the history of those that have expired.
+    has_filter = args.where or args.episodes or args.min_length > 0 or args.min_return is not None
+    buf = copying.copy(
+        args.store,
+        args.output,
+        fields=args.fields,
+        rename=dict(args.rename or ()),
+        episodes=functools.partial(_episodes_to_copy, args) if has_filter else None,
+        ends=args.ends,
+        salvage=args.salvage,
+        **_store_options(args),
+    )
+    salvage = buf.attrs["salvage"] if args.salvage else {}
+    if salvage and not args.json:
+        print(*(f"Damaged: {printable(line)}" for line in salvage["damage"]), sep="\n")
+        if step_count := salvage["steps_left_out"]:
+            print(f"Left out {step_count:,} steps: those, and the rest of the episodes {salvage['episodes_left_out']}")
+    _print_new_store(args, buf, **salvage)
+
+
+def merge(args: Namespace) -> None:
+    sources = args.stores
+    output = args.output
+    if output is None:
+        *sources, output = sources
+        # If -o was forgotten, --force would replace a store that was meant as a source.
+        if not sources or _has_store(output):
+            raise ValueError("name the output with -o: the last STORE is taken as the output only if it is new")
+    _print_new_store(args, copying.merge(sources, output, fields=args.fields, **_store_options(args)))
+
+
+def import_(args: Namespace) -> None:
+    buf = import_dataset(
+        args.source,
+        args.output,
+        format=args.format,
+        rename=dict(args.rename or ()),
+        exclude=args.exclude or (),
+        last_step=args.last_step,
+        episode_length=args.episode_length,
+        checkpoints=args.checkpoints,
+        fill_missing=args.fill_missing,
+        trust=args.trust,
+        **_store_options(args),
+    )
+    _print_new_store(args, buf)
+
+
+def export(args: Namespace) -> None:
+    with ReplayBuffer(args.store, mode="r") as buf:
+        source: StepSource = buf
+        if args.where:
+            table = one_axis_each(buf.episodes())
+            picked = _visible_matches(table, args.where)
+            if not picked.any():
+                raise UsageError(f"none of the {len(picked):,} episodes meets --where, so there is nothing to export")
+            warn_of_partial(table, args.where, picked)
+            source = buf.subset(table["first_id"][picked])
+        path = export_dataset(source, args.output, args.format, overwrite=args.force)
+    print_result(args, f"Wrote {path}", path=str(path))
+
+
+# The flags
+
+
+def _old_and_new(text: str) -> tuple[str, str]:
+    old, equals, new = text.partition("=")
+    has_several_pairs = re.search(",.*=", new)
+    if not equals or has_several_pairs:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected OLD=NEW, with a --rename for each field")
+    return old, new
+
+
+def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
+    """Parse text such as "obs,next_obs=pool:0+zstd" into the names of the fields and the arguments of `Field`."""
+    problem = (
+        f"got {text!r}, expected FIELDS= and raw, {', '.join(CODECS)}, jpeg:QUALITY, pool or pool:AXIS, joined by +"
+    )
+    fields, _, how = text.rpartition("=")
+    if not fields:
+        raise argparse.ArgumentTypeError(problem)
+    names = name_list(fields)
+    options: dict[str, Any] = {}
+    for word in how.split("+"):
+        if word in CODECS:
+            options["codec"] = word
+        elif match := re.fullmatch(r"jpeg:(\d{1,3})", word):
+            options.update(codec="jpeg", quality=int(match[1]))
+        elif match := re.fullmatch(r"pool(?::(-?\d+))?", word):
+            options["pool"] = names[0].replace("/", ".")  # a pool's name may not have a slash
+            options["stack_axis"] = None if match[1] is None else int(match[1])
+        elif word != "raw":
+            raise argparse.ArgumentTypeError(problem)
+    return names, options
+
+
+_RENAME_FLAG: dict[str, Any] = {
+    "type": _old_and_new,
+    "action": "append",
+    "metavar": "OLD=NEW",
+    "help": "give a field or a group of fields a new name; repeat the flag for each one",
+}
+_NEW_STORE_HELP = "the folder in which to create the new store"
+
+
+def _add_new_store_flags(add: Callable[..., Any], default_capacity: str = "0") -> None:
+    add(
+        "--capacity",
+        type=int,
+        metavar="N",
+        help=f"keep only the newest N steps in the new store; 0 keeps all (default: {default_capacity})",
+    )
+    add("--split", type=int, metavar="N", help="put N steps in each chunk of the new store")
+    add(
+        "--encode",
+        type=_encoding,
+        action="append",
+        metavar="FIELDS=HOW",
+        help="choose how to store some fields, as in obs,next_obs=pool:0+zstd. HOW is one or more of these, joined "
+        f"by +: raw, a codec ({', '.join(CODECS)}), jpeg:QUALITY (from 1 to 100), pool (store repeated frames "
+        "once), or pool:AXIS (the same, for frames stacked along AXIS). Repeat the flag for other fields",
+    )
+
+
+def add_commands(subparsers: Any) -> None:
+    add_command(
+        subparsers,
+        snapshot,
+        "save an independent copy of a store, hard-linking full chunks where possible",
+        "runs/a checkpoints/a",
+        positionals={"store": STORE_HELP, "output": "the folder in which to save the snapshot"},
+        has_output=True,
+    )
+
+    add = add_command(
+        subparsers,
+        copy,
+        "copy all or some of a store's episodes and fields into a new store",
+        "runs/a runs/good --min-return 400",
+        "runs/a runs/folds --where success --where task=fold",
+        "runs/a runs/small --encode obs,next_obs=pool:0+zstd",
+        "runs/damaged runs/sound --salvage",
+        positionals={"store": STORE_HELP, "output": _NEW_STORE_HELP},
+        has_output=True,
+    )
+    _add_new_store_flags(add, default_capacity="the capacity of STORE")
+    add("--fields", **FIELDS_FLAG)
+    add("--rename", **_RENAME_FLAG)
+    add(
+        "--ends",
+        type=name_list,
+        metavar="A,B",
+        help="end episodes at these flags instead, to mend a store's wrong ends",
+    )
+    add(
+        "--episodes",
+        type=integer_list,
+        metavar="I,J",
+        help="copy only the episodes with these first ids, which `mmreplay episodes` lists",
+    )
+    add(
+        "--min-return",
+        type=float,
+        metavar="R",
+        help="copy only the episodes whose return is at least R, and none of whose steps have expired",
+    )
+    add("--min-length", type=int, default=0, metavar="N", help="copy only the episodes that have at least N steps")
+    add("--salvage", action="store_true", help="copy a damaged store, leaving out the episodes that the damage affects")
+    add("--where", **WHERE_FLAG)
+
+    add = add_command(
+        subparsers,
+        merge,
+        "copy several stores, one after another, into a new store",
+        "runs/a runs/b -o runs/both",
+        positionals={},
+        has_output=True,
+    )
+    _add_new_store_flags(add)
+    add("stores", nargs="+", metavar="STORE", help="the folders of the stores to read, in order")
+    add("-o", "--output", help=f"{_NEW_STORE_HELP} (default: the last STORE, provided that no store is there yet)")
+    add("--fields", **FIELDS_FLAG)
+
+    add = add_command(
+        subparsers,
+        import_,
+        "create a store from a dataset in another format",
+        "hopper.hdf5 data/hopper",
+        positionals={"source": "the file or folder of the dataset to read", "output": _NEW_STORE_HELP},
+        has_output=True,
+    )
+    _add_new_store_flags(add)
+    add("--format", choices=READERS, help="the format of the dataset (default: detected from SOURCE)")
+    add("--rename", **_RENAME_FLAG)
+    add("--exclude", type=name_list, metavar="A,B", help="leave out these arrays or groups of the dataset")
+    add(
+        "--last-step",
+        choices=["repeat", "drop", "no-next-obs"],
+        default="repeat",
+        help="what to do with each episode's last step if the dataset has no next observations: repeat its obs as its "
+        "next_obs, drop the step, or store no next_obs for any step (default: repeat)",
+    )
+    add(
+        "--episode-length",
+        type=int,
+        metavar="N",
+        help="the time limit of an episode in steps, for a dataset that does not mark time-outs",
+    )
+    add(
+        "--checkpoints",
+        type=integer_list,
+        metavar="K,L",
+        help="read only these checkpoints of a DQN Replay dataset (default: all)",
+    )
+    add("--fill-missing", action="store_true", help="read the missing chunks of a zarr dataset as its fill value")
+    add("--trust", action="store_true", help="let pickles in the dataset run code; use it only on files that you trust")
+
+    add = add_command(
+        subparsers,
+        export,
+        "write a store as a dataset in another format",
+        "runs/a a.parquet",
+        "runs/a a-v0 --format minari",
+        "runs/a good.hdf5 --where success",
+        positionals={"store": STORE_HELP, "output": "the file or folder to write"},
+        has_output=True,
+    )
+    add("--format", choices=WRITERS, help="the format to write (default: chosen by the suffix of OUTPUT)")
+    add("--where", **WHERE_FLAG)

@@ -1,0 +1,159 @@
+"""Picking episodes by the conditions of --where, and by their first ids."""
+
+import contextlib
+import datetime
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._util.warn import warn
+from ..analysis.report.run import is_partial
+from ..buffer import ReplayBuffer
+from ..sampling.episodes import one_axis_each
+from ..sampling.table import Table
+from ..schema.field import Array
+from ..schema.labels import HIDDEN
+from ..store.log.parts import ENDS
+from .arguments import UsageError
+
+WHERE_FLAG: dict[str, Any] = {
+    "action": "append",
+    "default": [],
+    "metavar": "CONDITION",
+    "help": "take only the episodes that meet a condition on a label or a column of `mmreplay episodes`: NAME, or NAME "
+    "with =, !=, <, <=, > or >= and a value, as in task=fold or 'return>=100'. Repeat the flag to require several",
+}
+
+# An operator comes before those that it starts with.
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_ANY_OPERATOR = "|".join(_OPERATORS)
+# Spaces after the operator belong to the value, unless there are some before it too.
+_COMPARISON = re.compile(rf"(?: +({_ANY_OPERATOR}) *|({_ANY_OPERATOR}))(.*)", re.DOTALL)
+_BOOLS = {"true": True, "false": False}
+_HISTORY_COLUMNS = ("stream", "time", "whole")
+
+
+def table_to_pick_from(buf: ReplayBuffer, history: bool, reward: str | None = None) -> Table:
+    """The episode table with its hidden episodes, and with one axis in each column."""
+    if history and not buf.history:
+        raise UsageError(f"got --history, but {buf.path} keeps none: its writer must open it with history=True")
+    return one_axis_each(buf.episodes(reward=reward, hidden=True, history=history))
+
+
+def parse_bool(text: str) -> bool | None:
+    """The value of "true" or "false" in any case, and None for any other text."""
+    return _BOOLS.get(text.lower())
+
+
+class Condition(NamedTuple):
+    """A test of one column. Without `compare`, it asks for a value that is true, not empty, or neither 0 nor NaN."""
+
+    name: str
+    compare: Callable[[Any, Any], Any] | None = None
+    value: Any = None
+
+    def holds(self, table: Mapping[str, Any]) -> Array:
+        """A mask of the episodes that meet the condition."""
+        # A table without the hidden episodes may have no column "hidden".
+        column = table[self.name] if self.name in table else np.zeros(len(table["first_id"]), bool)
+        if self.compare is None:
+            mask = column != "" if column.dtype.kind in "OU" else (column != 0) & ~np.isnan(column)
+        elif isinstance(self.value, float) and math.isnan(self.value):
+            mask = self.compare(np.isnan(column), True)
+        else:
+            mask = self.compare(column, self.value)
+        return np.asarray(mask, bool)
+
+
+def _parse_value(name: str, dtype: np.dtype[Any], text: str) -> tuple[Any, str]:
+    """The value that `text` stands for in a column, or None, and a description of what the column takes."""
+    if dtype.kind == "b":
+        return parse_bool(text), "true or false"
+    if name == "end":
+        return text if text in ENDS.tolist() else None, f"one of {ENDS.tolist()}"
+    if dtype.kind in "OU":
+        return text, "text"
+    if name == "time":
+        with contextlib.suppress(ValueError, OverflowError):
+            if "-" in text[1:]:  # digits alone are seconds, though some would pass for a date
+                return datetime.datetime.fromisoformat(text).timestamp(), "a date"
+    expected = "a date such as 2030-01-31T18:00, or Unix seconds" if name == "time" else "a number"
+    try:
+        return float(text), expected
+    except ValueError:
+        return None, expected
+
+
+def _parse(text: str, dtypes: Mapping[str, np.dtype[Any]]) -> Condition:
+    if text in dtypes:
+        return Condition(text)
+    # A label's name may hold an operator, so the known names are tried, the longest first.
+    for name in sorted(dtypes, key=len, reverse=True):
+        comparison = _COMPARISON.fullmatch(text, len(name)) if text.startswith(name) else None
+        if comparison:
+            break
+    else:
+        named = re.split(_ANY_OPERATOR, text)[0].strip()
+        hint = (
+            f". {named!r} is a column only with --history, which `episodes` and `label` take"
+            if named in _HISTORY_COLUMNS
+            else ""
+        )
+        raise UsageError(
+            f"got --where {text!r}, expected one of the columns {list(dtypes)}, alone or with =, !=, <, <=, > or >= "
+            f"and a value{hint}"
+        )
+    symbol = comparison[1] or comparison[2]
+    value, expected = _parse_value(name, dtypes[name], comparison[3])
+    if value is None:
+        raise UsageError(f"got {comparison[3]!r} in --where {text!r}, expected {expected} for {name!r}")
+    has_order = isinstance(value, float) and not math.isnan(value)
+    if symbol[0] in "<>" and not has_order:
+        raise UsageError(f"got {symbol} in --where {text!r}, expected = or !=, since only numbers have an order")
+    return Condition(name, _OPERATORS[symbol], value)
+
+
+def conditions_for(table: Table, texts: list[str]) -> list[Condition]:
+    """Parse the values of --where. Raises `UsageError` if one does not fit the table's columns."""
+    dtypes = {name: column.dtype for name, column in table.items()} | {HIDDEN: np.dtype(bool)}
+    return [_parse(text, dtypes) for text in texts]
+
+
+def matches(table: Table, conditions: list[Condition]) -> Array:
+    """A mask of the episodes that meet all of the conditions."""
+    mask = np.ones(len(table["first_id"]), bool)
+    for condition in conditions:
+        mask &= condition.holds(table)
+    return mask
+
+
+def with_first_ids(table: Table, first_ids: list[int]) -> Array:
+    """A mask of the episodes that --episodes names. Raises `UsageError` if one is not in the table."""
+    if unknown := sorted(set(first_ids) - set(table["first_id"].tolist())):
+        raise UsageError(f"got the episodes {unknown}, expected first_ids that `mmreplay episodes` lists")
+    return np.isin(table["first_id"], first_ids)
+
+
+def warn_of_partial(table: Table, texts: list[str], picked: Array) -> None:
+    """Warn if episodes were picked by a return or a length that is not their whole one."""
+    names = {condition.name.partition("/")[0] for condition in conditions_for(table, texts)}
+    if not names & {"return", "length"} or "end" not in table:  # the table of a salvage does not show it
+        return
+    if partial := np.count_nonzero(picked & is_partial(table)):
+        has_start = "whole" if "whole" in table else "expired=false"
+        warn(
+            f"{partial:,} of the episodes were picked by a partial return or length, because they are open or their "
+            f"first steps have expired. --where {has_start} --where 'end!=open' leaves them out"
+        )
