@@ -44,9 +44,26 @@ class Packer:
         plan = Plan(forms, ends, functools.partial(_convert, fields), self._ask_flags)
         self.step = step_packer(plan, nested=has_empty_dicts or any("/" in name for name in schema))
         self.steps = steps_packer(plan)
+        self._has_defaults = any(field.default is not None for field in schema.values())
+        self._defaults: dict[tuple[int, ...], dict[str, Array]] = {}
+
+    def with_defaults(self, given: Any, leading: tuple[int, ...]) -> dict[str, Any] | None:
+        """A plain dict with the defaults beside its own values, for another try at packing; or None.
+
+        If the dict has such a field within a group, that field is there twice, and packing declines it.
+        """
+        if not self._has_defaults or type(given) is not dict:
+            return None
+        if leading not in self._defaults:
+            self._defaults[leading] = {
+                name: rows.copy() for name, rows in with_defaults({}, self._schema, leading).items()
+            }
+        return self._defaults[leading] | given
 
     def any_step(self, given: Any) -> Packed:
         """Pack a step of any structure, or raise `SchemaError`."""
+        if (filled := self.with_defaults(given, ())) and (packed := self.step(filled)):
+            return packed
         leaves = with_defaults(leaves_of(given), self._schema, ())
         if packed := self.step(leaves):
             return packed

@@ -57,6 +57,8 @@ class Streams:
             return -1
         appender = self._appender
         packed = self._packer.steps(steps, self._count, picked)
+        if not packed and (filled := self._packer.with_defaults(steps, (self._count,))):
+            packed = self._packer.steps(filled, self._count, picked)
         try:
             return appender.append(self._states, picked, *packed) if packed else -1
         except RetiredError:

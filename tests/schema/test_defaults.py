@@ -48,6 +48,16 @@ def test_a_default_stands_in_for_every_way_to_leave_a_value_out(path, kind, firs
     assert mmreplay.copy(buf, path.with_name("copy")).schema == buf.schema and "default" in repr(buf)
 
 
+@pytest.mark.parametrize("count", [None, 2])
+def test_a_value_in_a_group_beats_its_default_while_another_is_left_out(path, count):
+    buf = ReplayBuffer(path, schema={"info/x": Field(default=1.0), "y": Field(default=2.0)})
+    writer, five = (buf.vector_writer(count), np.full(count, 5.0)) if count else (buf, 5.0)
+    for step in ({}, {"info": {"x": five}}, {"info/x": five}, {"y": five}, {"info": {"x": five}, "y": five}):
+        writer.add(step, n=five)
+    found = buf.get(buf.ids[:: count or 1])
+    assert found["info"]["x"].tolist() == [1, 5, 5, 1, 5] and found["y"].tolist() == [2, 2, 2, 5, 5]
+
+
 def test_nan_is_a_default_that_equals_itself(path):
     for _ in range(2):
         with ReplayBuffer(path, schema={"x": Field(default=float("nan"))}) as buf:
