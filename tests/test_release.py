@@ -238,3 +238,35 @@ def test_a_seed_gives_the_same_prioritized_batches_there(old, path):
     with ReplayBuffer(path, mode="r") as buf:
         ours = buf.sample(8, selector=Prioritized(buf), rng=np.random.default_rng(0))
     assert ours.ids.tolist() == theirs.ids.tolist() and ours.weights == pytest.approx(theirs.weights)
+
+
+@pytest.mark.parametrize("feature", ["labels", "history"])
+def test_the_episode_log_waits_for_a_released_writer_and_then_keeps_it_out(old, path, feature):
+    def upgrade():
+        buf.label(0, success=True) if feature == "labels" else ReplayBuffer(path, history=True).close()
+
+    old("buf = ReplayBuffer(path); buf.extend(steps(range(30)))")
+    buf = ReplayBuffer(path)
+    with pytest.raises(errors.BusyError, match=rf"'{feature}'.*0\.1"):
+        upgrade()
+    assert format_of(path) == (1, "absent") and old("buf.add(steps(30))") == 30
+    old("buf.close()")
+    upgrade()
+    assert format_of(path) == (2, [feature]) and buf.episodes(history=buf.history)["length"].sum() == 31
+    with pytest.raises(errors.FormatVersionError):
+        old("ReplayBuffer(path, mode='r')")
+
+
+def test_it_follows_changes_in_place(old, path):
+    old("buf = ReplayBuffer(path, 50, 8); buf.extend(n=np.arange(30)); reader = ReplayBuffer(path, mode='r'); None")
+    buf = ReplayBuffer(path)
+    with pytest.raises(errors.BusyError):
+        buf.resize(20)
+    old("buf.close()")
+    buf.add_field("twice", lambda batch: 2 * batch["n"])
+    buf.resize(20)
+    buf.close()
+    assert format_of(path) == (1, "absent")
+    old("buf = ReplayBuffer(path); buf.add(n=30, twice=60)")
+    for handle in ("buf", "reader"):
+        assert old(f"{handle}.get({handle}.ids)['twice'].tolist()") == list(range(22, 62, 2))

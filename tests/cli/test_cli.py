@@ -67,11 +67,9 @@ def test_a_fragment_passes_no_least_return(run, path):
     assert run("copy", "ring", "all", "--min-return=-100", "--json")["steps"] == 200
 
 
-@pytest.mark.parametrize(
-    "command", ["report store -o s3://b/x.html", "play store -o s3://b/x.gif", "copy store s3://b"]
-)
-def test_a_url_is_no_output(run, path, command):
-    assert "on this machine" in run(*command.split(), status=2) and not list(path.parent.glob("s3*"))
+@pytest.mark.parametrize("line", ["report store -o s3://b/x.html", "play store -o s3://b/x.gif", "copy store s3://b"])
+def test_a_url_is_no_output(run, path, line):
+    assert "on this machine" in run(*line.split(), status=2) and not list(path.parent.glob("s3*"))
 
 
 def test_moving(run, path):
@@ -117,7 +115,8 @@ def test_a_video_of_chosen_fields(run, tmp_path):
     facts = run("play", "store", "--episode", "worst", "--field", "obs,reward", "--fps", "60", "-o", "a.mp4", "--json")
     assert facts == {"path": "a.mp4", "episode": 0, "frames": 5, "fields": ["obs", "reward"]}
     with av.open(str(tmp_path / "a.mp4")) as video:
-        assert (video.streams[0].frames, video.streams[0].average_rate, video.streams[0].width) == (5, 60, 256 + 480)
+        assert (video.streams[0].frames, video.streams[0].average_rate) == (5, 60)
+        assert video.streams[0].width == 280 // 12 * 16 + 480  # the camera is enlarged towards the chart's height
 
 
 def test_every_kind_of_field(run, tmp_path):

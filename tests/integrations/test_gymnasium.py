@@ -257,3 +257,22 @@ def test_recording_into_lossy_fields_and_defaults(path, vector):
         found.append(buf.get(buf.ids))
     assert (found[0].pop("bonus") == 0.5).all() and len(found[0]["obs"]) >= 5
     assert all(np.array_equal(found[0][name], rows) for name, rows in found[1].items())
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_labels_go_to_the_episode_that_the_environment_has_just_ended(path, mode):
+    buf = ReplayBuffer(path)
+    env = Record(gymnasium.make("CartPole-v1"), buf)
+    made = gymnasium.make_vec("CartPole-v1", 3, "sync", vector_kwargs={"autoreset_mode": mode})
+    envs = RecordVector(made, buf)
+    env.reset(seed=0), envs.reset(seed=1)
+    for _ in range(60):
+        _, _, terminated, truncated, _ = envs.step(np.ones(3, int))
+        envs.end_episode(where=terminated | truncated, last=envs.last_ids, who="vector")
+        if any(env.step(1)[2:4]):
+            env.end_episode(last=env.last_id, who="single")
+            env.reset()
+    table = buf.episodes()
+    ended = table["end"] == "terminated"
+    assert ended.sum() > 15 and set(table["end"][~ended]) == {"open"} and set(table["who"][~ended]) == {""}
+    assert (table["last"] == table["last_id"])[ended].all() and set(table["who"][ended]) == {"vector", "single"}

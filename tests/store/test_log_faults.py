@@ -170,7 +170,7 @@ def test_open_handles_learn_what_a_killed_writer_has_done(fast, name):
         shutil.rmtree(fast / str(n))
         return struck
 
-    each_point(attempt, least=9, stride=3 if name in ("shrink", "grow") else 9)
+    each_point(attempt, least=4 if name == "grow" else 9, stride={"grow": 1, "shrink": 3}.get(name, 9))
 
 
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4"])

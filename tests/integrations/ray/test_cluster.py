@@ -170,6 +170,8 @@ def writing(folder):
                 vector.add(value=[1000, 1001, 1002], done=[t % 8 == 7, False, False], where=[True, t < 30, t % 2 == 0])
                 if t in (9, 20):
                     t == 9 or vector.flush()
+                    with pytest.raises(NotImplementedError, match="success"):
+                        vector.end_episode(success=True)
                     vector.end_episode([False, True, False])
                 assert sum(len(channel.in_flight) for channel in vector._channels.values()) <= 2
         assert vector.stored == 90
@@ -201,6 +203,8 @@ def beginnings():
             for n in range(20):  # these push the only long episode out of shard 0
                 writer.extend(n=[n])
                 writer.end_episode()
+            with pytest.raises(NotImplementedError, match="success"):
+                writer.end_episode(success=True)
         assert buf.sample(99, view=Window(8))["n"].min() >= 100
         with pytest.raises(ClosedError):
             writer.end_episode()
