@@ -163,26 +163,29 @@ class Draw:
         candidates = self._live(candidates)
         self.require(len(candidates), "steps to choose from")
         if self._fits is not None:
-            known, share = candidates, 1 / stride_of(self.view)
-            if self._members and self._is_sifted():
-                known, share = self._sifted_among(candidates), 1.0
-            elif self._members and isinstance(candidates, range):
-                known, share_of_members = self._members.pool(candidates)
-                share *= share_of_members
-            factor = 1 / max(share, 1 / _MOST_EXTRA_TRIES)
-
-            def propose(count: int) -> Array:
-                return _pick(known, uniform(self.rng, len(known), max(count, min(round(count * factor), len(known)))))
-
-            ids = self._reject(propose, None) if self._members and len(known) else None
-            if not self._members:
-                ids = self.collect(propose)
+            ids = self._evenly_by_trial(candidates)
             if ids is not None:
                 return ids
             candidates = self.fitting(candidates)
         if self.replace:
             return _pick(candidates, uniform(self.rng, len(candidates), self.size))
         return _pick(candidates, self.rng.choice(len(candidates), self.size, replace=False))
+
+    def _evenly_by_trial(self, candidates: range | Array) -> Array | None:
+        share = 1 / stride_of(self.view)  # of the candidates, at which the view can be expected to fit
+        if self._members and self._is_sifted():
+            candidates, share = self._sifted_among(candidates), 1.0
+        elif self._members and isinstance(candidates, range):
+            candidates, share_of_members = self._members.pool(candidates)
+            share *= share_of_members
+        total, factor = len(candidates), 1 / max(share, 1 / _MOST_EXTRA_TRIES)
+
+        def propose(count: int) -> Array:
+            return _pick(candidates, uniform(self.rng, total, max(count, min(round(count * factor), total))))
+
+        if not self._members:
+            return self.collect(propose)
+        return self._reject(propose, None) if total else None
 
     def collect(self, propose: Callable[[int], Array], on_unfit: Callable[[Array], None] | None = None) -> Array | None:
         """Draw by rejection: ask for proposals, and keep those that fit, until there are `size`.

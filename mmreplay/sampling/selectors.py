@@ -31,8 +31,8 @@ class Newest:
         whole_number(self.count, "count")
 
     def select(self, draw: Draw) -> Array:
-        steps = draw.steps
-        return draw.evenly(range(max(steps.start, steps.stop - self.count), steps.stop))
+        start, stop = draw.steps.start, draw.steps.stop
+        return draw.evenly(range(stop - self.count if stop - start > self.count else start, stop))
 
 
 class Episodes:

@@ -79,7 +79,7 @@ def as_ids(ids: Any) -> Array:
     array = np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else as_array("ids", ids)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"got the ids {ids!r:.60} of dtype {array.dtype}, expected integers")
-    return array.astype(np.int64)
+    return array.astype(np.int64, copy=not isinstance(ids, range))
 
 
 def without_padding(ids: Array, rows: dict[str, Array]) -> tuple[Array, dict[str, Array]]:

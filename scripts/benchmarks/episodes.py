@@ -57,6 +57,8 @@ def adding(folder: Path) -> Row:
 
 
 def sampling(folder: Path, count: int) -> Iterator[Row]:
+    """The targets are for 10M steps."""
+    hidden_limit, subset_limit = (1.3, 2) if count == 10 * MILLION else (None, None)
     buf = _filled(folder / "store", count)
     buf.snapshot(folder / "hiding")
     hiding, rng = ReplayBuffer(folder / "hiding"), np.random.default_rng(0)
@@ -67,7 +69,8 @@ def sampling(folder: Path, count: int) -> Iterator[Row]:
         for _ in range(100):
             one.sample(count // 200)
     ratio, plain = median_ratio(partial(hiding.sample, 256), partial(buf.sample, 256), 50)
-    yield Row(f"`sample(256)` with 1% hidden, {count:,} steps", ratio * plain, "none hidden", plain, at_most=1.3)
+    measure = f"`sample(256)` with 1% hidden, {count:,} steps"
+    yield Row(measure, ratio * plain, "none hidden", plain, at_most=hidden_limit)
     hiding.close()
 
     add = _adder(buf)
@@ -87,7 +90,7 @@ def sampling(folder: Path, count: int) -> Iterator[Row]:
         for name, subset in subsets.items():
             ratio, plain = median_ratio(partial(after_an_add, subset), partial(after_an_add, buf), LENGTH)
             measure = f"`add`, and `sample(256)` from {name} {share:.0%}, {count:,} steps"
-            yield Row(measure, ratio * plain, "from all", plain, at_most=2)
+            yield Row(measure, ratio * plain, "from all", plain, at_most=subset_limit)
     per, subset = Prioritized(buf), buf.subset(lambda table: table["luck"] < 0.01)
     calls = {"subset": partial(after_an_add, subset, selector=per), "all": partial(after_an_add, buf, selector=per)}
     took = in_turns(calls)
