@@ -1,6 +1,8 @@
 """Kills and simulated power cuts under a writer that keeps changing its store in place, while another process reads."""
 
 import contextlib
+import json
+import math
 import multiprocessing
 import os
 import shutil
@@ -21,8 +23,10 @@ _FAULTS_ON_A_STORE = 20
 _CAPACITIES = (150, 400, 900)
 
 
-def _require_true_steps(batch: Any, encoding: str) -> None:
-    assert (batch.pop("twice", 2 * batch["n"]) == 2 * batch["n"]).all(), "an added field has wrong values"
+def _require_true_steps(batch: Any, encoding: str, synced: float = math.inf) -> None:
+    """A mutable field has no checksum, so a power cut may spoil it in the steps from `synced` on."""
+    is_right = batch.pop("twice", 2 * batch["n"]) == 2 * batch["n"]
+    assert is_right[batch.ids < synced].all(), "an added field has wrong values"
     assert_whole(batch, encoding)
     assert (batch["n"] == batch.ids).all(), "an id has another step than was written"
 
@@ -50,13 +54,13 @@ def _read(path: Path, encoding: str) -> None:
         time.sleep(0.002)
 
 
-def _check(path: Path, encoding: str, least: int) -> None:
-    found = []
+def _check(path: Path, encoding: str, least: int, *, power_cut: bool) -> None:
+    found, committed = [], json.loads((path / "_mmreplay/control/meta.json").read_text())["stop"]
     for mode in ("r", "r+"):
         with ReplayBuffer(path, mode=mode) as buf:
             assert buf.stop >= least, f"the store ends at {buf.stop}, but {least} steps were promised"
             assert buf.verify() == len(buf) <= buf.capacity and buf.capacity in _CAPACITIES
-            _require_true_steps(buf.get(buf.ids), encoding)
+            _require_true_steps(buf.get(buf.ids), encoding, committed if power_cut else math.inf)
             assert buf.episodes(history=True)["length"].sum() == buf.stop, "the history has lost or gained steps"
             found.append((buf.ids, buf.capacity, buf.schema))
     assert found[0] == found[1], "readers and writers recover unalike"
@@ -85,8 +89,8 @@ def run(folder: Path, seed: int, count: int) -> str:
                 os.kill(writer.pid, signal.SIGKILL)
                 writer.join()
                 disk.cut(place / "after", rng)
-                _check(place / "after/store", encoding, ledger[1])
+                _check(place / "after/store", encoding, ledger[1], power_cut=True)
                 shutil.rmtree(place / "after")
-                _check(path, encoding, ledger[0])
+                _check(path, encoding, ledger[0], power_cut=False)
             changes += ledger[2]
     return f"{count // times * times:,} kills and as many power cuts, amid {changes:,} changes: each whole or not made"
