@@ -13,6 +13,8 @@ from ..schema.kinds import kind_of, numbers_of
 
 _MIN_IMAGE_SIDE = 7  # a shorter axis is taken for channels or for a stack of frames
 _MAX_CURVES = 8
+_PROBED_FRAMES = 5
+_DARKEST = 16  # a picture with only smaller values would look black
 
 
 def is_image(field: Field) -> bool:
@@ -27,7 +29,15 @@ def pick_field(buf: ReplayBuffer) -> str | None:
     return min(real, key=lambda name: (not is_image(real[name]), not name.startswith("obs")), default=None)
 
 
-def _as_picture(row: Array, field: Field) -> Array:
+def _is_rgba(rows: Array, field: Field) -> bool:
+    """Four channels are more often a stack of frames, but the last of those is not all opaque."""
+    if rows.ndim != 4 or field.stack_axis is not None or min(rows.shape[1], rows.shape[3]) != 4:
+        return False
+    alpha = rows[:, 3] if rows.shape[1] < rows.shape[3] else rows[..., 3]
+    return bool(alpha.min() == alpha.max() and alpha.max() in (1, 255))
+
+
+def _as_picture(row: Array, field: Field, is_rgba: bool = False) -> Array:
     """A row as a grey or RGB picture, with height and width as its first axes. Of a stack, it is the newest frame."""
     if field.stack_axis is not None and row.ndim > 2:
         row = row.take(-1, field.stack_axis)
@@ -36,7 +46,9 @@ def _as_picture(row: Array, field: Field) -> Array:
     if row.ndim == 3:
         if row.shape[0] < row.shape[-1]:  # the channels come first
             row = np.moveaxis(row, 0, -1)
-        if row.shape[-1] != 3:  # not RGB, so it is taken for a stack of grey frames
+        if is_rgba:
+            row = row[..., :3]
+        elif row.shape[-1] != 3:  # not RGB, so it is taken for a stack of grey frames
             row = row[..., -1]
     return row
 
@@ -50,18 +62,20 @@ def picture_size(field: Field) -> tuple[int, int]:
 def pictures(buf: ReplayBuffer, name: str, ids: Array, stride: int = 1) -> Iterator[Array]:
     """Yield a grey or RGB picture in uint8 for each id, with every `stride`th pixel of the image field `name`.
 
-    Values that are not uint8 are scaled to run from 0 to 255 over all the pictures together, which reads them twice.
-    Those that are not finite become black.
+    Values that are not uint8, or are small like those of a segmentation map, are scaled to run from 0 to 255 over all
+    the pictures together, which reads them twice. Those that are not finite become black.
     """
     field = buf.schema[name]
     size = block_rows(kind_of(field).row_bytes)
+    some = flatten(buf.get(evenly_spaced(ids, _PROBED_FRAMES), fields=name))[name]
+    is_rgba = _is_rgba(some, field)
 
     def read() -> Iterator[Array]:
         for first in range(0, len(ids), size):
             for row in flatten(buf.get(ids[first : first + size], fields=name))[name]:
-                yield _as_picture(row, field)[::stride, ::stride]
+                yield _as_picture(row, field, is_rgba)[::stride, ::stride]
 
-    if field.dtype == np.uint8:
+    if field.dtype == np.uint8 and not 0 < some.max() < _DARKEST:
         yield from read()
         return
     least, most = np.inf, -np.inf

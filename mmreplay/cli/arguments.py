@@ -45,8 +45,12 @@ def integer_list(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"got {text!r}, expected integers joined by commas") from None
 
 
+# If such a flag is repeated, its lists add up.
+NAMES: dict[str, Any] = {"type": name_list, "action": "extend"}
+INTEGERS: dict[str, Any] = {"type": integer_list, "action": "extend"}
+
 FIELDS_FLAG: dict[str, Any] = {
-    "type": name_list,
+    **NAMES,
     "metavar": "A,B",
     "help": "use only these fields or groups of fields (default: all)",
 }

@@ -9,7 +9,7 @@ from typing import Any
 from ..analysis.summary import headline
 from ..buffer import ReplayBuffer
 from ..schema.labels import HIDDEN
-from .arguments import UsageError, add_command, count, integer_list
+from .arguments import INTEGERS, UsageError, add_command, count
 from .printing import print_result
 from .where import WHERE_FLAG, conditions_for, matches, parse_bool, table_to_pick_from, warn_of_partial, with_first_ids
 
@@ -135,7 +135,7 @@ def add_commands(subparsers: Any) -> None:
     )
     add(
         "--episodes",
-        type=integer_list,
+        **INTEGERS,
         metavar="I,J",
         help="label only the episodes with these first ids, which `mmreplay episodes` lists",
     )

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..analysis import play as playing
 from ..analysis import report as reporting
+from ..analysis.report.run import with_live_steps
 from ..buffer import ReplayBuffer
 from ..bulk.output import new_file
-from ..errors import NotEnoughStepsError
-from ..sampling.episodes import is_complete, one_axis_each
+from ..errors import NotEnoughStepsError, NotLiveError
+from ..sampling.episodes import is_complete
 from .arguments import STORE_HELP, UsageError, add_command, name_list, positive
 from .printing import print_result
 
@@ -31,7 +32,7 @@ def report(args: Namespace) -> None:
 
 def _find_episode(buf: ReplayBuffer, which: str) -> int:
     """The first id of the "best", "worst" or "last" episode. Complete episodes are preferred to all others."""
-    table = one_axis_each(buf.episodes())
+    table = with_live_steps(buf)
     if not len(table["length"]):
         raise NotEnoughStepsError(f"{buf.path} has no episode to play")
     scores = {"best": table["return"], "worst": -table["return"], "last": table["last_id"]}[which]
@@ -44,10 +45,14 @@ def play(args: Namespace) -> None:
         raise UsageError(f"got the output {args.output}, expected an .mp4, .gif, .webp or .png file")
     with ReplayBuffer(args.store, mode="r") as buf, new_file(args.output, [buf.path], args.force) as file:
         episode = _find_episode(buf, args.episode) if isinstance(args.episode, str) else args.episode
-        wanted = name_list(args.field) if args.field else []
-        if args.field in buf.schema:  # a field's name may have a comma
-            wanted = [args.field]
-        count, fields = playing.play(buf, episode, file, wanted, args.fps)
+        # A field's name may have a comma.
+        wanted = [name for text in args.field for name in ([text] if text in buf.schema else name_list(text)) if name]
+        try:
+            count, fields = playing.play(buf, episode, file, wanted, args.fps)
+        except NotLiveError as error:
+            if not buf.num_writers:
+                raise
+            raise UsageError(f"{error}. If writers expire steps faster than they are drawn, play a snapshot") from None
     message = f"Wrote {args.output}: {count:,} frames of episode {episode}, showing {', '.join(fields)}"
     print_result(args, message, path=args.output, episode=episode, frames=count, fields=fields)
 
@@ -93,6 +98,8 @@ def add_commands(subparsers: Any) -> None:
     )
     add(
         "--field",
+        action="append",
+        default=[],
         metavar="A,B",
         help="the fields to show side by side. A group stands for its cameras, and a field that is not an image is "
         "drawn as a chart (default: for an MP4, all cameras except those of the next observation; otherwise, or if "

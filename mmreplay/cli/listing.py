@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.summary import printable
 from ..buffer import ReplayBuffer
 from ..schema.labels import HIDDEN
 from .arguments import STORE_HELP, UsageError, add_command, positive
 from .printing import format_table, print_json
-from .where import WHERE_FLAG, conditions_for, matches, table_to_pick_from
+from .where import WHERE_FLAG, conditions_for, matches, no_match, table_to_pick_from
 
 _DEFAULT_SHOWN = 40
+_MAX_LETTERS = 60
 
 
 def _format_time(seconds: float) -> str:
@@ -30,6 +32,8 @@ def _cells(name: str, values: list[Any], label_type: str | None) -> list[Any]:
         return list(map(_format_time, values))
     if label_type == "number":  # a whole number may be a seed or an id, which needs all of its digits
         return [int(value) if math.isfinite(value) and value == int(value) < 2**63 else value for value in values]
+    if label_type == "text":
+        return [text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 3]}..." for text in values]
     return values
 
 
@@ -38,7 +42,7 @@ def episodes(args: Namespace) -> None:
         raise UsageError("expected only one of --head, --tail and --all")
     with ReplayBuffer(args.store, mode="r") as buf:
         table = table_to_pick_from(buf, args.history, args.reward)
-        label_types = buf.labels
+        label_types = {name: kind for name, kind in buf.labels.items() if name in table}
     if args.sort not in table:
         raise UsageError(f"got --sort {args.sort!r}, expected one of the columns {list(table)}")
     conditions = conditions_for(table, args.where)
@@ -65,6 +69,10 @@ def episodes(args: Namespace) -> None:
     cells = [_cells(name, values, label_types.get(name)) for name, values in columns.items()]
     print(format_table(list(columns), zip(*cells, strict=True)))
     notes = [f"{len(shown):,} of {len(order):,} episodes"]
+    if conditions and not len(order) and not left_out:
+        notes = [printable(no_match(table, conditions))]
+    if any(len(text) > _MAX_LETTERS for name, kind in label_types.items() if kind == "text" for text in columns[name]):
+        notes.append("--json shows long text in full")
     if len(shown) < len(order):
         notes.append("--all shows all")
     if left_out:

@@ -60,6 +60,7 @@ def parser() -> argparse.ArgumentParser:
 def _with_flags(text: str) -> str:
     """Where a message names a keyword of the library, put in the flag instead."""
     text = text.replace("overwrite=True", "--force").replace("format=None", "no --format")
+    text = re.sub(r", and mode=\S+ does not create one", "", text)
     text = text.replace("export buf.subset(lambda table: ~table['expired'])", "add --where expired=false")
     text = _KEYWORD.sub(lambda match: f"--{match[1].replace('_', '-')} ", text)
     return _SURPLUS_SPACES.sub("", text)  # the space after a flag is needed only if a value follows

@@ -21,9 +21,9 @@ from ..schema.field import CODECS, Array, Field
 from ..schema.labels import HIDDEN
 from ..store.opening import is_store
 from ..subset import StepSource
-from .arguments import FIELDS_FLAG, STORE_HELP, UsageError, add_command, integer_list, name_list
+from .arguments import FIELDS_FLAG, INTEGERS, NAMES, STORE_HELP, UsageError, add_command, name_list
 from .printing import print_result
-from .where import WHERE_FLAG, conditions_for, matches, warn_of_partial, with_first_ids
+from .where import WHERE_FLAG, conditions_for, matches, no_match, warn_of_partial, with_first_ids
 
 
 def _has_store(path: str) -> bool:
@@ -65,7 +65,10 @@ def _visible_matches(table: dict[str, Array], where: list[str]) -> Array:
         raise UsageError(
             "got a --where that picks hidden episodes, which are never copied or exported: unhide them first"
         )
-    return matches(table, conditions)
+    mask = matches(table, conditions)
+    if where and not mask.any():
+        raise UsageError(f"{no_match(table, conditions)}, so nothing was written")
+    return mask
 
 
 def _episodes_to_copy(args: Namespace, table: dict[str, Array]) -> Array:
@@ -142,8 +145,6 @@ def export(args: Namespace) -> None:
         if args.where:
             table = one_axis_each(buf.episodes())
             picked = _visible_matches(table, args.where)
-            if not picked.any():
-                raise UsageError(f"none of the {len(picked):,} episodes meets --where, so there is nothing to export")
             warn_of_partial(table, args.where, picked)
             source = buf.subset(table["first_id"][picked])
         path = export_dataset(source, args.output, args.format, overwrite=args.force)
@@ -238,13 +239,13 @@ def add_commands(subparsers: Any) -> None:
     add("--rename", **_RENAME_FLAG)
     add(
         "--ends",
-        type=name_list,
+        **NAMES,
         metavar="A,B",
         help="end episodes at these flags instead, to mend a store's wrong ends",
     )
     add(
         "--episodes",
-        type=integer_list,
+        **INTEGERS,
         metavar="I,J",
         help="copy only the episodes with these first ids, which `mmreplay episodes` lists",
     )
@@ -282,7 +283,7 @@ def add_commands(subparsers: Any) -> None:
     _add_new_store_flags(add)
     add("--format", choices=READERS, help="the format of the dataset (default: detected from SOURCE)")
     add("--rename", **_RENAME_FLAG)
-    add("--exclude", type=name_list, metavar="A,B", help="leave out these arrays or groups of the dataset")
+    add("--exclude", **NAMES, metavar="A,B", help="leave out these arrays or groups of the dataset")
     add(
         "--last-step",
         choices=["repeat", "drop", "no-next-obs"],
@@ -298,7 +299,7 @@ def add_commands(subparsers: Any) -> None:
     )
     add(
         "--checkpoints",
-        type=integer_list,
+        **INTEGERS,
         metavar="K,L",
         help="read only these checkpoints of a DQN Replay dataset (default: all)",
     )

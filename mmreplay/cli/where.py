@@ -16,7 +16,7 @@ from ..buffer import ReplayBuffer
 from ..sampling.episodes import one_axis_each
 from ..sampling.table import Table
 from ..schema.field import Array
-from ..schema.labels import HIDDEN
+from ..schema.labels import HIDDEN, HISTORY_COLUMNS
 from ..store.log.parts import ENDS
 from .arguments import UsageError
 
@@ -42,7 +42,8 @@ _ANY_OPERATOR = "|".join(_OPERATORS)
 # Spaces after the operator belong to the value, unless there are some before it too.
 _COMPARISON = re.compile(rf"(?: +({_ANY_OPERATOR}) *|({_ANY_OPERATOR}))(.*)", re.DOTALL)
 _BOOLS = {"true": True, "false": False}
-_HISTORY_COLUMNS = ("stream", "time", "whole")
+_UNIX_SECONDS = (1e9, 1e11)  # a smaller or larger number is probably a date without dashes, or milliseconds
+_MAX_VALUES_NAMED = 10
 
 
 def table_to_pick_from(buf: ReplayBuffer, history: bool, reward: str | None = None) -> Table:
@@ -73,8 +74,17 @@ class Condition(NamedTuple):
         elif isinstance(self.value, float) and math.isnan(self.value):
             mask = self.compare(np.isnan(column), True)
         else:
-            mask = self.compare(column, self.value)
+            mask = self.compare(column, _as_precise_as(column, self.value))
         return np.asarray(mask, bool)
+
+
+def _as_precise_as(column: Array, value: Any) -> Any:
+    """A label of float32 values is read as float64, in which 0.1 is another number."""
+    if column.dtype.kind != "f" or value.is_integer():
+        return value
+    with np.errstate(over="ignore"):
+        is_float32 = np.array_equal(column, column.astype(np.float32), equal_nan=True)
+        return float(np.float32(value)) if is_float32 else value
 
 
 def _parse_value(name: str, dtype: np.dtype[Any], text: str) -> tuple[Any, str]:
@@ -86,14 +96,21 @@ def _parse_value(name: str, dtype: np.dtype[Any], text: str) -> tuple[Any, str]:
     if dtype.kind in "OU":
         return text, "text"
     if name == "time":
-        with contextlib.suppress(ValueError, OverflowError):
-            if "-" in text[1:]:  # digits alone are seconds, though some would pass for a date
-                return datetime.datetime.fromisoformat(text).timestamp(), "a date"
-    expected = "a date such as 2030-01-31T18:00, or Unix seconds" if name == "time" else "a number"
+        return _parse_time(text), "a date such as 2030-01-31T18:00, or Unix seconds"
     try:
-        return float(text), expected
+        return float(text), "a number"
     except ValueError:
-        return None, expected
+        return None, "a number"
+
+
+def _parse_time(text: str) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        if "-" in text[1:]:
+            return datetime.datetime.fromisoformat(text).timestamp()
+        seconds = float(text)
+        if not seconds or math.isnan(seconds) or _UNIX_SECONDS[0] <= seconds < _UNIX_SECONDS[1]:
+            return seconds
+    return None
 
 
 def _parse(text: str, dtypes: Mapping[str, np.dtype[Any]]) -> Condition:
@@ -108,7 +125,7 @@ def _parse(text: str, dtypes: Mapping[str, np.dtype[Any]]) -> Condition:
         named = re.split(_ANY_OPERATOR, text)[0].strip()
         hint = (
             f". {named!r} is a column only with --history, which `episodes` and `label` take"
-            if named in _HISTORY_COLUMNS
+            if named in HISTORY_COLUMNS
             else ""
         )
         raise UsageError(
@@ -119,6 +136,11 @@ def _parse(text: str, dtypes: Mapping[str, np.dtype[Any]]) -> Condition:
     value, expected = _parse_value(name, dtypes[name], comparison[3])
     if value is None:
         raise UsageError(f"got {comparison[3]!r} in --where {text!r}, expected {expected} for {name!r}")
+    is_day = name == "time" and re.fullmatch(r"\d+-\d+-\d+", comparison[3])
+    if is_day and symbol not in ("<", ">="):
+        raise UsageError(
+            f"got a day after {symbol} in --where {text!r}, expected >= or <, since a day stands for its first moment"
+        )
     has_order = isinstance(value, float) and not math.isnan(value)
     if symbol[0] in "<>" and not has_order:
         raise UsageError(f"got {symbol} in --where {text!r}, expected = or !=, since only numbers have an order")
@@ -139,10 +161,21 @@ def matches(table: Table, conditions: list[Condition]) -> Array:
     return mask
 
 
+def no_match(table: Table, conditions: list[Condition]) -> str:
+    """Say that no episode meets the conditions, and what values there are of a text that may be misspelt."""
+    message = f"none of the {len(table['first_id']):,} episodes meets --where"
+    for name, _, value in conditions:
+        if isinstance(value, str) and value not in (values := sorted(set(table[name].tolist()))):
+            more = " and more" if len(values) > _MAX_VALUES_NAMED else ""
+            message += f" ({name} has {values[:_MAX_VALUES_NAMED]!r:.400}{more})"
+    return message
+
+
 def with_first_ids(table: Table, first_ids: list[int]) -> Array:
     """A mask of the episodes that --episodes names. Raises `UsageError` if one is not in the table."""
     if unknown := sorted(set(first_ids) - set(table["first_id"].tolist())):
-        raise UsageError(f"got the episodes {unknown}, expected first_ids that `mmreplay episodes` lists")
+        hint = ", which leaves out hidden ones" if HIDDEN in table and not table[HIDDEN].any() else ""
+        raise UsageError(f"got the episodes {unknown}, expected first_ids that `mmreplay episodes` lists{hint}")
     return np.isin(table["first_id"], first_ids)
 
 

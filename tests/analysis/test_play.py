@@ -135,3 +135,12 @@ def test_mistakes(path, tmp_path, monkeypatch):
 
 def test_pyav_is_imported_only_for_a_video():
     assert python("import sys, mmreplay.cli.main; print('av' in sys.modules)") == "False\n"
+
+
+def test_rgba_is_told_from_a_stack_and_a_dark_map_is_brightened(path, tmp_path):
+    buf, size = ReplayBuffer(path), (3, (256, 256, 4))
+    classes = flat(3, (256, 256), np.arange(256) // 64)
+    buf.extend(rgba=flat(*size, (*RED, 255)), stack=flat(*size, (*RED, 90)), classes=classes)
+    play(buf, 0, tmp_path / "a.mp4", [], 20)
+    found = decoded(tmp_path / "a.mp4")[0, 128]
+    assert_near(found[[128, 384, 544, 736]], [RED, [90] * 3, [0] * 3, [255] * 3])

@@ -205,3 +205,45 @@ def test_runs_are_compared(tmp_path, charts):
     assert [line.get_color() for line in lines] == re.findall(r'solid (#\w+)"></span>./replay', page)[:2]
     assert rows(page, "task") == [["1", "-", "4 (2)"], ["fold", "50.0%; 9.5 (20)", "-"]]
     assert rows(page, "note") == [["seed", "1", "2", "-"]] and "c/replay: There are no episodes" in page
+
+
+def test_a_lag_is_measured_against_the_others_and_ends_with_a_recovery(path):
+    buf, rng = ReplayBuffer(path), np.random.default_rng(0)
+    writer = buf.vector_writer(2)
+    for t in range(1000):
+        writer.add(reward=rng.normal([100, 0 if 300 <= t < 500 else 100], 0.01), done=np.ones(2, bool))
+    warning = re.search("<li>(.*?)</li>", html.unescape(report(buf)))[1]
+    assert re.fullmatch(
+        r"Writer 1: Behind from step 601 to step 999: a mean return of \S+ against the others' 100.", warning
+    )
+
+
+def test_a_writer_that_was_restarted_has_not_stopped(path):
+    buf = ReplayBuffer(path, history=True)
+    for count in (4, 3):
+        with buf.vector_writer(count) as writer:
+            for _ in range(50):
+                writer.add(reward=np.ones(count), done=np.ones(count, bool))
+    assert sum("stopped" in row[4] for row in rows(report(buf), "writer")) == 1
+
+
+def test_a_history_that_began_late_says_so(path):
+    with ReplayBuffer(path, 20) as buf:
+        add_episodes(buf, range(50))
+    buf = ReplayBuffer(path, history=True)
+    assert all("lacks the first 80 steps" in page for page in (report(buf), compare([buf, buf])))
+    assert "whole history" not in report(buf)
+
+
+def test_the_best_episode_may_have_lost_its_first_steps(path):
+    buf = ReplayBuffer(path, 10, history=True)
+    buf.extend(obs=np.arange(34), reward=np.ones(34), done=np.isin(np.arange(34), [29, 33]))
+    assert "Best: episode 0, return 30, 30 steps, of which the last 6 are live" in report(buf)
+
+
+def test_each_agent_has_a_curve_and_integers_fill_their_bins_evenly(path, charts):
+    buf, k = ReplayBuffer(path), np.arange(100)
+    buf.extend(reward={"red": k * 1.0, "blue": k * -1.0}, done=np.ones(100, bool))
+    page = report(buf)
+    assert chart(charts, page, "Return of blue").lines[0].get_ydata()[-1] == -99
+    assert {bar.get_height() for bar in chart(charts, page, "Values of reward/red").patches} == {2}

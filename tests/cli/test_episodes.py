@@ -94,6 +94,9 @@ def test_conditions(call, conditions, first_ids):
         ("copy b --where hidden", "never copied or exported"),
         ("export b.npz --where hidden!=false", "never copied or exported"),
         ("export b.npz --where task=none", "none of the 5 episodes meets --where"),
+        ("copy b --where task=flod", r"none of the 5 episodes meets --where \(task has .*'fold'"),
+        ("episodes --history --where time<=2030-01-31", "expected >= or <"),
+        ("episodes --history --where time>20300131", "expected a date"),
         ("label success=true", "expected --episodes, --where or --all"),
         ("label new=1 success=yes --all", "got 'yes' for the bool label 'success', expected true or false"),
         ("label seed=true --all", "got 'true' for the number label 'seed', expected a number"),
@@ -192,3 +195,25 @@ def test_resize(command, call, store, tmp_path):
     assert call("resize", "0")["capacity"] is None
     assert call("resize", "50")["expired"] == 0
     assert "20 of 20 steps, ids 45 to 64; 30 steps expired" in command("resize", "store", "20", "--force")
+
+
+def test_a_repeated_list_adds_up(call, tmp_path):
+    assert call("label", "new=true", "--episodes", "20", "--episodes", "30,50")["episodes"] == [20, 30, 50]
+    call("copy", str(tmp_path / "b"), "--fields", "obs", "--fields", "terminated")
+    assert list(ReplayBuffer(tmp_path / "b").schema) == ["obs", "terminated"]
+
+
+def test_a_float32_label_is_found_by_the_number_that_is_printed(call, store):
+    store.label([20, 30], score=np.float32([0.1, 0.2]))
+    assert [row["first_id"] for row in call("episodes", "--where", "score<=0.1")] == [20]
+
+
+def test_long_text_is_shortened_for_people(command, store):
+    store.label(20, task="x" * 5000)
+    assert len(text := command("episodes", "store")) < 1500 and "--json shows long text" in text
+
+
+def test_the_best_episode_is_that_of_the_history(call, store, tmp_path):
+    store.label([20, 30, 50], hidden=True)
+    store.extend(obs=np.zeros(2), reward=np.array([-30.0, 7]), terminated=[False, True])
+    assert call("play", "--episode", "best", "-o", str(tmp_path / "a.gif"))["episode"] == 10  # 3 of its 10 are live

@@ -15,6 +15,7 @@ from .markup import Html, counted, number
 from .run import Run, means_by
 
 _MAX_LISTED = 8
+_MAX_WARNED = 2  # of each kind of trouble
 _MAX_DRAWN_OF_MANY = 4
 _MAX_DOTS = 4096
 _MIN_LINE_WINDOW = 5
@@ -23,11 +24,14 @@ _MAX_MAP_ROWS = 128  # more could not be told apart on the page
 _STUCK_RATIO = 2  # a writer is stuck if its episode is this many times as long as any that has ended
 
 
-def _describe_lag(returns: Returns, entries: slice) -> str:
+def _describe_lag(returns: Returns, writer: int, entries: slice) -> str:
     step, seconds = returns.steps[entries.start], returns.times[entries.start]
     date = f" ({datetime.datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M})" if np.isfinite(seconds) else ""
     own, typical = number(returns.values[entries].mean()), number(returns.expected(entries).mean())
-    return f"Behind since step {step:,}{date}: a mean return of {own} against {typical}."
+    when = f"since step {step:,}{date}"
+    if entries.stop < returns.of(writer).stop:
+        when = f"from step {step:,}{date} to step {returns.steps[entries.stop - 1]:,}"
+    return f"Behind {when}: a mean return of {own} against the others' {typical}."
 
 
 def _find_troubles(episodes: Table, last_steps: Array) -> list[dict[int, str]]:
@@ -49,8 +53,21 @@ def _find_troubles(episodes: Table, last_steps: Array) -> list[dict[int, str]]:
 
     newest = last_steps.max()
     stopped = np.flatnonzero(last_steps < newest - STOPPED_SHARE * (newest - episodes["first_id"].min()))
-    latest_first = stopped[np.argsort(-last_steps[stopped])]
-    return [not_finite, stuck, dict.fromkeys(latest_first.tolist(), "It seems to have stopped.")]
+    first_steps = np.full(len(last_steps), newest)
+    np.minimum.at(first_steps, writers, episodes["first_id"])
+    latest_first = _not_replaced(stopped[np.argsort(-last_steps[stopped])], last_steps, np.sort(first_steps))
+    return [not_finite, stuck, dict.fromkeys(latest_first, "It seems to have stopped.")]
+
+
+def _not_replaced(stopped: Array, last_steps: Array, first_steps: Array) -> list[int]:
+    """Those of the stopped writers, latest first, for which no other began afterwards, as one does at a restart."""
+    found, newcomers = [], first_steps.tolist()
+    for writer in stopped.tolist():
+        if newcomers[-1] > last_steps[writer]:
+            newcomers.pop()
+        else:
+            found.append(writer)
+    return found
 
 
 def _lines_chart(returns: Returns, colours: dict[int, str], has_others: bool) -> str:
@@ -105,10 +122,12 @@ def _writers_to_list(troubles: list[dict[int, str]], mean_returns: Array) -> tup
     return listed, f"Writers that stand out: {totals}." + (f" The table has {len(listed)} of them." if is_cut else "")
 
 
-def _by_return(episodes: Table, shown: Table, numbers: Array, last_steps: Array) -> list[str]:
-    """The charts of returns over time, and a table of all writers or, if they are many, of those that stand out."""
+def _by_return(episodes: Table, shown: Table, numbers: Array, last_steps: Array) -> tuple[list[str], list[str]]:
+    """Charts of returns over time, and a table of all writers or of those that stand out. Also the warnings."""
     returns = collect(shown, last_steps)
-    behind = {writer: _describe_lag(returns, entries) for writer, entries in find_behind(returns).items()}
+    lags = find_behind(returns)
+    returns = returns.without(list(lags))
+    behind = {writer: _describe_lag(returns, writer, entries) for writer, entries in lags.items()}
     troubles = [behind, *_find_troubles(episodes, last_steps)]
     mean_returns = means_by(returns.writers, returns.values, len(numbers))
     has_others = len(numbers) > _MAX_LISTED
@@ -126,11 +145,19 @@ def _by_return(episodes: Table, shown: Table, numbers: Array, last_steps: Array)
                 Html(f"<mark>{markup.escape(remarks)}</mark>"),
             ]
         )
-    return [
+    warnings = [
+        f"Writer {numbers[writer]}: {remark}"
+        for found in troubles
+        for writer, remark in list(found.items())[:_MAX_WARNED]
+    ]
+    if more := sum(map(len, troubles)) - len(warnings):
+        warnings.append(f"Not listed here: {counted(more, 'more remark')} about writers.")
+    parts = [
         markup.grid([_lines_chart(returns, colours, has_others), _map_chart(returns, numbers)], halves=True),
         markup.paragraph(note),
         markup.table(["writer", "episodes", "mean return", "last step", ""], rows),
     ]
+    return parts, warnings
 
 
 def _by_reward(episodes: Table, numbers: Array, last_steps: Array) -> list[str]:
@@ -154,8 +181,8 @@ def _by_reward(episodes: Table, numbers: Array, last_steps: Array) -> list[str]:
     return [markup.paragraph(note), markup.grid([figure, table], halves=True)]
 
 
-def writers_section(run: Run) -> str:
-    """The section, or nothing if there are no returns or only one writer. Each environment of a vector is a writer."""
+def writers_section(run: Run) -> tuple[str, list[str]]:
+    """The section and its warnings, or nothing without returns or a second writer. Each environment is a writer."""
     columns = [
         name for name in ("first_id", "last_id", "length", "return", "end", "stream", "time") if name in run.shown
     ]
@@ -166,10 +193,10 @@ def writers_section(run: Run) -> str:
     numbers, episodes["stream"] = np.unique(episodes["stream"], return_inverse=True)
     shown["stream"] = numbers.searchsorted(shown["stream"])
     if len(numbers) < 2 or not np.isfinite(episodes["return"]).any():
-        return ""
+        return "", []
     last_steps = run.last_steps[numbers]
     if run.shows_parts or np.count_nonzero(np.isfinite(shown["return"])) < 2 * len(numbers):
-        parts = _by_reward(episodes, numbers, last_steps)
+        parts, warnings = _by_reward(episodes, numbers, last_steps), list[str]()
     else:
-        parts = _by_return(episodes, shown, numbers, last_steps)
-    return markup.heading(f"Return by writer: {counted(len(numbers), 'writer')}") + "".join(parts)
+        parts, warnings = _by_return(episodes, shown, numbers, last_steps)
+    return markup.heading(f"Return by writer: {counted(len(numbers), 'writer')}") + "".join(parts), warnings

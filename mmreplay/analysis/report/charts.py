@@ -35,7 +35,10 @@ def chart(title: str, draw: Callable[[Any], object], xlabel: str = "", *, half_p
 
 
 def draw_mean(axes: Any, steps: Array, values: Array, least_window: int = 1, **style: Any) -> None:
-    """Draw the moving mean of the finite values. `steps` must be in ascending order."""
+    """Draw the moving mean of the finite values, at the middle of each window.
+
+    `steps` must be in ascending order.
+    """
     finite = np.isfinite(values)
     steps, values = steps[finite], values[finite].astype(float)
     count = len(steps)
@@ -45,7 +48,7 @@ def draw_mean(axes: Any, steps: Array, values: Array, least_window: int = 1, **s
     ends = evenly_spaced(np.arange(window - 1, count), _MAX_MEAN_POINTS)
     # Differences of a running sum would be faster, but one huge value would spoil all those after it.
     means = [values[end + 1 - window : end + 1].mean() for end in ends.tolist()]
-    axes.plot(steps[ends], means, marker="." if len(ends) == 1 else "", **style)
+    axes.plot(steps[ends - window // 2], means, marker="." if len(ends) == 1 else "", **style)
 
 
 def as_percentages(axes: Any) -> None:

@@ -64,7 +64,7 @@ def _runs_table(entries: list[_Entry]) -> str:
     headings = ["run", "read from", "steps", "episodes", "hidden", "mean return", "final return"]
     note = (
         f"Final values are means over the last {_FINAL_SHARE:.0%} of a run's complete episodes. "
-        "Hidden episodes are left out."
+        "Hidden episodes are left out, and the lines are moving means."
     )
     return markup.table(headings + ["final success"] * has_success, rows) + markup.paragraph(note)
 

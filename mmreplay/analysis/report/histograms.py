@@ -22,10 +22,12 @@ _LOG_SCALE_RATIO = 50
 
 
 def _bin_edges(field: Field, least: float, most: float) -> Array:
-    """The edges of equal bins that cover the values. Integers in a small range get one bin each."""
+    """The edges of equal bins that cover the values. Each bin has room for as many integers."""
     span = most - least
-    if not is_float(numbers_of(field).dtype) and span < _MAX_INTEGER_BINS and abs(most) < _MAX_BINNED_INTEGER:
-        return np.linspace(least - 0.5, most + 0.5, int(span) + 2)
+    may_be_integers = not is_float(numbers_of(field).dtype) or (span >= _BINS and least % 1 == most % 1 == 0)
+    if may_be_integers and max(-least, most) < _MAX_BINNED_INTEGER:
+        width = span // _MAX_INTEGER_BINS + 1
+        return least - 0.5 + width * np.arange(span // width + 2)
     half_bin = span / (2 * (_BINS - 1))  # as a margin, it centres the outer bins on the extremes
     if not half_bin:  # the field is constant
         half_bin = max(0.5, abs(most) / 2)
@@ -39,6 +41,7 @@ def _draw_histogram(counts: Array, edges: Array, axes: Any) -> None:
     # On a linear scale, one dominant bar would hide the rare values, such as sparse rewards.
     log_scale = tallest > _LOG_SCALE_RATIO * shortest and tallest > counts.sum() / 2
     axes.bar(edges[:-1], counts, np.diff(edges) * 0.9, align="edge", color=BLUE, log=log_scale)
+    axes.locator_params(axis="x", integer=bool(edges[1] - edges[0] >= 1))
 
 
 def histograms(buf: ReplayBuffer, stats: dict[str, FieldStats]) -> Iterator[str]:

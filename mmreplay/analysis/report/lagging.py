@@ -17,6 +17,7 @@ _EPISODES_IN_A_PERIOD = 3  # of each writer, on average
 # The score, in standard errors, at which a writer is behind. It is high because each writer is tested at each episode,
 # and it grows with their number: it is about 4.5 for three writers, and 6 for a thousand.
 _MIN_SCORE_OF_ONE = 4.25
+_MIN_RECOVERED = 5  # episodes
 _MAX_SHORTFALL = 3  # standard deviations. No episode counts for more, so that one disaster is not enough.
 
 
@@ -34,9 +35,15 @@ class Returns(NamedTuple):
     """The steps that bound the periods."""
     means: Array
     """A row for each writer and a column for each period, with NaN where the writer ended no episode."""
+    latest_means: Array
+    """The same with the gaps filled in, for as long as each writer was writing."""
     typical: Array
-    """For each period, the median of the writers' latest means. A mean over episodes would follow a broken writer
-    that ends many short ones."""
+    """For each period, the median of those. A mean over episodes would follow a broken writer that ends many."""
+
+    def without(self, writers: list[int]) -> "Returns":
+        """The same, with what is typical of the other writers, wherever there are any."""
+        others = _medians(np.delete(self.latest_means, writers, axis=0))
+        return self._replace(typical=np.where(np.isnan(others), self.typical, others))
 
     def of(self, writer: int) -> slice:
         return slice(self.starts[writer], self.starts[writer + 1])
@@ -57,6 +64,10 @@ def _without_gaps(means: Array) -> Array:
     return np.take_along_axis(means, np.maximum.accumulate(known_columns, axis=1), axis=1)
 
 
+def _medians(means: Array) -> Array:
+    return np.array([np.nan if np.isnan(column).all() else np.nanmedian(column) for column in means.T])
+
+
 def collect(shown: Table, last_steps: Array) -> Returns:
     """`last_steps` has the newest id of each writer, and the column "stream" of `shown` is an index into it."""
     count = len(last_steps)
@@ -70,9 +81,8 @@ def collect(shown: Table, last_steps: Array) -> Returns:
     means = means_by(writers * period_count + periods, values, count * period_count).reshape(count, period_count)
     is_writing = edges[:-1] <= last_steps[:, None] + STOPPED_SHARE * (edges[-1] - edges[0])
     current = np.where(is_writing, _without_gaps(means), np.nan)
-    typical = np.array([np.nan if np.isnan(column).all() else np.nanmedian(column) for column in current.T])
     starts = writers.searchsorted(np.arange(count + 1))
-    return Returns(writers, steps, values, times, periods, starts, edges, means, typical)
+    return Returns(writers, steps, values, times, periods, starts, edges, means, current, _medians(current))
 
 
 def _rank_surprises(returns: Returns) -> Array:
@@ -157,4 +167,16 @@ def find_behind(returns: Returns) -> dict[int, slice]:
     _, best_of_each = np.unique(returns.writers[candidates], return_index=True)
     firsts = candidates[np.sort(best_of_each)]
     firsts = firsts[_falls_alone(returns, shortfalls, firsts, stops[firsts])]
-    return {int(returns.writers[first]): slice(first, stops[first]) for first in firsts}
+    return {
+        int(returns.writers[first]): slice(first, first + _length_of_lag(shortfalls[first : stops[first]]))
+        for first in firsts
+    }
+
+
+def _length_of_lag(shortfalls: Array) -> int:
+    """How many of these episodes came before the writer recovered. If it has not, all of them."""
+    counts = np.arange(1, len(shortfalls) + 1)
+    length = int((shortfalls.cumsum() / np.sqrt(counts)).argmax()) + 1
+    rest = shortfalls[length:]
+    has_recovered = len(rest) >= _MIN_RECOVERED and rest.mean() < shortfalls[:length].mean() / 4
+    return length if has_recovered else len(shortfalls)

@@ -34,6 +34,12 @@ def comparable(table: Table) -> Array:
     return np.ones(len(table["length"]), bool)
 
 
+def with_live_steps(buf: ReplayBuffer) -> Table:
+    """The episodes that have a live step. With a history, their lengths and returns count the expired steps too."""
+    table = one_axis_each(buf.episodes(history=buf.history))
+    return pick_rows(table, table["last_id"] >= buf.start)
+
+
 def finite_mean(values: Array) -> float:
     """The mean of the finite values, or NaN if there is none."""
     finite = values[np.isfinite(values)]
@@ -59,7 +65,7 @@ class Run:
     shown : Table
         Those of them that are `comparable`, in the order in which they ended. Others would distort the charts.
     live : Table
-        The episodes that have a live step.
+        The rows of `episodes` that have a live step.
     last_steps : ndarray
         The newest id of each stream, even if its episode is hidden.
     hidden : int
@@ -68,6 +74,8 @@ class Run:
         The type of each label, except "hidden".
     has_history : bool
         Whether `episodes` comes from the history.
+    missed_steps : int
+        How many steps had expired before the history began.
     """
 
     episodes: Table
@@ -77,25 +85,27 @@ class Run:
     hidden: int
     labels: dict[str, str]
     has_history: bool
+    missed_steps: int
 
     @classmethod
     def read(cls, buf: ReplayBuffer) -> "Run":
         has_history = buf.history
-        live = one_axis_each(buf.episodes(hidden=True))
-        if has_history:
-            episodes = one_axis_each(buf.episodes(hidden=True, history=True))
-        else:
-            episodes = {**live, "stream": streams_from_links(buf, live)}
+        ids = buf.ids
+        episodes = one_axis_each(buf.episodes(hidden=True, history=has_history))
+        missed_steps = max(0, ids.stop - int(episodes["length"].sum())) if has_history else 0
+        if not has_history:
+            episodes["stream"] = streams_from_links(buf, episodes)
         known = episodes["stream"] >= 0
         last_steps = np.full(episodes["stream"].max(initial=-1) + 1, episodes["last_id"].min(initial=0))
         np.maximum.at(last_steps, episodes["stream"][known], episodes["last_id"][known])
         hidden = int(np.count_nonzero(episodes[HIDDEN]))
-        episodes, live = without_hidden(episodes), without_hidden(live)
+        episodes = without_hidden(episodes)
+        live = pick_rows(episodes, episodes["last_id"] >= ids.start)
         rows = np.flatnonzero(comparable(episodes))
         shown = pick_rows(episodes, rows[np.argsort(episodes["last_id"][rows], kind="stable")])
         # A writer may have added a label since the table was made.
         labels = {name: kind for name, kind in buf.labels.items() if name != HIDDEN and name in episodes}
-        return cls(episodes, shown, live, last_steps, hidden, labels, has_history)
+        return cls(episodes, shown, live, last_steps, hidden, labels, has_history, missed_steps)
 
     def __len__(self) -> int:
         return len(self.episodes["length"])
@@ -118,13 +128,14 @@ class Run:
 
     def scope(self) -> str:
         """Say which episodes the charts show."""
-        source = "This is the run's whole history." if self.has_history else "These are the episodes with live steps."
-        sentences = [source]
+        sentences = ["These are the episodes with live steps."]
+        if self.has_history:
+            sentences = [f"This is the store's {'' if self.missed_steps else 'whole '}history."]
         shown = len(self.shown["length"])
         if shown < len(self):
             which = "are complete" if is_complete(self.shown).any() else "have ended and have lost no steps"
             sentences.append(f"Returns, lengths and labels are shown for the {shown:,} that {which}.")
-        return " ".join(sentences)
+        return " ".join([*sentences, "A dot is an episode, and a line is a moving mean."])
 
     def warnings(self) -> Iterator[str]:
         """Yield what is wrong with the episodes, or could mislead a reader of the charts."""
@@ -132,9 +143,14 @@ class Run:
             if self.hidden:
                 yield "Every episode is hidden."
             return
+        if self.missed_steps:
+            yield f"The history lacks the first {counted(self.missed_steps, 'step')}, which had already expired."
+        not_finite = int(np.count_nonzero(~np.isfinite(self.episodes["return"])))
+        if 0 < not_finite < len(self):  # all are NaN if there is no reward
+            yield f"The return of {counted(not_finite, 'episode')} is not finite."
         ends = self.episodes["end"]
         if cut_short := np.count_nonzero(ends == "cut short"):
-            yield f"{cut_short:,} of {len(self):,} episodes were cut short, by a reset, a restart or a kill."
+            yield f"{cut_short:,} of {len(self):,} episodes were cut short, by a reset, a close or a kill."
         if np.isin(ends, ["cut short", "open"]).all():
             yield "No episode has ended by a flag."
         advice = "" if self.has_history else " A store opened with history=True keeps the whole return of each."

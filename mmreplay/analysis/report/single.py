@@ -25,6 +25,7 @@ from .run import Run, comparable, find_damage, is_partial
 
 _ENDS = ["terminated", "truncated", "finished", "cut short", "open"]
 _MAX_CURVE_POINTS = 1000
+_MAX_MEMBERS = 6  # of a group of rewards, for each of which there is a chart
 _STRIP_FRAMES = 8  # the number of columns of `.wide div` in the style sheet
 _STRIP_SIDE = 168  # pixels
 
@@ -47,6 +48,9 @@ def _episodes_section(buf: ReplayBuffer, run: Run, stats: dict[str, FieldStats])
     charts = []
     if np.isfinite(shown["return"]).any():
         charts.append(trend_chart(f"Return{of_parts}", steps, shown["return"]))
+    members = [name for name in shown if name.startswith("return/")]
+    for name in members if len(members) <= _MAX_MEMBERS else ():
+        charts.append(trend_chart(f"Return of {markup.shortened(name.removeprefix('return/'))}", steps, shown[name]))
     if success:
         charts.append(rate_chart("Success", steps, shown[success]))
     charts += [trend_chart(f"Length{of_parts}", steps, shown["length"]), _ends_chart(run.episodes)]
@@ -61,8 +65,12 @@ def _episode_figure(buf: ReplayBuffer, label: str, table: Table, row: int) -> st
     title = f"{label}: episode {first_id}, return {table['return'][row]:.6g}, {counted(table['length'][row], 'step')}"
     if is_partial(table)[row]:
         title += " (a part of it)"
+    elif table["end"][row] == "cut short":
+        title += " (cut short)"
     with contextlib.suppress(NotLiveError):  # the episode may have expired since the table was made
-        ids = buf.episode(first_id, fields=()).ids
+        ids = buf.episode(int(table["last_id"][row]), fields=()).ids
+        if len(ids) < table["length"][row]:
+            title += f", of which the last {len(ids):,} are live"
         if name and frames.is_image(buf.schema[name]):
             pictures = frames.thumbnails(buf, name, frames.evenly_spaced(ids, _STRIP_FRAMES), _STRIP_SIDE)
             strip = "".join(markup.inline_png(picture.save, name) for picture in pictures)
@@ -139,8 +147,10 @@ def report(buf: ReplayBuffer, progress: bool | None = None) -> str:
         if run.hidden:
             summary += f"; {counted(run.hidden, 'hidden episode')} left out"
         if len(run):
-            sections = [_episodes_section(buf, run, stats), writers_section(run), labels_section(run)]
-            sections.append(_extremes_section(buf, run))
+            episodes = _episodes_section(buf, run, stats)
+            writers, troubles = writers_section(run)
+            warnings = troubles + warnings
+            sections = [episodes, writers, labels_section(run), _extremes_section(buf, run)]
     all_is_well = markup.paragraph("No warnings: every checksum holds, and every value is finite.")
     body = [
         markup.paragraph(summary),
