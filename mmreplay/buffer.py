@@ -16,6 +16,7 @@ import numpy.typing as npt
 from ._util.paths import absolute
 from ._util.progress import bar
 from ._util.seeds import Seeds
+from ._util.warn import warn
 from .analysis import summary
 from .analysis.lazy import to_xarray
 from .attrs import Attrs
@@ -25,6 +26,7 @@ from .errors import DamageError, SchemaError
 from .sampling import episodes
 from .sampling.choices import NO_CHOICES
 from .sampling.draw import View
+from .sampling.members import members_of
 from .sampling.sampler import Sampler
 from .sampling.steps import Steps
 from .sampling.table import history_rows
@@ -613,6 +615,7 @@ class ReplayBuffer(StepSource):
                 change.add_field(name, *derived.field_and_rows(blocks))
             else:
                 change.add_field(name, *added.constant(self, name, values, declared))
+        added.warn_of_new_meaning(name, change.meta, self.schema)
 
     def drop_field(self, name: str) -> None:
         """Remove a mutable field in place, and free its space.
@@ -732,6 +735,21 @@ class Internals:
     def history(self) -> tuple[HistoryState, Array]:
         """The history's rows, in the order of their first ids."""
         return self.read(lambda _: history_rows(self._buffer._store.reader))
+
+    def require_sound_log(self) -> None:
+        """Raise `DamageError` if the labels or the history do not match their checksums."""
+        if damage := self._buffer._store.reader.verify_log():
+            raise DamageError(describe(damage), damage)
+
+    def warn_of_hidden(self, ids: Array, reader: str) -> None:
+        """For interfaces that address steps by their place in a ring. Call it right after reading `ids`."""
+
+        def has_hidden(steps: Steps) -> bool:
+            members = members_of(steps)
+            return members is not None and not members.mask(ids[ids >= steps.start]).all()
+
+        if self._buffer._sampler.may_hide and self.draw(has_hidden):
+            warn(f"{reader} has read hidden steps of {self.path}, since it goes by slots. A `copy` leaves them out")
 
     def replace_history(self, state: HistoryState, rows: Array) -> None:
         """Only for a new store that has no open episode, and that nobody else can see yet."""

@@ -281,7 +281,10 @@ class StepSource:
             chosen = self._narrowed(Rule(episodes))
             self._sampler.ask(chosen._choices, lambda members: None)  # so that a wrong rule raises here
             return chosen
-        first_ids = np.unique(as_ids(list(episodes) if isinstance(episodes, set) else episodes))
+        chosen_ids = np.asarray(list(episodes) if isinstance(episodes, set) else episodes)
+        if chosen_ids.dtype == bool:
+            raise TypeError('got a mask of bools, expected first ids, such as table["first_id"][mask], or a function')
+        first_ids = np.unique(as_ids(chosen_ids))
         self._sampler.require_episodes(first_ids, "subset")
         return self._narrowed(Listed(first_ids))
 

@@ -2,26 +2,31 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from .._util.warn import warn
 from ..batch import Batch
 from ..errors import SchemaError
 from ..sampling.episodes import ids_before, sum_episodes
 from ..sampling.sampler import Sampler
 from ..schema.field import Array, Field, flatten, nest
+from ..schema.flags import Flags
 from ..schema.inference import infer_schema
 from ..schema.kinds import kind_of, step_bytes
+from ..schema.meanings import find_reward
 from ..schema.values import as_array, conform
+from ..store.meta import Meta
 from .blocks import block_rows, cut_by_size
 from .readable import Readable
 
 Blocks = Iterator[tuple[Array | range, Array]]
 """Ids, and a row for each."""
 
+_LONGEST_ROW = 16  # a longer constant whose values vary may be meant as a value for each of some steps
 _FIRST_BLOCK = 64  # steps. The size of the function's rows is not known until then
 
 
@@ -37,10 +42,13 @@ def as_mutable(name: str, field: Field | None) -> Field:
 def constant(buf: Readable, name: str, value: Any, declared: Field) -> tuple[Field, Blocks]:
     """The complete field, which has the constant as its default unless it has another, and the rows."""
     ids, row = buf.ids, as_array(name, value)
-    if row.shape[:1] == (len(ids),) and len(ids) > 1 and declared.shape != row.shape:
+    count = len(row) if row.ndim else 1
+    is_suspect = count == len(ids) or (count > _LONGEST_ROW and (row[1:] != row[:-1]).any())
+    if count > 1 and is_suspect and declared.shape != row.shape:
         raise SchemaError(
-            f"field {name!r} got {len(ids)} values, expected a function, or one row for all steps. For a value for "
-            "each step, pass `lambda batch: values[batch.ids - buf.start]`. If it is one row, declare its shape"
+            f"field {name!r} got {count} values, expected a function, or one row for all steps. For a value for "
+            f"each of the {len(ids)} live steps, hidden or not, pass `lambda batch: values[batch.ids - buf.start]`. "
+            f"If it is one row, pass field=Field(shape={row.shape})"
         )
     field = infer_schema({name: value}, 0, {name: declared})[name]
     row = conform(name, field, np.broadcast_to(row, field.shape or ()) if not row.ndim else row)
@@ -50,6 +58,20 @@ def constant(buf: Readable, name: str, value: Any, declared: Field) -> tuple[Fie
     rows = np.broadcast_to(row, (min(size, len(ids)), *row.shape)).copy()
     parts = (ids[first : first + size] for first in range(0, len(ids), size))
     return field, ((part, rows[: len(part)]) for part in parts)
+
+
+def warn_of_new_meaning(name: str, before: Meta, schema: Mapping[str, Field]) -> None:
+    """A usual name makes an added field count as a flag or as the reward, which its user may not have meant."""
+    if not before.fixed:
+        return
+    effect = ""
+    if Flags(schema, before.ends or ()).fields != Flags(before.fields, before.ends or ()).fields:
+        effect = "is named as a flag, so it now counts for how episodes ended, and for where n-step sums stop"
+    elif (old := find_reward(before.fields)) != (new := find_reward(schema)) and (old or before.history):
+        effect = f"is named as a reward, so the store's reward has changed from {old!r} to {new!r}"
+    if effect:
+        history = ". What the history has stays as it is" if before.history else ""
+        warn(f"field {name!r} {effect}{history}. If that is not meant, drop it, and add it under another name")
 
 
 class Derived:
@@ -87,7 +109,14 @@ class Derived:
             )
         if not self._is_settled:
             self._field, self._is_settled = infer_schema({name: rows}, 1, {name: self._field})[name], True
-        return np.ascontiguousarray(conform(name, self._field, rows, (count,)))
+        try:
+            return np.ascontiguousarray(conform(name, self._field, rows, (count,)))
+        except SchemaError as error:
+            problem = str(error).partition(". If ")[0]  # what follows is advice for `add`
+            raise SchemaError(
+                f"{problem}, for the steps from id {batch.ids[0]} on. The function's first rows fix what field= leaves "
+                "open, so pass field=Field(shape, dtype) with a form that holds all of its rows"
+            ) from None
 
     def by_block(self) -> Blocks:
         buf, left = self._buf, self._buf.ids

@@ -88,6 +88,8 @@ def record_batches(buf: Readable, sampler: Sampler, keep: Keep, fields: Names, p
 
     def read(ids: Array | range) -> dict[str, Array]:
         def rows(steps: Steps) -> dict[str, Array]:
+            if changed := [name for name in names if steps.schema.get(name) != schema[name]]:
+                raise SchemaError(f"the fields {changed} of {steps.path} were dropped during the query; run it again")
             links, priorities = steps.links(ids), steps.priorities(ids)
             priorities += 0  # the store may have -0.0
             own = [as_ids(ids), links["episode"].copy(), links["position"].copy(), priorities]

@@ -13,9 +13,10 @@ from .._util.paths import AnyPath
 from .._util.progress import bar
 from ..attrs import MAX_BYTES
 from ..batch import Batch
-from ..buffer import ReplayBuffer, buffer_of, open_for_salvage
+from ..buffer import Internals, ReplayBuffer, buffer_of, open_for_salvage
 from ..errors import DamageError, ReplayWarning, SchemaError
 from ..prioritized import Prioritized
+from ..sampling.steps import Steps
 from ..sampling.table import without_hidden
 from ..schema.field import Array, Field, Names, declare, end_names, nest
 from ..schema.kinds import step_bytes
@@ -267,12 +268,17 @@ def _copy_source(
         labels = log.labels(table["first_id"])
         table = without_hidden(table | {name: values for name, values in labels.items() if name != FINISHED})
     else:
-        log.begin(source, ())
-        runs, table = [range(source.start, _ID_LIMIT)], chosen.episodes()
+        Internals(source).require_sound_log()  # a damaged label could bring a hidden episode back
+
+        def at_one_moment(steps: Steps) -> tuple[list[range], dict[str, Array]]:
+            log.begin(source, ())
+            return [range(steps.start, _ID_LIMIT)], chosen.episodes()
+
+        runs, table = Internals(source).read(at_one_moment)
     table = changes.pick_episodes(source, table)
     if len(table["length"]):
         _copy_steps(source, target, runs, table, changes, log, progress)
-    log.end(changes.new_names(source), with_expired=chosen is source and changes.episodes is None)
+    log.end(table, changes.new_names(source), with_expired=chosen is source and changes.episodes is None)
 
 
 def _copy_steps(

@@ -9,6 +9,7 @@ from ..buffer import Internals, ReplayBuffer
 from ..errors import SchemaError
 from ..sampling.draw import is_among
 from ..sampling.labels import NO_IDS
+from ..sampling.table import Table
 from ..schema.field import Array
 from ..schema.labels import HIDDEN, UNSET, type_of
 from ..store.log import history
@@ -53,10 +54,12 @@ class LogCopy:
 
     def begin(self, source: ReplayBuffer, damaged: Collection[str | None]) -> None:
         """`damaged` names the parts of the source that are to be left out: "labels" or "history"."""
-        self._source, self._copied = source, [Entries(NO_IDS, NO_IDS)]
+        self._source, self._copied, self._first_copied = source, [Entries(NO_IDS, NO_IDS)], [Entries(NO_IDS, NO_IDS)]
         self._has_labels = bool(source.labels) and "labels" not in damaged
-        self._has_history = source.history and "history" not in damaged
         self.is_needed = self._has_labels or self._target.history
+        no_history = None, np.empty(0, history.row_dtype(HistoryState()))
+        self._history = Internals(source).history() if source.history and "history" not in damaged else no_history
+        self._start = source.start
 
     def labels(self, first_ids: Array) -> dict[str, Array]:
         """The source's labels of these episodes."""
@@ -66,24 +69,33 @@ class LogCopy:
         """Steps have been copied, and are live in the copy. `first_ids` has the episode of each in the source."""
         if self.is_needed:
             episodes = self._target.links(new_ids)["episode"]
-            lasts = np.flatnonzero(np.diff(episodes, append=-1))
-            self._copied.append(latest([Entries(episodes[lasts], first_ids[lasts])]))
+            lasts = np.flatnonzero((np.diff(episodes, append=-1) != 0) | (np.diff(first_ids, append=-1) != 0))
+            pairs = Entries(episodes[lasts], first_ids[lasts])
+            self._copied.append(latest([pairs]))
+            self._first_copied.append(latest([Entries(pairs.episodes[::-1], pairs.values[::-1])]))
 
-    def end(self, new_names: Mapping[str, str], *, with_expired: bool) -> None:
+    def end(self, table: Table, new_names: Mapping[str, str], *, with_expired: bool) -> None:
+        """`table` has the episodes that were copied."""
         if not self.is_needed:
             return
         copied = latest(self._copied)
         self._put_labels(copied.episodes, self.labels(copied.values))
         if self._target.history:
-            no_history = None, np.empty(0, history.row_dtype(HistoryState()))
-            state, rows = Internals(self._source).history() if self._has_history else no_history
-            first_ids, pieces = np.unique(copied.values, return_counts=True)
-            gone = (rows["last_id"] < self._source.start) & ~is_among(rows["first_id"], first_ids) & with_expired
+            state, rows = self._history
+            gone = (rows["last_id"] < self._start) & ~is_among(rows["first_id"], table["first_id"]) & with_expired
             labels = self.labels(rows["first_id"][gone])
             if HIDDEN in labels:
                 labels, gone[gone] = {name: some[~labels[HIDDEN]] for name, some in labels.items()}, ~labels[HIDDEN]
-            is_whole_here = is_among(rows["first_id"], first_ids[pieces == 1])
+            is_whole_here = is_among(rows["first_id"], self._unchanged(copied))
+            is_whole_here &= is_among(rows["last_id"], np.sort(table["last_id"]))  # or it has grown in the meantime
             self._pasts.append(_Past(state, rows, copied, is_whole_here, gone, labels, new_names))
+
+    def _unchanged(self, copied: Entries) -> Array:
+        """The sorted episodes of the source that new ends have neither split nor joined to another."""
+        firsts = latest(self._first_copied[::-1]).values
+        is_joined = firsts != copied.values
+        episodes, pieces = np.unique(copied.values, return_counts=True)
+        return np.setdiff1d(episodes[pieces == 1], np.concatenate([firsts[is_joined], copied.values[is_joined]]))
 
     def _put_labels(self, first_ids: Array, labels: Mapping[str, Array]) -> None:
         entries = {}
@@ -109,7 +121,8 @@ class LogCopy:
             own = np.empty(0, history.row_dtype(state))
         own["time"], streams, earlier = np.nan, 0, []
         for past in self._pasts:
-            has_same_reward = past.state is not None and _renamed(past.state, past.new_names).shapes == state.shapes
+            shapes = _renamed(past.state, past.new_names).shapes if past.state else None
+            has_same_reward = bool(shapes) and shapes == state.shapes
             places = own["first_id"].searchsorted(past.copied.episodes)
             if past.state:
                 _take_over(own, places, past, has_same_reward)
@@ -147,9 +160,9 @@ def _take_over(own: Array, places: Array, past: _Past, has_same_reward: bool) ->
     old = past.rows[sources]
     own["stream"][places], own["time"][places] = old["stream"], old["time"]
     has_lost_steps = (own["whole"][places] == history.PARTIAL) & (old["whole"] != history.PARTIAL)
-    if has_same_reward and (mended := has_lost_steps & past.is_whole_here[sources] & (old["end"] != OPEN)).any():
-        own["length"][places[mended]], own["return"][places[mended]] = old["length"][mended], old["return"][mended]
-        own["whole"][places[mended]] = history.WHOLE_BEFORE_COPY
+    mended = has_lost_steps & past.is_whole_here[sources]
+    own["length"][places[mended]], own["whole"][places[mended]] = old["length"][mended], history.WHOLE_BEFORE_COPY
+    own["return"][places[mended]] = old["return"][mended] if has_same_reward else np.nan
 
 
 def _converted(rows: Array, dtype: np.dtype[np.void], has_same_reward: bool) -> Array:

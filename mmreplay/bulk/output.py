@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from .._util.paths import AnyPath, absolute
 from ..buffer import Internals, ReplayBuffer, buffer_of
-from ..errors import NotLiveError, StoreExistsError
+from ..errors import NotLiveError, SchemaError, StoreExistsError
 from ..store.opening import is_store
 from ..store.system import files
 from ..store.system.scratch import scratch_beside
@@ -83,13 +83,19 @@ def new_file(
 
 
 def retry_on_snapshots(sources: Sequence[StepSource], near: AnyPath, work: Callable[[Sequence[StepSource]], T]) -> T:
-    """Return `work(sources)`. If steps that it needs expire meanwhile, run it again on snapshots of the stores.
+    """Return `work(sources)`. If steps that it needs expire or lose a field meanwhile, run it again on snapshots.
 
     The snapshots are temporary, and are made beside the path `near`.
     """
     near = absolute(near)
-    with contextlib.suppress(NotLiveError):
+    schemas = [buffer_of(source).schema for source in sources]
+    try:
         return work(sources)
+    except NotLiveError:
+        pass
+    except (SchemaError, KeyError):
+        if schemas == [buffer_of(source).schema for source in sources]:
+            raise
     with scratch_beside(near) as folder, contextlib.ExitStack() as stack:
         frozen = []
         for at, source in enumerate(sources):

@@ -7,8 +7,9 @@ import numpy as np
 
 from .._util.optional import require
 from ..batch import Batch
+from ..buffer import Internals
 from ..errors import DatasetError, NotEnoughStepsError, NotLiveError, SchemaError
-from ..schema.field import Field, step_count, whole_number
+from ..schema.field import Array, Field, step_count, whole_number
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from ._base import Adapter, AnyPath, with_shape
@@ -270,7 +271,7 @@ class ReplayBuffer(Adapter):
         if unused.any():
             raise NotLiveError(f"shuffle_index has the slot {slots[unused][0]}, expected one of the {len(live)} in use")
         ids = live.start + (slots - live.start - id_offset(self.store)) % self.mem_size
-        return _as_tensors(self.store.get(ids))
+        return self._read_slots(ids)
 
     def sample_buffer_nextaction_consequtive(self, sequence_size: int) -> tuple[torch.Tensor, ...]:
         """Draw a run of consecutive steps from a random start. It may cross the ends of episodes.
@@ -327,7 +328,12 @@ class ReplayBuffer(Adapter):
         offsets = _global_numpy_rng().integers(part_length - run_length + 1, size=chunk_num)
         starts = live.start + part_length * np.arange(chunk_num) + offsets
         ids = starts[:, None] + np.arange(run_length)
-        return _as_tensors(self.store.get(ids.ravel()))
+        return self._read_slots(ids.ravel())
+
+    def _read_slots(self, ids: Array) -> tuple[torch.Tensor, ...]:
+        batch = self.store.get(ids)
+        Internals(self.store).warn_of_hidden(ids, type(self).__name__)
+        return _as_tensors(batch)
 
     @property
     def mem_size(self) -> int:

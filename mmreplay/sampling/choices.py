@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from ..errors import SchemaError
 from ..schema.field import Array
+from ..schema.labels import HISTORY_COLUMNS
 from ..schema.values import as_array
 from .table import Table, pick_rows
 
@@ -44,10 +45,10 @@ class Side:
 
 class _Columns(dict[str, Array]):
     def __missing__(self, name: str) -> NoReturn:
-        raise SchemaError(
-            f"the subset's rule asked for the column {name!r}, expected one of {list(self)}. To use a label before any "
-            f"episode has it, declare it with no ids, as in buf.label([], {name}=False)"
-        )
+        mend = f"To use a label before any episode has it, declare it with no ids, as in buf.label([], {name}=False)"
+        if name in HISTORY_COLUMNS:
+            mend = "A rule gets no column of the history, so pass first ids from episodes(history=True) instead"
+        raise SchemaError(f"the subset's rule asked for the column {name!r}, expected one of {list(self)}. {mend}")
 
 
 @dataclass(frozen=True)

@@ -297,8 +297,9 @@ class Draw:
     def _require_fitting(self, count: int, candidates: int) -> None:
         what = f"of {candidates} steps at which {self.view} fits"
         if self._members:
-            what = f"of {candidates} steps that are {self._members.what}"
+            what = f"steps that are {self._members.what}"
             what += "" if self.view is None else f" and at which {self.view} fits"
+            what += f" among {candidates}"
         if candidates < len(self.steps):  # the view's own reason may not hold for the other steps
             what += f", and {self._selector or 'the selector'} draws only from those {candidates}"
         elif not count and not self._members and (reason := getattr(self.view, "why_unfit", None)):

@@ -125,6 +125,8 @@ class Epochs:
                 ids = self._ids if self._ids is not None else range(steps.start, steps.stop)
                 if nothing_usable:
                     condition = f" at which {draw.view} fits" if draw.view else ""
+                    if members := members_of(steps):
+                        condition = f" that is {members.what}" + (f", and{condition}" if condition else "")
                     raise NotEnoughStepsError(f"shard {self._shard} of the ids {ids} has no live step{condition}")
                 state["start"], state["stop"] = ids.start, ids.start + len(ids)
                 nothing_usable = True

@@ -1,5 +1,6 @@
 """Applying a subset's rule to each episode when it ends, and again when its labels change."""
 
+import math
 from time import monotonic
 
 import numpy as np
@@ -21,6 +22,7 @@ from .table import Table, as_table, pick_rows
 
 _LOOK_SECONDS = 0.25  # nothing tells of a writer that was killed, so open episodes are looked at this often
 _MOST_FLAGS = 1 << 16
+_MOST_CHECKED = 1 << 14  # episodes
 
 
 class Judge:
@@ -39,7 +41,7 @@ class Judge:
         self._open = NO_IDS
         self._summed_until = self._flags_seen_until = steps.start
         self._cuts, self._look_at = 0, 0.0
-        self._has_checked_rule = False
+        self._check_at: float = 2  # rows
 
     def has(self, episodes: Array) -> Array:
         return self._verdicts.get(episodes)
@@ -60,7 +62,10 @@ class Judge:
         places = distinct(places[first_ids[places] == touched])
         places = places[self._rows.last_ids[places] >= steps.start]
         self._look_at_open(places[self._rows.end_codes[places] == OPEN])
-        return self._judge(self._rows.pick(places))
+        changed = self._judge(self._rows.pick(places))
+        if self._count >= self._check_at:
+            self._check_rule()
+        return changed
 
     def _may_have_ended(self) -> bool:
         """This runs in every `sample`, so it reads only the flags of the new steps."""
@@ -96,24 +101,27 @@ class Judge:
         self._open = self._rows.first_ids[places[self._rows.end_codes[places] == OPEN]]
 
     def _judge(self, parts: Parts) -> Array:
-        table = as_table(parts, find_reward(self._steps.schema), self._shapes, self.labels)
-        verdicts = self._rule.judge(table)
-        if not self._has_checked_rule and verdicts.any() and not verdicts.all():
-            self._has_checked_rule = True
-            self._check_rule(table, verdicts)
+        verdicts = self._rule.judge(self._table_of(parts))
         changed = verdicts != self._verdicts.get(parts.first_ids)
         if changed.any():
             self._verdicts.set(Entries(parts.first_ids, verdicts).pick(changed))
         episodes: Array = parts.first_ids[changed]
         return episodes
 
-    def _check_rule(self, table: Table, verdicts: Array) -> None:
-        """A rule that judges each row alone says the same of those that it took, or left, when it sees only them."""
-        if (
-            self._rule.judge(pick_rows(table, ~verdicts)).any()
-            or not self._rule.judge(pick_rows(table, verdicts)).all()
-        ):
-            warn(
-                "the subset's rule compares episodes with each other, but later episodes are put to it without the "
-                "rest. Work out a threshold first, or pass first ids in place of a rule"
-            )
+    def _table_of(self, parts: Parts) -> Table:
+        return as_table(parts, find_reward(self._steps.schema), self._shapes, self.labels)
+
+    def _check_rule(self) -> None:
+        """A rule that judges each row alone says the same of all rows, of those that it took, and of the others."""
+        parts = self._rows.pick(slice(max(0, self._count - _MOST_CHECKED), self._count))
+        parts = parts.pick(parts.last_ids >= self._steps.start)
+        table, verdicts = self._table_of(parts), self._verdicts.get(parts.first_ids)
+        self._check_at = 2 * self._count
+        for rows in (np.ones(len(verdicts), bool), verdicts, ~verdicts):
+            if (self._rule.judge(pick_rows(table, rows)) != verdicts[rows]).any():
+                self._check_at = math.inf
+                warn(
+                    "the subset's rule compares episodes with each other, or changes its mind, but each episode is put "
+                    "to it without the rest. Work out a threshold first, or pass first ids in place of a rule"
+                )
+                return

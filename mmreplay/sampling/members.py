@@ -76,6 +76,8 @@ class Members:
         self.what = "in the subset" if self._is_subset else "not hidden"
         self.others = "outside the subset" if self._is_subset else "hidden"
         self._labels = Labels(reader, [HIDDEN])
+        if self._is_subset and HIDDEN in self._labels.types:
+            self.what, self.others = "in the subset and not hidden", "outside the subset or hidden"
         self._judges = [Judge(reader, all_steps, part) for part in choices.parts if isinstance(part, Rule)]
         self._tests: list[Callable[[Array], Array]] = [part.has for part in choices.parts if not isinstance(part, Rule)]
         self._tests += [judge.has for judge in self._judges]

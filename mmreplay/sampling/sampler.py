@@ -28,6 +28,7 @@ from .table import Table, history_table, live_table, pick_rows, without_hidden
 T = TypeVar("T")
 Fields = tuple[str, ...] | None
 
+_MEMBER_ROUNDS = 4
 _MOST_FRUITLESS_CALLS = 200  # of a user's selector, in a row
 
 
@@ -52,7 +53,8 @@ class Sampler:
         self._generation: object = None
         self._selections: dict[Fields, _Selection] = {}
         self._members: weakref.WeakKeyDictionary[Choices, Members] = weakref.WeakKeyDictionary()
-        self._may_hide = False
+        self.may_hide = False
+        """Whether the store had the label "hidden" at the last read."""
 
     def read(
         self, action: Callable[[Steps], T], rng: np.random.Generator | None = None, choices: Choices | None = None
@@ -70,11 +72,11 @@ class Sampler:
             if reader.generation is not self._generation:
                 self._steps, self._selections = Steps(weakref.proxy(reader)), {}
                 self._members.clear()
-                self._may_hide = reader.meta.labels is not None and HIDDEN in reader.meta.labels.types
+                self.may_hide = reader.meta.labels is not None and HIDDEN in reader.meta.labels.types
                 self._generation = reader.generation
             steps = self._steps
             steps.rng = rng or self.seeds.rng
-            if choices is not None and (self._may_hide or choices.parts):
+            if choices is not None and (self.may_hide or choices.parts):
                 steps = self._caught_up(choices, thorough=False).steps
                 steps.rng = self._steps.rng
             return action(steps)
@@ -90,7 +92,7 @@ class Sampler:
 
         def mask(steps: Steps) -> Array | None:
             steps.require_live(ids)
-            return self._caught_up(choices, thorough=True).mask(ids) if self._may_hide or choices.parts else None
+            return self._caught_up(choices, thorough=True).mask(ids) if self.may_hide or choices.parts else None
 
         return self.read(mask)
 
@@ -289,16 +291,24 @@ def _proposal(selector: Selector, draw: Draw) -> Array:
 
 
 def _draw_members(steps: Steps, members: Members, size: int) -> Array:
-    """One round of `Draw.evenly`, with fewer calls. It seldom gives too few ids."""
+    """`Draw.evenly` with fewer calls, which may give too few ids.
+
+    They are the first members in a series of random ids, so they do not depend on how well their share is known.
+    """
     pool, share = members.pool(range(steps.start, steps.stop))
-    if not len(pool):
-        return NO_IDS
-    ids = uniform(steps.rng, len(pool), int((size + size // 32 + 4 + 4 * math.sqrt(size * (1 - share))) / share))
-    if isinstance(pool, range):
-        ids += pool.start
-    else:
-        ids = pool.take(ids)
-    return ids.compress(members.mask(ids))[:size]
+    count, found = int((size + size // 32 + 4 + 4 * math.sqrt(size * (1 - share))) / share), NO_IDS
+    for _ in range(_MEMBER_ROUNDS if len(pool) else 0):
+        ids = uniform(steps.rng, len(pool), count)
+        if isinstance(pool, range):
+            ids += pool.start
+        else:
+            ids = pool.take(ids)
+        ids = ids.compress(members.mask(ids))
+        found = np.concatenate([found, ids]) if len(found) else ids
+        if len(found) >= size:
+            break
+        count *= 2
+    return found[:size]
 
 
 def _select_members(selector: Selector | None, draw: Draw, members: Members) -> Array:

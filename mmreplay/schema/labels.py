@@ -15,8 +15,9 @@ UNSET: dict[str, Any] = {"bool": False, "number": np.nan, "text": ""}
 DTYPES = {"bool": np.dtype(bool), "number": np.dtype(float), "text": np.dtype(object)}
 MAX_LABELS = 256
 MAX_TEXT_BYTES = 1 << 16
+HISTORY_COLUMNS = ("whole", "stream", "time")
 
-_RESERVED = ("first_id", "last_id", "length", "return", "end", "expired", "whole", "stream", "time", "where")
+_RESERVED = ("first_id", "last_id", "length", "return", "end", "expired", *HISTORY_COLUMNS, "where")
 _TYPE_OF_KIND = {dtype.kind: name for name, dtype in DTYPES.items()}
 _LARGEST_EXACT = 1 << 53
 
@@ -24,6 +25,8 @@ _LARGEST_EXACT = 1 << 53
 def check_label_name(name: object) -> str:
     if name in _RESERVED:
         raise SchemaError(f"got a label named {name!r}, expected a name other than {', '.join(_RESERVED)}; rename it")
+    if isinstance(name, str) and ("/" in name or name != name.strip()):
+        raise SchemaError(f"got a label named {name!r:.80}, expected a name with no slash, and no space at either end")
     return check_name(name, "label")
 
 
@@ -103,18 +106,30 @@ def _too_large(name: str, value: int) -> SchemaError:
     return SchemaError(f"label {name!r} got {value}, expected at most 2**53, which a float holds; pass it as a str")
 
 
+def _require_unlike(name: str, others: tuple[str, ...]) -> None:
+    """Such a name is most likely a slip, which could not be undone. SQL could not tell the two apart, either."""
+    for other in others:
+        if other != name and other.lower() == name.lower():
+            raise SchemaError(
+                f"got the new label {name!r}, expected {other!r}, or a name that differs in more than case"
+            )
+
+
 def with_types_of(types: Mapping[str, str], labels: Mapping[str, Array]) -> dict[str, str]:
     """A store's `types`, followed by those of the labels that are new. Raises `SchemaError` if any does not agree."""
     types = dict(types)
     for name, values in labels.items():
         found = type_of(values)
+        if name not in types:
+            _require_unlike(name, (HIDDEN, *types))
         expected = types.setdefault(name, "bool" if name == HIDDEN else found)
         if found != expected:
             came = f"{values[:1].tolist()[0]!r:.60}" if len(values) else f"the type {found}"
-            reason = "" if name == HIDDEN else ", which its first value has fixed"
+            if name == HIDDEN:
+                raise SchemaError(f"label {name!r} got {came}, expected the type bool; pass True or False")
             raise SchemaError(
-                f"label {name!r} got {came}, expected the type {expected}{reason}; convert the value, or use another "
-                "name"
+                f"label {name!r} got {came}, expected the type {expected}, which its first value has fixed; convert "
+                "the value, or use another name"
             )
     if len(types) > MAX_LABELS:
         raise SchemaError(f"got more than the limit of {MAX_LABELS} labels, with {list(labels)!r:.200}")

@@ -333,9 +333,10 @@ class Reader:
     def verify(self, progress: Callable[[int], object] | None = None) -> tuple[int, list[Damage]]:
         """Check every live step, and the episode log. Returns how many steps there are, and the damage."""
         count, damage = self._verify_steps(progress)
-        return count, damage + self._verify_log()
+        return count, damage + self.verify_log()
 
-    def _verify_log(self) -> list[Damage]:
+    def verify_log(self) -> list[Damage]:
+        """Check the labels and the history."""
         while True:
             with self.lock:
                 self.refresh()

@@ -90,7 +90,7 @@ def _require_replaceable(root: Folder, path: str, overwrite: bool) -> None:
     old = metafile.load(current(target))
     if not old.snapshot or set(old.lineage).isdisjoint(metafile.load(current(root)).lineage):
         raise StoreExistsError(
-            f"{path} is not a snapshot of {root.path}, or has steps of its own; overwrite=True replaces it"
+            f"{path} is not a snapshot of {root.path}, or has been changed since; overwrite=True replaces it"
         )
 
 

@@ -171,6 +171,9 @@ def test_offline(path, tmp_path):
     assert memory.sample_buffer_nextaction_consequtive(99)[0][:, 0].tolist() == list(range(9, 19))
     runs = {tuple(memory.sample_buffer_nextaction_consequtive_chunk(8, 2)[0][::4, 0].tolist()) for _ in range(50)}
     assert runs == {(9, 14), (9, 15), (10, 14), (10, 15)}
+    memory.store.label(memory.store.episodes()["first_id"][-1], hidden=True)
+    with pytest.warns(UserWarning, match="hidden steps"):
+        memory.sample_buffer_nextaction_consequtive(99)
     memory.load_mem()
     assert memory.mem_cntr == 12
 

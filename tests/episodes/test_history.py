@@ -197,8 +197,8 @@ def test_a_copy_and_a_merge_carry_it(tmp_path):
     assert set(some.episodes(history=True)["tag"]) == {tag for tag in one.episodes()["tag"] if tag % 2 == 0}
     scaled = copy(one, tmp_path / "scaled", derive={"reward": lambda batch: batch["reward"] * 2})
     table = scaled.episodes(history=True)
-    assert np.isnan(table["return"][table["first_id"] < 0]).all()
-    assert (table["return"] == 2 * table["stream"] * table["length"])[table["first_id"] >= 0].all()
+    assert np.isnan(table["return"][table["expired"]]).all()
+    assert (table["return"] == 2 * table["stream"] * table["length"])[~table["expired"]].all()
 
 
 def test_a_copy_of_a_cleared_store_has_its_history_alone(path, tmp_path):
@@ -227,3 +227,27 @@ def test_damage_to_it_is_found_and_keeps_no_step_from_being_stored(path, tmp_pat
         with pytest.raises(errors.DamageError, match="no episode"):
             buf.episodes(history=True)
     assert len(copy(path, tmp_path / "salvaged", salvage=True).episodes(history=True)["end"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "newest"),
+    [
+        ({}, [(5, 5, True), (5, 5, True)]),
+        ({"ends": "game_over"}, [(5, 5, True), (8, 8, False)]),
+        ({"fields": "life_lost"}, [(5, -1, True), (5, -1, True)]),
+    ],
+)
+def test_a_copy_has_an_episodes_expired_steps_only_if_it_is_the_same_episode(path, tmp_path, options, newest):
+    buf, t = ReplayBuffer(path, 8, history=True, ends="life_lost"), np.arange(20)
+    buf.extend(reward=np.ones(20), life_lost=t % 5 == 4, game_over=t % 10 == 9)
+    table = copy(buf, tmp_path / "copy", **options).episodes(history=True)
+    returns = np.nan_to_num(table["return"], nan=-1)
+    assert list(zip(table["length"], returns, table["whole"], strict=True))[-2:] == newest
+    assert returns[0] == newest[0][1]
+
+
+def test_a_copy_has_the_expired_steps_of_an_open_episode(path, tmp_path):
+    buf = ReplayBuffer(path, 10, history=True)
+    buf.extend(reward=np.ones(25))
+    table = copy(buf, tmp_path / "copy").episodes(history=True)
+    assert [table[name].tolist() for name in ("length", "return", "whole")] == [[25], [25], [True]]

@@ -75,7 +75,7 @@ def test_values_come_back_exactly(path):
     [
         (0, {"length": 3}, errors.SchemaError, "label named 'length'"),
         (0, {"where": 3}, errors.SchemaError, "label named 'where'"),
-        (0, {"a/b": 3}, errors.SchemaError, "label name 'a/b'"),
+        (0, {"a/b": 3}, errors.SchemaError, "'a/b', expected a name with no slash"),
         (0, {"new": 1, "success": 1.0}, errors.SchemaError, "'success' got 1.0, expected the type bool"),
         (0, {"hidden": "yes"}, errors.SchemaError, "'hidden' got 'yes', expected the type bool"),
         (0, {"new": None}, errors.SchemaError, "'new' got None"),
@@ -325,3 +325,21 @@ def test_copy_and_merge_move_labels_to_the_new_ids(path, tmp_path, capacity):
     other.label(0, task=1)
     with pytest.raises(errors.SchemaError, match="label 'task' has the type text in .* but number in"):
         merge([other, buf], tmp_path / "refused")
+
+
+@pytest.mark.parametrize("name", ["Hidden", "TASK", "task ", "a/b"])
+def test_a_name_that_is_probably_a_slip_is_refused(path, name):
+    buf = ReplayBuffer(path)
+    buf.label(buf.add(reward=1.0), task=True)
+    with pytest.raises(errors.SchemaError, match=repr(name)):
+        buf.label(0, **{name: True})
+    assert buf.labels == {"task": "bool"}
+
+
+def test_a_copy_does_not_bring_back_an_episode_whose_label_is_damaged(path, tmp_path):
+    with ReplayBuffer(path) as buf:
+        buf.label(buf.add(reward=1.0), hidden=True)
+    flip(path / "_mmreplay/control/labels.0", 8)
+    with pytest.raises(errors.DamageError, match="labels"):
+        copy(path, tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()

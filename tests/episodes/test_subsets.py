@@ -110,7 +110,7 @@ def test_a_view_that_fits_seldom_is_found_among_the_members(path):
     buf.label(1000, hidden=True)
     for selector in (None, None, Epochs(0), Prioritized(buf)):
         assert set(buf.sample(50, view=Window(60), selector=selector).ids.tolist()) == {2000, 2001}
-    with pytest.raises(errors.NotEnoughStepsError, match="0 of .* steps that are not hidden and at which Window.62."):
+    with pytest.raises(errors.NotEnoughStepsError, match="0 steps that are not hidden and at which Window.62."):
         buf.sample(1, view=Window(62))
 
 
@@ -200,7 +200,7 @@ def test_what_a_subset_offers(path, tmp_path):
     made = copy(good, tmp_path / "copy"), import_dataset(export_dataset(good, tmp_path / "a.npz"), tmp_path / "in")
     assert [one.get(one.ids)["good"].tolist() for one in made] == [[True] * 60] * 2
     assert len(buf.subset([0, 1, 1])) == len(buf.subset({0, 24})) == 12 and len(good.subset([0, 1])) == 6
-    with pytest.raises(errors.NotEnoughStepsError, match="61 without replacement .* 60 of .* in the subset"):
+    with pytest.raises(errors.NotEnoughStepsError, match="61 without replacement .* 60 steps that are in the subset"):
         good.sample(61, replace=False)
     with pytest.raises(errors.NotEnoughStepsError, match="all of its 240 steps are outside the subset"):
         buf.subset([]).sample(1, selector=Prioritized(buf))
@@ -254,7 +254,7 @@ def test_a_holdout_divides_all_episodes_for_good(path):
         (lambda buf: buf.subset(lambda table: True), ValueError, "expected a bool for each of 40"),
         (lambda buf: buf.subset([2]), errors.SchemaError, "subset got the id 2, which starts no episode"),
         (lambda buf: buf.subset([999]), errors.NotLiveError, "999 has not been given out"),
-        (lambda buf: buf.subset(buf.episodes()["success"]), TypeError, "expected integers"),
+        (lambda buf: buf.subset(buf.episodes()["success"]), TypeError, "a mask of bools"),
         (lambda buf: buf.holdout(10), ValueError, "fraction=10, expected a number from 0 to 1"),
     ],
 )
@@ -276,3 +276,13 @@ def test_a_rule_that_raises_once_misses_no_episode(path):
     with pytest.raises(ZeroDivisionError):
         subset.sample(1)
     assert len(subset) == 66
+
+
+def test_a_rule_that_compares_episodes_gets_a_warning_if_it_sees_one_at_a_time(path):
+    buf = ReplayBuffer(path)
+    best = buf.subset(lambda table: table["return"] == table["return"].max())
+    with pytest.warns(errors.ReplayWarning, match="compares episodes") as caught:
+        for n in range(40):
+            buf.add(reward=float(n > 10), done=True)
+            best.sample(1)
+    assert len(caught) == 1

@@ -367,3 +367,20 @@ def test_a_missing_package_names_the_extra():
             print(error)
     """
     assert "mmreplay[sb3]" in python(script)
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+def test_history_and_hidden_episodes(path, n_steps):
+    replay = DiskReplayBuffer(30, VECTOR, spaces.Discrete(2), path=path, n_steps=n_steps, gamma=1, history=True)
+    for t in range(50):
+        obs = np.full((1, 3), t, np.float32)
+        replay.add(obs, obs + 1, np.zeros(1, int), np.ones(1), np.array([t % 10 == 9]), [{}])
+    with ReplayBuffer(path) as buf:
+        buf.label(30, hidden=True)
+        assert buf.episodes(history=True)["return"].tolist() == [10] * 4
+    np.random.seed(0)
+    batch = replay.sample(1000)
+    assert set(batch.observations[:, 0].tolist()) == {*range(20, 30), *range(40, 50)}
+    assert batch.rewards.max() == n_steps
+    np.random.seed(0)
+    assert torch.equal(replay.sample(1000).observations, batch.observations)

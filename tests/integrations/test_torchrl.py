@@ -371,3 +371,12 @@ def test_jpeg_and_bfloat16_fields_work_and_a_ragged_one_is_refused(tmp_path):
     with pytest.raises(SchemaError, match="'tokens' is ragged"):
         DiskStorage(tmp_path / "b", 20, schema={"tokens": Field((None,))})
     assert not (tmp_path / "b").exists()
+
+
+def test_reading_a_hidden_step_gets_a_warning(path):
+    replay = rl.TensorDictReplayBuffer(storage=DiskStorage(path, capacity=100), writer=DiskWriter())
+    replay.extend(steps(0, 20))
+    replay.storage.buffer.label(10, hidden=True)
+    assert replay[:10]["n"].tolist() == list(range(10))
+    with pytest.warns(UserWarning, match="hidden steps"):
+        replay.sample(200)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import zarr
 
-from mmreplay import Field, Prioritized, ReplayBuffer, errors
+from mmreplay import Field, Prioritized, ReplayBuffer, copy, errors
 from mmreplay.bulk import blocks
 
 from ..helpers import assert_whole, contents, create, finish, in_child, start, steps, until
@@ -233,3 +233,39 @@ def test_resize_keeps_the_ids_and_revives_nothing(path):
     buf.resize(None)
     buf.add(reward=1, done=True)
     assert reader.ids == range(95, 101) and reader.episodes(history=True)["return"].tolist() == [4, 4, 93]
+
+
+@pytest.mark.parametrize(("name", "meaning"), [("truncated", "a flag"), ("reward", "from 'rewards' to 'reward'")])
+def test_a_name_that_changes_what_the_store_means_gets_a_warning(path, name, meaning):
+    buf = ReplayBuffer(path)
+    buf.add(rewards=1.0, done=True)
+    with pytest.warns(errors.ReplayWarning, match=meaning):
+        buf.add_field(name, False)
+
+
+def test_values_for_some_of_the_steps_are_no_constant(path):
+    buf = ReplayBuffer(path)
+    buf.extend(n=np.arange(50))
+    with pytest.raises(errors.SchemaError, match="got 40 values.*50 live steps"):
+        buf.add_field("x", np.arange(40))
+    buf.add_field("x", np.zeros(40))
+    assert buf.schema["x"].shape == (40,)
+
+
+def test_a_field_is_dropped_under_a_copy_and_a_query(path, tmp_path, monkeypatch):
+    def drop(batch):
+        if batch.ids[0] and "x" in buf.schema:
+            buf.drop_field("x")
+        return batch.ids
+
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
+    buf = ReplayBuffer(path)
+    buf.extend(n=np.arange(50))
+    buf.add_field("x", 1.0)
+    reader = ReplayBuffer(path, mode="r")
+    query = reader.to_arrow()
+    made = copy(reader, tmp_path / "copy", derive={"i": drop})
+    assert list(made.schema) == ["n", "i"] and len(made) == 50
+    buf.add_field("x", np.zeros(2))
+    with pytest.raises(errors.SchemaError, match="dropped during the query"):
+        query.read_all()

@@ -25,7 +25,7 @@ def test_full_chunks_are_shared_and_the_stores_are_independent(path, encoding):
         other.extend(steps(range(100, 104), encoding))
         assert numbers(other, encoding) == [*range(2, 10), *range(100, 104)] and other.verify()
     assert numbers(buf, encoding) == list(range(1, 13)) and buf.verify()
-    with pytest.raises(FileExistsError, match="steps of its own"):
+    with pytest.raises(FileExistsError, match="changed since"):
         buf.snapshot(saved)
 
 

@@ -18,10 +18,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ..._util.paths import absolute
 from ..._util.warn import warn
+from ...batch import Batch
 from ...buffer import ReplayBuffer
 from ...errors import NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
 from ...schema.field import Array, declare, flatten, nest, step_count, whole_number
 from ...schema.kinds import kind_of
+from ...schema.labels import HIDDEN
 from ...writer import VectorWriter
 from . import checkpoints
 from .layout import ENDS, SIZE_NOTE, Ahead, capacity_for, schema_of_spaces, was_made_for
@@ -68,6 +70,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         A `Field` with an encoding for some of the fields, such as "obs", "next_obs" or "obs/image".
     split : int, optional
         The number of steps in a chunk.
+    history : bool
+        Whether to turn on the store's history of episodes.
 
     Raises
     ------
@@ -78,6 +82,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     """
 
     _open_for_writing: ClassVar["weakref.WeakSet[DiskReplayBuffer]"] = weakref.WeakSet()
+    _history = False  # for the pickles of release 0.1
 
     def __init__(
         self,
@@ -94,6 +99,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         gamma: float | None = None,
         schema: Mapping[str, Any] | None = None,
         split: int | None = None,
+        history: bool = False,
     ) -> None:
         if optimize_memory_usage:
             raise ValueError(
@@ -123,7 +129,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._schema = schema_of_spaces(observation_space, action_space, declare(schema or {}))
         self._size = step_count(buffer_size or 1, "buffer_size")  # for all environments, before rounding
         self._set_n_envs(whole_number(n_envs, "n_envs"))
-        self._split = split
+        self._split, self._history = split, history
         self._checkpoint: Path | None = None  # a loaded buffer reads from here, until it first writes
         self._init_unsaved_state()
 
@@ -233,7 +239,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             self._restore_checkpoint(self._checkpoint)
         capacity = self._capacity_to_ask_for()
         self.close()
-        buffer = ReplayBuffer(self.path, capacity, self._split, schema=self._schema, ends=ENDS)
+        buffer = ReplayBuffer(
+            self.path, capacity, self._split, schema=self._schema, ends=ENDS, history=self._history or None
+        )
         buffer.attrs.update({checkpoints.RUN_NOTE: secrets.token_hex(8), SIZE_NOTE: self._size})
         writer = buffer.vector_writer(self.n_envs)
         self._buffer = buffer
@@ -248,9 +256,10 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if existing is None or (capacity is None and not existing.stop):
             return self.buffer_size * self.n_envs
         if capacity is None or max(capacity // self.n_envs, 1) != self.buffer_size:
+            mend = "`resize` it" if capacity is None else "pass that as buffer_size"
             raise SchemaError(
-                f"got buffer_size={self._size}, but the store at {self.path} has the capacity {capacity}: pass that as "
-                "buffer_size to resume it, or give another path"
+                f"got buffer_size={self._size}, but the store at {self.path} has the capacity {capacity}: {mend} to "
+                "resume it, or give another path"
             )
         return capacity
 
@@ -337,6 +346,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw the batch that SB3's own buffer would draw from the same steps and the same state of `np.random`.
 
+        Once the store has the label "hidden", it draws evenly from the other steps instead, seeded by `np.random`.
+
         Parameters
         ----------
         batch_size : int
@@ -361,6 +372,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             count = len(live)
             if not count:
                 raise NotEnoughStepsError(f"cannot sample {batch_size} from {self.path}: it is empty")
+            if self._buffer is not None and HIDDEN in self._buffer.labels:
+                rng = np.random.default_rng(np.random.randint(1 << 32, size=4, dtype=np.uint32))
+                return self._as_samples(self._buffer.sample(batch_size, view=self._view(), rng=rng), env)
             if count % self.n_envs:  # after a change in `n_envs`, or a kill of release 0.1 in the middle of an `add`
                 slots = np.random.randint(0, count, size=batch_size)
             else:
@@ -396,7 +410,13 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             if len(live) >= self.buffer_size * self.n_envs:  # in a full ring, a step's slot is its id modulo the size
                 ids = (slots - live.start) % len(live)
             ids = ids + live.start
-        batch = self._buffer.get(ids, view=None if self.n_steps == 1 else Ahead(self.n_steps))
+        return self._as_samples(self._buffer.get(ids, view=self._view()), env)
+
+    def _view(self) -> Ahead | None:
+        return None if self.n_steps == 1 else Ahead(self.n_steps)
+
+    def _as_samples(self, batch: Batch, env: VecNormalize | None) -> Any:
+        size = len(batch.ids)
         rewards = self._normalize_reward(batch["reward"].reshape(size, -1), env)
         discounts = None
         if batch.valid is not None:  # n-step returns, in float32 so that they round as SB3's do

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 from torchrl import data as rl  # type: ignore[import-untyped]
 
-from ...buffer import ReplayBuffer
+from ...buffer import Internals, ReplayBuffer
 from ...schema.field import Array, flatten, nest
 from .convert import as_tensor, as_tree, name_of, same_values
 
@@ -90,6 +90,7 @@ class Ring:
     def read(self, ids: Array, fields: str | None = None) -> Any:
         """The steps at `ids`, as a TensorDict."""
         leaves = flatten(self.buffer.get(ids, fields=fields))
+        Internals(self.buffer).warn_of_hidden(ids, "DiskStorage")
         steps = TensorDict(nest({name: as_tensor(rows) for name, rows in leaves.items()}), ids.shape, device="cpu")
         if self._groups is None and ids.size:
             self._groups = self.buffer.attrs.get(_GROUPS, {})
