@@ -1,5 +1,6 @@
 """The datasets in two real ranks, under DistributedDataParallel, over a ring that a third process keeps moving."""
 
+import gc
 import importlib
 import multiprocessing
 import socket
@@ -67,6 +68,9 @@ def rank_main(rank, address, datasets, loaders):
             if isinstance(dataset, EpochDataset):
                 assert len(set(seen)) == len(seen) and min(seen) >= oldest
             distributed.barrier()
+    # If the model outlived the group, it would hold the GIL while it waits for gloo's thread, which may need the GIL.
+    del model
+    gc.collect()
     distributed.destroy_process_group()
 
 
