@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..errors import BusyError, SchemaError
 from ..schema.field import Array, Field, declare, select
 from ..schema.flags import members_of
-from . import limits
+from . import limits, zarr_json
 from . import meta as metafile
 from .encodings.column import as_bytes, runs
 from .layout import Layout
@@ -121,6 +121,7 @@ class Change:
                     file.write(as_bytes(rows[first - ids.start : stop - ids.start]), first % split * column.row_bytes)
         for chunk in chunks:
             self._root.sync(column.file(chunk))
+        zarr_json.publish(self._root, new, only=name)  # recovery takes a field that lacks this file for a lost one
         self._root.sync(name)
 
 

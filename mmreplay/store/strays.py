@@ -35,7 +35,7 @@ def remove_strays(root: Folder, meta: Meta) -> None:
     names: Iterable[str] = ()
     with contextlib.suppress(ValueError, TypeError, RecursionError):  # a store may come from anywhere
         names = flatten(dict.fromkeys(json.loads(text)), paths=True)
-    nodes = zarr_json.documents(root, meta)
+    nodes, is_done = zarr_json.documents(root, meta), True
     for name in names:
         files: tuple[str, ...] = ("c.", "zarr.json", "owner")
         while name and name not in nodes:
@@ -46,6 +46,8 @@ def remove_strays(root: Folder, meta: Meta) -> None:
                 root.sync(name)
                 root.remove_if_empty(name)
                 root.sync(name.rpartition("/")[0])
+                is_done &= not root.is_folder(name, follow=False) or bool(root.names(name))
             name, files = name.rpartition("/")[0], ("zarr.json",)
-    root.remove(_NOTE)
-    root.sync(CONTROL)
+    if is_done:  # on some filesystems, even removing an empty folder needs space
+        root.remove(_NOTE)
+        root.sync(CONTROL)

@@ -57,9 +57,10 @@ def documents(root: Folder, meta: Meta) -> dict[str, dict[str, Any]]:
     return {**dict.fromkeys(groups, group), **nodes, "": top}
 
 
-def publish(root: Folder, meta: Meta) -> None:
-    """Create the nodes' folders, and rewrite each zarr.json that is out of date."""
-    for node, document in documents(root, meta).items():
+def publish(root: Folder, meta: Meta, only: str | None = None) -> None:
+    """Create the nodes' folders, and rewrite each zarr.json that is out of date: that of all nodes, or `only` one."""
+    nodes = documents(root, meta)
+    for node, document in nodes.items() if only is None else [(only, nodes[only])]:
         name, text = f"{node}/zarr.json".lstrip("/"), json.dumps(document).encode()
         if (old := root.read(name)) != text:
             if old is None and node:

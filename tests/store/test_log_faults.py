@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 from mmreplay import Field, ReplayBuffer, errors
-from mmreplay.store import labelling
+from mmreplay.store import labelling, meta
 from mmreplay.store.store import Store
 
 from ..helpers import in_child
@@ -143,6 +143,20 @@ def test_a_power_cut_at_each_point(fast, name):
     for after in images:
         assert_usable(after / "store", [BEFORE, BEFORE | change, *in_between])
     assert_usable(fast / "done/store", [BEFORE | change])
+
+
+def test_a_power_cut_right_after_the_metadata_has_an_added_field(fast, monkeypatch):
+    save = meta.save
+
+    def save_and_cut(root, saved):
+        save(root, saved)
+        if "new/x" in saved.fields and not (fast / "after").exists():
+            simulated.cut(fast / "after", np.random.default_rng(0), loss=1)
+
+    with Disk(fast / "disk") as simulated, prepare(simulated.root) as buf:
+        monkeypatch.setattr(meta, "save", save_and_cut)
+        OPERATIONS["add_field"][0](buf)
+    assert_usable(fast / "after/store", [BEFORE | OPERATIONS["add_field"][1]])
 
 
 @pytest.mark.parametrize("name", ["new label", "rewrite", "add_field", "drop_field", "shrink", "grow"])
