@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -22,27 +23,47 @@ _SRGB_PRIMARIES = 1
 _SRGB_TRANSFER = 13
 
 
-def write_mp4(frames: Iterator[Array], path: Path, fps: float) -> None:
-    """Encode one or more grey or RGB frames of one size as H.264, holding only a few at a time.
+class Mp4Writer:
+    """Encodes grey or RGB frames of one shape as H.264, holding only a few at a time. Use it in a `with` block.
 
-    A frame with an odd height or width has its last row or column repeated, because yuv420p needs even sizes.
+    The usual pixel format needs even sizes. With `exact`, frames of other sizes get a format that fewer players know,
+    and without it they have their last row or column repeated. `options` go to the encoder.
     """
-    if not _MIN_FPS <= fps <= _MAX_FPS:
-        raise ValueError(f"got {fps:g} frames a second, expected from {_MIN_FPS} to {_MAX_FPS} for an MP4")
-    av = require("av", "video")
-    first = next(frames)
-    height, width = first.shape[:2]
-    padding = [(0, height % 2), (0, width % 2), (0, 0)][: first.ndim]
-    pixel_format = "rgb24" if first.ndim == 3 else "gray"
-    rate = Fraction(fps).limit_denominator(_MAX_DENOMINATOR)
-    # "faststart" puts the index first, so that a browser can play the file before it has all of it.
-    with av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate=rate, options=_ENCODER_OPTIONS)
-        codec = stream.codec_context
-        codec.height, codec.width, codec.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
-        codec.colorspace, codec.color_range = _BT601_MATRIX, _LIMITED_RANGE
+
+    def __init__(self, path: Path, shape: tuple[int, ...], fps: float, *, exact: bool = False, **options: str) -> None:
+        if not _MIN_FPS <= fps <= _MAX_FPS:
+            raise ValueError(f"got {fps:g} frames a second, expected from {_MIN_FPS} to {_MAX_FPS} for an MP4")
+        self._av = require("av", "video")
+        height, width = shape[:2]
+        is_odd = bool(height % 2 or width % 2)
+        self._padding = [(0, height % 2), (0, width % 2), (0, 0)][: len(shape)] if is_odd and not exact else None
+        self.pixel_format = "yuv444p" if is_odd and exact else "yuv420p"
+        rate = Fraction(fps).limit_denominator(_MAX_DENOMINATOR)
+        # "faststart" puts the index first, so that a browser can play the file before it has all of it.
+        self._container = self._av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"})
+        self._stream = self._container.add_stream("libx264", rate=rate, options=_ENCODER_OPTIONS | options)
+        codec = self._stream.codec_context
+        codec.height, codec.width = (height + height % 2, width + width % 2) if self._padding else (height, width)
+        codec.pix_fmt, codec.colorspace, codec.color_range = self.pixel_format, _BT601_MATRIX, _LIMITED_RANGE
         codec.color_primaries, codec.color_trc = _SRGB_PRIMARIES, _SRGB_TRANSFER
+
+    def add(self, frame: Array) -> None:
+        frame = np.pad(frame, self._padding, mode="edge") if self._padding else frame
+        converted = self._av.VideoFrame.from_ndarray(frame, format="rgb24" if frame.ndim == 3 else "gray")
+        self._container.mux(self._stream.encode(converted))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        with self._container:
+            if error is None:
+                self._container.mux(self._stream.encode(None))
+
+
+def write_mp4(frames: Iterator[Array], path: Path, fps: float) -> None:
+    """Encode one or more frames."""
+    first = next(frames)
+    with Mp4Writer(path, first.shape, fps) as writer:
         for frame in itertools.chain([first], frames):
-            even = np.pad(frame, padding, mode="edge") if height % 2 or width % 2 else frame
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, format=pixel_format)))
-        container.mux(stream.encode(None))
+            writer.add(frame)

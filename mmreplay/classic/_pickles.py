@@ -18,7 +18,7 @@ from ..errors import DatasetError
 
 _ALLOWED = {
     "builtins": ("set", "frozenset", "list", "tuple", "dict", "complex", "bytes", "bytearray"),
-    "collections": ("OrderedDict", "deque"),
+    "collections": ("OrderedDict", "defaultdict", "deque"),
     "datetime": ("datetime", "date", "time", "timedelta", "timezone"),
     "numpy._core.multiarray": ("scalar",),
     "numpy._core.numeric": ("_frombuffer",),
@@ -184,14 +184,15 @@ def reading(path: Path) -> Iterator[None]:
         raise DatasetError(f"cannot read {path}: it is damaged or cut short ({error!r:.200})") from error
 
 
-def _load(file: IO[bytes], trust: bool) -> Any:
+def unpickle(file: IO[bytes], trust: bool) -> Any:
+    """Load one pickle from an open file."""
     return pickle.load(file, encoding=_ENCODING) if trust else _Restricted(file).load()
 
 
 def load_pickle(path: Path, trust: bool) -> Any:
     """Load a pickle file. With `trust` nothing is restricted, and the file can run code."""
     with reading(path), open(path, "rb") as file:
-        return _load(file, trust)
+        return unpickle(file, trust)
 
 
 def load_npy(path: Path, trust: bool) -> Any:
@@ -199,7 +200,7 @@ def load_npy(path: Path, trust: bool) -> Any:
     with reading(path), open(path, "rb") as file:
         if not holds_one_object(file):
             raise DatasetError("it holds an array, expected one pickled dict")
-        return _load(file, trust).item()
+        return unpickle(file, trust).item()
 
 
 def holds_one_object(file: IO[bytes]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from .. import __version__, kernel
 from ..analysis.summary import printable
 from ..errors import DamageError, ReplayError
-from . import changing, drawing, inspecting, listing, moving
+from . import changing, datasets, drawing, inspecting, listing, moving
 from .arguments import UsageError
 
 _EXIT_DAMAGE = 1
@@ -25,7 +25,8 @@ _EXIT_BROKEN_PIPE = 128 + signal.SIGPIPE
 _RESEND_DELAY = 0.01  # seconds, for the finalizer to return
 
 _KEYWORDS_WITH_FLAGS = (
-    "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split|ends|history"
+    "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split|ends|history|"
+    "join|episodes|episode_column|alignment|axes|fps"
 )
 # Such a keyword in a message of the library, with its value if that is Python's syntax: True, a list or a dict.
 _KEYWORD = re.compile(rf"\b({_KEYWORDS_WITH_FLAGS})=(True|\[[^]]*]|\{{[^}}]*}})?")
@@ -52,7 +53,7 @@ def parser() -> argparse.ArgumentParser:
     subparsers = top.add_subparsers(
         metavar="COMMAND", required=True, help="the command to run; each has its own --help"
     )
-    for module in (inspecting, listing, changing, moving, drawing):
+    for module in (inspecting, listing, changing, moving, datasets, drawing):
         module.add_commands(subparsers)
     return top
 

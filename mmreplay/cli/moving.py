@@ -1,4 +1,4 @@
-"""The commands that write a store's steps somewhere else: snapshot, copy, merge, import and export."""
+"""The commands that write a store's steps to another store: snapshot, copy and merge."""
 
 import argparse
 import functools
@@ -13,14 +13,11 @@ import numpy as np
 from ..analysis.summary import headline, printable
 from ..buffer import ReplayBuffer
 from ..bulk import copying
-from ..datasets.load import READERS, import_dataset
-from ..datasets.save import WRITERS, export_dataset
 from ..errors import StoreExistsError
 from ..sampling.episodes import one_axis_each
 from ..schema.field import CODECS, Array, Field
 from ..schema.labels import HIDDEN
 from ..store.opening import is_store
-from ..subset import StepSource
 from .arguments import FIELDS_FLAG, INTEGERS, NAMES, STORE_HELP, UsageError, add_command, name_list
 from .printing import print_result
 from .where import WHERE_FLAG, conditions_for, matches, no_match, warn_of_partial, with_first_ids
@@ -30,7 +27,7 @@ def _has_store(path: str) -> bool:
     return is_store(str(Path(path).expanduser()))
 
 
-def _print_new_store(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
+def print_new_store(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
     """Print what the store that a command has written holds, and close its buffer."""
     with buf:
         print_result(args, f"Wrote {buf.path}: {headline(buf)}", path=str(buf.path), steps=len(buf), **facts)
@@ -44,10 +41,10 @@ def snapshot(args: Namespace) -> None:
         )
     with ReplayBuffer(args.store, mode="r") as buf:
         buf.snapshot(args.output, overwrite=args.force)
-    _print_new_store(args, ReplayBuffer(args.output, mode="r"))
+    print_new_store(args, ReplayBuffer(args.output, mode="r"))
 
 
-def _store_options(args: Namespace) -> dict[str, Any]:
+def store_options(args: Namespace) -> dict[str, Any]:
     """The keyword arguments that `copy`, `merge` and `import_dataset` share, from the flags for a new store."""
     schema: dict[str, Field] = {}
     for names, field_options in args.encode or ():
@@ -58,7 +55,7 @@ def _store_options(args: Namespace) -> dict[str, Any]:
     return options
 
 
-def _visible_matches(table: dict[str, Array], where: list[str]) -> Array:
+def visible_matches(table: dict[str, Array], where: list[str]) -> Array:
     """A mask of the episodes that pass --where, for a command that never takes a hidden one."""
     conditions = conditions_for(table, where)
     if any(condition.name == HIDDEN and not condition.holds({HIDDEN: np.False_}) for condition in conditions):
@@ -74,7 +71,7 @@ def _visible_matches(table: dict[str, Array], where: list[str]) -> Array:
 def _episodes_to_copy(args: Namespace, table: dict[str, Array]) -> Array:
     """A mask of the episodes that pass --where, --min-length, --episodes and --min-return."""
     table = one_axis_each(table)
-    mask: Array = _visible_matches(table, args.where) & (table["length"] >= args.min_length)
+    mask: Array = visible_matches(table, args.where) & (table["length"] >= args.min_length)
     if args.episodes:
         mask &= with_first_ids(table, args.episodes)
     if args.min_return is not None:
@@ -101,14 +98,14 @@ def copy(args: Namespace) -> None:
         episodes=functools.partial(_episodes_to_copy, args) if has_filter else None,
         ends=args.ends,
         salvage=args.salvage,
-        **_store_options(args),
+        **store_options(args),
     )
     salvage = buf.attrs["salvage"] if args.salvage else {}
     if salvage and not args.json:
         print(*(f"Damaged: {printable(line)}" for line in salvage["damage"]), sep="\n")
         if step_count := salvage["steps_left_out"]:
             print(f"Left out {step_count:,} steps: those, and the rest of the episodes {salvage['episodes_left_out']}")
-    _print_new_store(args, buf, **salvage)
+    print_new_store(args, buf, **salvage)
 
 
 def merge(args: Namespace) -> None:
@@ -119,36 +116,7 @@ def merge(args: Namespace) -> None:
         # If -o was forgotten, --force would replace a store that was meant as a source.
         if not sources or _has_store(output):
             raise ValueError("name the output with -o: the last STORE is taken as the output only if it is new")
-    _print_new_store(args, copying.merge(sources, output, fields=args.fields, **_store_options(args)))
-
-
-def import_(args: Namespace) -> None:
-    buf = import_dataset(
-        args.source,
-        args.output,
-        format=args.format,
-        rename=dict(args.rename or ()),
-        exclude=args.exclude or (),
-        last_step=args.last_step,
-        episode_length=args.episode_length,
-        checkpoints=args.checkpoints,
-        fill_missing=args.fill_missing,
-        trust=args.trust,
-        **_store_options(args),
-    )
-    _print_new_store(args, buf)
-
-
-def export(args: Namespace) -> None:
-    with ReplayBuffer(args.store, mode="r") as buf:
-        source: StepSource = buf
-        if args.where:
-            table = one_axis_each(buf.episodes())
-            picked = _visible_matches(table, args.where)
-            warn_of_partial(table, args.where, picked)
-            source = buf.subset(table["first_id"][picked])
-        path = export_dataset(source, args.output, args.format, overwrite=args.force)
-    print_result(args, f"Wrote {path}", path=str(path))
+    print_new_store(args, copying.merge(sources, output, fields=args.fields, **store_options(args)))
 
 
 # The flags
@@ -185,16 +153,16 @@ def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
     return names, options
 
 
-_RENAME_FLAG: dict[str, Any] = {
+RENAME_FLAG: dict[str, Any] = {
     "type": _old_and_new,
     "action": "append",
     "metavar": "OLD=NEW",
     "help": "give a field or a group of fields a new name; repeat the flag for each one",
 }
-_NEW_STORE_HELP = "the folder in which to create the new store"
+NEW_STORE_HELP = "the folder in which to create the new store"
 
 
-def _add_new_store_flags(add: Callable[..., Any], default_capacity: str = "0") -> None:
+def add_new_store_flags(add: Callable[..., Any], default_capacity: str = "0") -> None:
     add(
         "--capacity",
         type=int,
@@ -231,12 +199,12 @@ def add_commands(subparsers: Any) -> None:
         "runs/a runs/folds --where success --where task=fold",
         "runs/a runs/small --encode obs,next_obs=pool:0+zstd",
         "runs/damaged runs/sound --salvage",
-        positionals={"store": STORE_HELP, "output": _NEW_STORE_HELP},
+        positionals={"store": STORE_HELP, "output": NEW_STORE_HELP},
         has_output=True,
     )
-    _add_new_store_flags(add, default_capacity="the capacity of STORE")
+    add_new_store_flags(add, default_capacity="the capacity of STORE")
     add("--fields", **FIELDS_FLAG)
-    add("--rename", **_RENAME_FLAG)
+    add("--rename", **RENAME_FLAG)
     add(
         "--ends",
         **NAMES,
@@ -267,54 +235,7 @@ def add_commands(subparsers: Any) -> None:
         positionals={},
         has_output=True,
     )
-    _add_new_store_flags(add)
+    add_new_store_flags(add)
     add("stores", nargs="+", metavar="STORE", help="the folders of the stores to read, in order")
-    add("-o", "--output", help=f"{_NEW_STORE_HELP} (default: the last STORE, provided that no store is there yet)")
+    add("-o", "--output", help=f"{NEW_STORE_HELP} (default: the last STORE, provided that no store is there yet)")
     add("--fields", **FIELDS_FLAG)
-
-    add = add_command(
-        subparsers,
-        import_,
-        "create a store from a dataset in another format",
-        "hopper.hdf5 data/hopper",
-        positionals={"source": "the file or folder of the dataset to read", "output": _NEW_STORE_HELP},
-        has_output=True,
-    )
-    _add_new_store_flags(add)
-    add("--format", choices=READERS, help="the format of the dataset (default: detected from SOURCE)")
-    add("--rename", **_RENAME_FLAG)
-    add("--exclude", **NAMES, metavar="A,B", help="leave out these arrays or groups of the dataset")
-    add(
-        "--last-step",
-        choices=["repeat", "drop", "no-next-obs"],
-        default="repeat",
-        help="what to do with each episode's last step if the dataset has no next observations: repeat its obs as its "
-        "next_obs, drop the step, or store no next_obs for any step (default: repeat)",
-    )
-    add(
-        "--episode-length",
-        type=int,
-        metavar="N",
-        help="the time limit of an episode in steps, for a dataset that does not mark time-outs",
-    )
-    add(
-        "--checkpoints",
-        **INTEGERS,
-        metavar="K,L",
-        help="read only these checkpoints of a DQN Replay dataset (default: all)",
-    )
-    add("--fill-missing", action="store_true", help="read the missing chunks of a zarr dataset as its fill value")
-    add("--trust", action="store_true", help="let pickles in the dataset run code; use it only on files that you trust")
-
-    add = add_command(
-        subparsers,
-        export,
-        "write a store as a dataset in another format",
-        "runs/a a.parquet",
-        "runs/a a-v0 --format minari",
-        "runs/a good.hdf5 --where success",
-        positionals={"store": STORE_HELP, "output": "the file or folder to write"},
-        has_output=True,
-    )
-    add("--format", choices=WRITERS, help="the format to write (default: chosen by the suffix of OUTPUT)")
-    add("--where", **WHERE_FLAG)

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..bulk.blocks import Block, block_rows
+from ..bulk.blocks import block_rows
 from ..classic import _forms, _old
 from ..classic._pickles import holds_one_object
 from ..errors import DatasetError, SchemaError
 from ..schema.field import Array
 from ..schema.values import as_array
-from .arrays import field_names, normalize
-from .source import Options, Source, natural_order
+from .reading.files import natural_order
+from .reading.names import field_names, normalize, require_known_names
+from .reading.options import Options
+from .reading.source import Source, SourceBlock
 
 _SPLIT_FILE = re.compile(r"(?P<body>.*)_(?:0|[1-9]\d*)\.(?P<ext>.+)")
 _PICKLED_LIST = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?\]", re.DOTALL)  # the protocol, perhaps a frame, and a list
@@ -136,15 +138,19 @@ def read(path: Path, options: Options, stack: contextlib.ExitStack) -> Source:
     last = rows.get("terminated", np.zeros(count, bool)) | rows.get("truncated", False)
     last[-1:] = True
     size = block_rows(sum(column[:1].nbytes for column in rows.values()))
-    steps = Block(rows, last)
-    return Source((steps.cut(slice(lo, lo + size)) for lo in range(0, count, size)), count)
+    steps = SourceBlock(rows, last)
+    options.respell(lambda name: None)  # the fields have their final names already
+    blocks = (steps.cut(slice(lo, lo + size)) for lo in range(0, count, size))
+    return Source(blocks, count, name_of=str, episodes="where the save's flag is set", derive_next=False)
 
 
 def _as_fields(arrays: dict[str, Array], options: Options) -> dict[str, Array]:
     """Rename and normalize the arrays of a save. A "mask", which is 0 at an episode's end, becomes `terminated`."""
+    kept = [name for name in arrays if options.wants(name)]
+    require_known_names(options)
     if "nstate" in arrays and "nstate" not in options.rename and "next_obs" not in options.rename.values():
         options = replace(options, rename={**options.rename, "nstate": "next_obs"})
-    array_names = {field: name for name, field in field_names(arrays, options, None).items()}
+    array_names = {field: name for name, field in field_names(kept, options, Source(iter(()))).items()}
     rows = {field: arrays[name] for field, name in array_names.items()}
     if not rows:
         raise DatasetError("it has no steps, or exclude= leaves out all of their fields")

@@ -3,13 +3,17 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
-
 from ..errors import DatasetError
-from . import hdf5
-from .arrays import field_names, read_arrays
+from . import tianshou
 from .export import Export
-from .source import MARKER, Marker, Options, Source, starts_with, top_level, with_top_renamed
+from .marker import MARKER, Marker
+from .reading import hdf5
+from .reading.files import starts_with
+from .reading.layout import Contents, array_source
+from .reading.names import field_names
+from .reading.options import Options
+from .reading.paths import top_level, with_top_renamed
+from .reading.source import Source
 
 _ARRAY_NAMES = {
     "obs": "observations",
@@ -31,27 +35,31 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     file = stack.enter_context(hdf5.open_file(path))
     if "episode_0" in file:
         raise DatasetError("it is Minari's main_data.hdf5, but the metadata.json that belongs beside it is missing")
-    marker = Marker.loads(file.attrs.get(MARKER))
-    columns, attrs = {}, {}
-    for name, array in hdf5.arrays_in(file).items():
-        if marker or (array.shape and not name.startswith("metadata/")):
-            columns[name] = hdf5.column(array)
-        elif array.shape == ():
-            attrs[name] = np.asarray(hdf5.decoded(array)[()]).tolist()
-    if marker is None:
-        tops = {top_level(field) for field in field_names(columns, options, None).values()}
-        if "obs" not in tops and "action" not in tops:
-            raise DatasetError(
-                f"it has the arrays {list(columns)[:10]}, expected {list(_ARRAY_NAMES.values())}; see rename="
-            )
-    source = read_arrays(columns, options, marker)
-    source.attrs.update(attrs)
+    if tianshou.is_buffer(file):  # its arrays would pass for D4RL's, with the empty slots as steps
+        return tianshou.read(path, options, stack)
+    values = hdf5.attributes(file)
+    contents = Contents({}, values, Marker.loads(values.pop(MARKER, None)))
+    for name, dataset in hdf5.datasets_in(file, options).items():
+        if not dataset.shape:
+            values[name] = hdf5.value_of(dataset)
+        elif contents.marker or not name.startswith("metadata/"):
+            contents.arrays[name] = hdf5.column(name, dataset)
+        else:
+            options.left_out[name] = "it is metadata, such as a policy's weights"
+    source = array_source(path, [path], lambda *_: contents, options)
+    source.is_quick_to_reread = True
+    fields = [*field_names(list(contents.arrays), options, source).values(), *options.join]
+    if not contents.marker and not {"obs", "action"} & set(map(top_level, fields)):
+        raise DatasetError(
+            f"it has the arrays {list(contents.arrays)[:10]}, expected {list(_ARRAY_NAMES.values())}; see rename="
+        )
     return source
 
 
 def write(export: Export, path: Path) -> None:
     """Write an array for each field, under D4RL's name for it if there is one."""
     export.require("D4RL", "obs", "action", "reward")
+    export.warn_of_labels("D4RL")
     marker = export.marker(lambda field: with_top_renamed(field, _ARRAY_NAMES), flagged=True)
     with hdf5.open_file(path, "w") as file:
         file.attrs[MARKER] = marker.dumps()

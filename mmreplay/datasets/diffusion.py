@@ -1,9 +1,12 @@
 """The format of Diffusion Policy: a zarr v2 group, often zipped, with the arrays data/<key> and meta/episode_ends."""
 
+import importlib
+import json
 import math
 import re
 import shutil
 import zipfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,17 +17,23 @@ from ..bulk.blocks import block_rows
 from ..errors import DatasetError
 from ..schema.field import Array
 from ..schema.kinds import Text, kind_of
-from .arrays import read_arrays
 from .export import Export
-from .source import MARKER, ZIP_MAGIC, Marker, Options, Source, SourceArray, starts_with
+from .marker import MARKER, Marker
+from .reading.arrays import read_episodes
+from .reading.files import ZIP_MAGIC, starts_with, within
+from .reading.options import Options
+from .reading.source import Source, SourceArray
 
 _ENDS = "meta/episode_ends/"
+_DESCRIPTIONS = (".zarray", ".zgroup", "zarr.json")
 _CHUNK_KEY = re.compile(r"(c[./])?\d+([./]\d+)*")
 
 
 def detect(path: Path) -> bool:
     """Whether `path` is a folder or a zip file that has meta/episode_ends."""
-    return (path / _ENDS).is_dir() or (starts_with(path, ZIP_MAGIC) and _group_in_zip(path) is not None)
+    return (path / _ENDS).is_dir() or (
+        starts_with(path, ZIP_MAGIC) and zipfile.is_zipfile(path) and _group_in_zip(path) is not None
+    )
 
 
 def _group_in_zip(path: Path) -> str | None:
@@ -41,28 +50,81 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     import zarr
 
     group: Any
+    root: Path | zipfile.Path = path
     if path.is_dir():
         group = zarr.open_group(zarr.storage.LocalStore(path, read_only=True), mode="r", use_consolidated=False)
     else:
+        root = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), _group_in_zip(path) or "")
         archive = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
         group = zarr.open_group(archive, path=_group_in_zip(path), mode="r", use_consolidated=False)
-    arrays = {name: node for name, node in group["data"].members(max_depth=None) if isinstance(node, zarr.Array)}
-    columns = {name: _column(name, arrays[name], path, options) for name in sorted(arrays)}
-    ends = _column(_ENDS, group[_ENDS], path, options)
-    marker = Marker.loads(group.attrs.get(MARKER))
-    source = read_arrays(columns, options, marker, ends.read(0, ends.shape[0]), state_is_obs=False)
-    source.derive_next = False
-    return source
+
+    def opened(key: str, name: str) -> SourceArray:
+        _require_codecs(name, root / key)
+        with within(key):
+            array = group[key]
+        return _column(name, array, path, options)
+
+    attrs = dict(group.attrs)
+    marker = Marker.loads(attrs.pop(MARKER, None))
+    arrays = {name: opened(f"data/{name}", name) for name in _array_names(root / "data") if options.wants(name)}
+    stops = opened(_ENDS, _ENDS).whole()
+    facts = {}
+    for name in _array_names(root / "meta"):
+        if f"meta/{name}/" != _ENDS and options.wants(name):
+            array = opened(f"meta/{name}", name)
+            if array.shape[:1] == stops.shape:
+                facts[marker.labels.get(name, name) if marker else name] = array
+            else:
+                options.leave_out(name, "it is in meta/, but has no row for each episode")
+    blocks, total = read_episodes(arrays, options, stops, facts), int(stops[-1]) if len(stops) else 0
+    if marker and not marker.names:  # the export of a store that never had a step
+        blocks = iter(())
+    attrs |= marker.attrs if marker else {}
+    return Source(blocks, total, attrs, marker, state_is_obs=False, episodes=f"as {_ENDS} says", derive_next=False)
+
+
+def _array_names(folder: Any, above: str = "") -> Iterator[str]:
+    """The arrays below a group. zarr's own list would open each one, and fail if it lacks the codec of any."""
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name) if folder.is_dir() else ():
+        description = _description(entry) if entry.is_dir() else None
+        if description is not None and "shape" in description:
+            yield f"{above}{entry.name}"
+        elif description is not None:
+            yield from _array_names(entry, f"{above}{entry.name}/")
+
+
+def _description(folder: Path | zipfile.Path) -> Any:
+    for file in (folder / name for name in _DESCRIPTIONS):
+        if file.exists():
+            with within(f"{folder.name}/{file.name}"):
+                return json.loads(file.read_bytes())
+    return None
+
+
+def _require_codecs(name: str, folder: Path | zipfile.Path) -> None:
+    """The package imagecodecs has the codecs that UMI and others use for cameras, and has to register them."""
+    import numcodecs
+
+    description = _description(folder) or {}
+    for codec in filter(None, [description.get("compressor"), *(description.get("filters") or ())]):
+        if codec["id"] in numcodecs.registry.codec_registry or codec["id"] in numcodecs.registry.entries:
+            continue
+        advice = f"{name!r} needs the codec {codec['id']!r}. exclude=[{name!r}] imports the rest, or else"
+        if not codec["id"].startswith("imagecodecs_"):
+            raise DatasetError(f"{advice} register it with numcodecs first")
+        try:
+            importlib.import_module("imagecodecs.numcodecs").register_codecs(verbose=False)
+        except ModuleNotFoundError:
+            raise DatasetError(f"{advice}: pip install imagecodecs") from None
 
 
 def _column(name: str, array: Any, path: Path, options: Options) -> SourceArray:
     """A `SourceArray` that decodes each chunk only once, since a chunk may be many blocks long."""
-    if options.excludes(name):
-        cached = np.empty(0)
-    else:
-        _refuse_pickles(name, array, options)
-        _refuse_missing_chunks(name, array, path, options)
-        cached = array[:0]
+    if not array.shape:
+        return SourceArray((), array.dtype.itemsize, lambda lo, hi: np.asarray(array[()]))
+    _refuse_pickles(name, array, options)
+    _refuse_missing_chunks(name, array, path, options)
+    cached = array[:0]
     cached_start = 0
 
     def read(lo: int, hi: int) -> Array:
@@ -70,7 +132,8 @@ def _column(name: str, array: Any, path: Path, options: Options) -> SourceArray:
         cached_stop = cached_start + len(cached)
         if hi > cached_stop:
             chunk_stop = hi + -hi % array.chunks[0]  # `hi`, rounded up to a whole chunk
-            more = array[max(cached_stop, lo) : chunk_stop]
+            with within(repr(name)):
+                more = array[max(cached_stop, lo) : chunk_stop]
             cached = np.concatenate([cached[lo - cached_start :], more]) if lo < cached_stop else more
             cached_start = lo
         return np.asarray(cached[lo - cached_start : hi - cached_start])
@@ -125,7 +188,7 @@ def write(export: Export, path: Path) -> None:
 def _write_folder(export: Export, folder: Path) -> None:
     import zarr
 
-    marker = export.marker(lambda field: field.replace("/", "."))
+    marker = export.marker(lambda field: field.replace("/", "."), label_prefix="label_")
     root = zarr.open_group(
         zarr.storage.LocalStore(folder), mode="w-", zarr_format=2, attributes={MARKER: marker.dumps()}
     )
@@ -133,6 +196,10 @@ def _write_folder(export: Export, folder: Path) -> None:
     meta = root.create_group("meta")
     ends = meta.create_array("episode_ends", shape=export.stops.shape, dtype="int64", config=config)
     ends[:] = export.stops
+    for name, label in marker.labels.items():
+        values = export.table[label]
+        label_dtype: Any = str if values.dtype == object else values.dtype
+        meta.create_array(name, shape=values.shape, dtype=label_dtype, config=config)[:] = values
     data = root.create_group("data")
     for name, field in marker.names.items():
         kind = kind_of(export.schema[field])

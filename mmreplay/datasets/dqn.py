@@ -4,23 +4,25 @@ import gzip
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..bulk.blocks import Block
+from ..classic._pickles import unpickle
 from ..errors import DatasetError
-from ..schema.field import Array
-from .arrays import apply_time_limit, read_arrays
-from .npz import npy_column
-from .source import Options, Source, SourceArray
+from .reading.arrays import oldest_first, read_run
+from .reading.blocks import joined_blocks
+from .reading.files import within
+from .reading.npy import open_npy
+from .reading.options import Options
+from .reading.source import Source, SourceArray, SourceBlock
 
-_FILE_NAME = re.compile(r"(\$store\$_.+|add_count|invalid_range)_ckpt\.(\d+)\.gz")
+_FILE_NAME = re.compile(r"(\$store\$_.+|add_count|invalid_range|episode_end_indices)_ckpt\.(\d+)\.gz")
 _RING_PREFIX = "$store$_"  # of the files that have a row for each slot of the ring
 _NEEDED = ("$store$_observation", "$store$_action", "$store$_reward", "$store$_terminal", "add_count")
+_ENDS = "episode_end_indices"  # a pickled set of slots, which newer releases of Dopamine save
 _PADDING = 3  # the number of all-zero steps that Dopamine puts before each episode, for its stacks of 4 frames
 
 
@@ -53,64 +55,80 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         spans[number] = _span(found[number], options)
     if options.checkpoints is None:
         for earlier, later in pairwise(spans):
-            if spans[later].start < spans[earlier].stop:
+            # The last checkpoint of a logged run counts only the steps since the ring was last full.
+            is_rest = later == max(spans) and spans[later].start == 0 and spans[later].stop < len(spans[earlier])
+            if spans[later].start < spans[earlier].stop and not (
+                is_rest and spans[earlier].stop % len(spans[earlier]) == 0
+            ):
                 raise DatasetError(
                     f"its checkpoints {earlier} and {later} may hold the same steps: name those to import with "
                     "checkpoints="
                 )
 
-    def blocks() -> Iterator[Block]:
+    has_time_outs = any(_ENDS in found[number] for number in spans)
+
+    def blocks() -> Iterator[SourceBlock]:
         for number, span in spans.items():
             with ExitStack() as opened:
-                columns = {
-                    name.removeprefix(_RING_PREFIX): _oldest_first(_open(file, options, opened), span)
-                    for name, file in found[number].items()
-                    if name.startswith(_RING_PREFIX)
+                files = {name.removeprefix(_RING_PREFIX): file for name, file in found[number].items()}
+                rings = {
+                    name: _open(file, options, opened)
+                    for name, file in files.items()
+                    if file.name.startswith(_RING_PREFIX) and (options.wants(name) or name == "terminal")
                 }
-                # The padding must not count towards a time limit, so that is applied afterwards.
-                padded = read_arrays(columns, replace(options, episode_length=None), marks_all_ends=True)
-                steps_in_episode = 0
-                for block in _without_padding(padded.blocks):
-                    if options.episode_length and len(block.last):
-                        steps_in_episode = apply_time_limit(*block, steps_in_episode, options.episode_length)
-                    yield block
+                if has_time_outs:
+                    rings["truncated"] = _time_outs(files.get(_ENDS), rings["terminal"], options)
+                arrays = {name: oldest_first(ring, span) for name, ring in rings.items()}
+                yield from _without_padding(map(_with_ends, read_run(arrays, options, origin=f"checkpoint {number}")))
 
-    return Source(blocks(), sum(map(len, spans.values())), derive_next=True)
+    episodes = "where 'terminal' is set or an end is listed, and at the end of each checkpoint"
+    return Source(blocks(), sum(map(len, spans.values())), episodes=episodes)
 
 
-def _open(path: Path, options: Options, stack: ExitStack) -> SourceArray:
+def _open(path: Path, options: Options, stack: ExitStack) -> Any:
     file: Any = stack.enter_context(gzip.open(path))  # noqa: SIM115
-    return npy_column(path.name, file, options.trust)
+    with within(path.name):
+        array = open_npy(path.name, file, options.trust)
+    if not isinstance(array, SourceArray):
+        return array
+
+    def read(lo: int, hi: int) -> Any:
+        with within(path.name):
+            return array.read(lo, hi)
+
+    return array._replace(read=read)
 
 
 def _span(files: dict[str, Path], options: Options) -> range:
     """The steps that a checkpoint holds, numbered from the start of the run."""
     with ExitStack() as opened:
-        added = int(_open(files["add_count"], options, opened).read(0, 1).item())
+        count = _open(files["add_count"], options, opened)
+        added = int((count.whole() if isinstance(count, SourceArray) else count).item())
         capacity = _open(files["$store$_terminal"], options, opened).shape[0]
     return range(max(0, added - capacity), added)
 
 
-def _oldest_first(ring: SourceArray, span: range) -> SourceArray:
-    """The rows of a ring buffer that holds the steps `span`, in the order in which they were added."""
-
-    def read(lo: int, hi: int) -> Array:
-        capacity = ring.shape[0]
-        slot = (span.start + lo) % capacity
-        rows = ring.read(slot, min(slot + hi - lo, capacity))
-        wrapped = hi - lo - len(rows)
-        return np.concatenate([rows, ring.read(0, wrapped)]) if wrapped else rows
-
-    return SourceArray((min(len(span), ring.shape[0]), *ring.shape[1:]), ring.itemsize, read)
+def _time_outs(path: Path | None, terminals: SourceArray, options: Options) -> SourceArray:
+    """A flag for each slot of the ring, which is set where an episode ended without terminating."""
+    flags = np.zeros(terminals.shape[0], bool)
+    if path:
+        with within(path.name), gzip.open(path) as file:
+            flags[list(unpickle(file, options.trust))] = True  # type: ignore[arg-type]
+    return SourceArray.of(flags & (terminals.whole() == 0))
 
 
-def _without_padding(blocks: Iterator[Block]) -> Iterator[Block]:
+def _with_ends(block: SourceBlock) -> SourceBlock:
+    rows = block.fields
+    return block._replace(last=block.last | (rows["terminal"] != 0) | rows.get("truncated", False))
+
+
+def _without_padding(blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
     """Drop the first `_PADDING` steps of each episode, if they are all zero."""
-    undecided: Block | None = None  # all-zero steps at the end of a block, too few to tell whether they are padding
+    undecided: SourceBlock | None = None  # all-zero steps at the end of a block, too few to tell if they are padding
     starts_episode = True  # whether the next block does, once `undecided` is put before it
     for block in blocks:
         if undecided is not None:
-            block = _joined(undecided, block)
+            block = joined_blocks([undecided, block])
             undecided = None
         starts = np.flatnonzero(np.append(starts_episode, block.last[:-1])).tolist()
         starts_episode = bool(block.last[-1])
@@ -126,8 +144,3 @@ def _without_padding(blocks: Iterator[Block]) -> Iterator[Block]:
                 undecided = first_steps
                 starts_episode = True
         yield block if keep.all() else block.cut(keep)
-
-
-def _joined(first: Block, second: Block) -> Block:
-    fields = {name: np.concatenate([first.fields[name], rows]) for name, rows in second.fields.items()}
-    return Block(fields, np.append(first.last, second.last))

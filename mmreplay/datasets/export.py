@@ -1,6 +1,7 @@
 """What the writer of a format is given."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -10,10 +11,12 @@ from ..buffer import ReplayBuffer
 from ..bulk.blocks import Block
 from ..bulk.by_episode import by_episode
 from ..errors import DatasetError
-from ..schema.field import Array, Field, is_bfloat16
+from ..schema.field import Array, Field, is_bfloat16, unused_name
 from ..schema.flags import Flags, is_per_agent
+from ..schema.labels import HIDDEN
 from ..schema.meanings import meaning_of
-from .source import FLAGS, Marker, top_level
+from .marker import FLAGS, Marker
+from .reading.paths import top_level
 
 
 class Export:
@@ -30,12 +33,31 @@ class Export:
         The index after the last step of each episode, in the order in which the steps are yielded.
     count : int
         The number of steps.
+    labels : list of str
+        The columns of `table` that are labels.
+    attrs : dict
+        The store's notes.
+    destination : Path
+        Where the dataset will be once it is complete.
+    fps : int or None
+        The caller's frames a second.
     """
 
-    def __init__(self, buf: ReplayBuffer, table: dict[str, Array], advance: Advance, *, holds_any_field: bool) -> None:
+    def __init__(
+        self,
+        buf: ReplayBuffer,
+        table: dict[str, Array],
+        advance: Advance,
+        destination: Path,
+        *,
+        holds_any_field: bool,
+        fps: int | None,
+    ) -> None:
         self._buf = buf
         self._advance = advance
-        self.table = table
+        self.table, self.destination, self.fps = table, destination, fps
+        self.attrs = dict(buf.attrs)
+        self.labels = [name for name in buf.labels if name in table and name != HIDDEN]
         self.schema = buf.schema if len(table["length"]) or buf.stop else {}
         self._widened = set() if holds_any_field else self._simplify_schema()
         self.stops = table["length"].cumsum()
@@ -92,11 +114,20 @@ class Export:
             truncated = ~terminated | flags.timed_out(rows, len(last))  # a step may have both flags
             yield Block({**rows, "terminated": terminated, "truncated": last & truncated}, last)
 
-    def marker(self, name_of: Callable[[str], str], *, flagged: bool = False, taken: Iterable[str] = ()) -> Marker:
+    def marker(
+        self,
+        name_of: Callable[[str], str],
+        *,
+        flagged: bool = False,
+        taken: Iterable[str] = (),
+        label_prefix: str | None = None,
+        not_for_labels: Iterable[str] = (),
+    ) -> Marker:
         """Make the marker for a dataset in which each field becomes the array `name_of(field)`.
 
         `flagged` says that the steps will come from `flagged_blocks`. `taken` has the names of the format's own arrays.
-        Raises `DatasetError` if a name would be used twice.
+        Raises `DatasetError` if a name would be used twice. With `label_prefix`, the labels get names too, which start
+        with it, and differ from the others and from `not_for_labels`.
         """
         for flag in FLAGS if flagged else ():
             if flag in map(top_level, self.schema) and is_per_agent(self.schema, flag):
@@ -125,7 +156,19 @@ class Export:
             names[name] = field
             used.add(name)
         ends = FLAGS if flagged else self._buf.ends or ()
-        return Marker(names, list(ends), dict(self._buf.attrs))
+        labels: dict[str, str] = {}
+        for label in self.labels if label_prefix is not None else ():
+            labels[unused_name(f"{label_prefix}{label}", {*used, *labels, *not_for_labels})] = label
+        return Marker(names, list(ends), self.attrs, labels)
+
+    def warn_of_labels(self, format: str) -> None:
+        if self.labels:
+            warn(f"the labels {self.labels} are left out, since {format} has no place for them. The other formats have")
+
+    def quantiles(self, fields: list[str], fractions: list[float]) -> dict[str, Array]:
+        """Those quantiles of each field, over the steps to export."""
+        found = self._buf.subset(self.table["first_id"]).stats(fields, quantiles=fractions)
+        return {name: np.asarray(found[name].quantiles) for name in fields}
 
     def require(self, format: str, *needed: str) -> None:
         """Raise `DatasetError` unless the store has each of these fields or groups. `format` is for the message."""

@@ -7,9 +7,35 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from . import classic, d4rl, diffusion, dqn, minari, minari_export, npz, parquet
+from . import (
+    aloha,
+    arrow,
+    classic,
+    csv,
+    d3rlpy,
+    d4rl,
+    diffusion,
+    dqn,
+    dreamer,
+    imitation,
+    lerobot,
+    lerobot_export,
+    maniskill,
+    minari,
+    minari_export,
+    npy,
+    npz,
+    ogbench,
+    parquet,
+    pickled,
+    rlds,
+    robomimic,
+    tianshou,
+    torch,
+)
 from .export import Export
-from .source import Options, Source
+from .reading.options import Options
+from .reading.source import Source
 
 
 class FormatReader(Protocol):
@@ -51,15 +77,34 @@ class Format(NamedTuple):
     """A path inside every folder of this format. An export replaces a folder with files in it only if it has this."""
     holds_any_field: bool = False
     """Whether its writer takes ragged, bytes and bfloat16 fields as they are."""
+    is_general: bool = False
+    """Whether such files are often no datasets, so that in a folder they count only if it has nothing else."""
 
 
-# Detection tries the formats in this order, so the more specific of two comes first: npz accepts any zip file.
+# Detection tries the formats in this order, so the more specific of two comes first.
 FORMATS = (
     Format("minari", minari, minari_export, folder_marker="data/metadata.json"),
+    Format("lerobot", lerobot, lerobot_export, folder_marker="meta/info.json"),
+    Format("rlds", rlds),
     Format("diffusion-policy", diffusion, diffusion, suffixes=(".zarr", ".zip"), folder_marker="meta/episode_ends"),
     Format("dqn-replay", dqn),
-    Format("d4rl", d4rl, d4rl, suffixes=(".hdf5", ".h5")),
-    Format("parquet", parquet, parquet, suffixes=(".parquet",), holds_any_field=True),
+    Format("imitation", imitation),
+    Format("ogbench", ogbench),
+    Format("dreamer", dreamer),
     Format("npz", npz, npz, suffixes=(".npz",)),
+    Format("robomimic", robomimic),
+    Format("maniskill", maniskill),
+    Format("d3rlpy", d3rlpy),
+    Format("tianshou", tianshou),
+    Format("aloha", aloha),
+    Format("d4rl", d4rl, d4rl, suffixes=(".hdf5", ".h5")),
     Format("classic", classic),
+    Format("parquet", parquet, parquet, suffixes=(".parquet",), holds_any_field=True, is_general=True),
+    Format("arrow", arrow, is_general=True),
+    Format("csv", csv, is_general=True),
+    Format("torch", torch, is_general=True),
+    Format("pickle", pickled, is_general=True),
+    Format("npy", npy, is_general=True),
 )
+READERS = {format.name: format.reader for format in FORMATS}
+"""The module that reads each format, in the order of detection."""

@@ -3,9 +3,7 @@
 An episode has its final observation, so its observations have one more row than it has steps.
 """
 
-import io
 import json
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,13 +12,16 @@ from typing import Any
 import numpy as np
 
 from .._util.optional import require
-from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..schema.field import Array
-from . import hdf5
-from .arrays import as_flag, read_arrays
-from .parquet import to_numpy
-from .source import FLAGS, MARKER, Marker, Options, Source, SourceArray, natural_order, top_level, with_top_renamed
+from ..schema.ragged import as_objects
+from .marker import FLAGS, MARKER, Marker
+from .reading import hdf5
+from .reading.arrays import Arrays, Facts, read_run
+from .reading.columns import to_numpy
+from .reading.files import natural_order, read_json, within
+from .reading.options import Options
+from .reading.paths import top_level, with_top_renamed
+from .reading.source import Source, SourceArray, SourceBlock
 
 ARRAY_NAMES = {
     "obs": "observations",
@@ -32,6 +33,8 @@ ARRAY_NAMES = {
 """Minari's name for each of the usual fields."""
 NOTES = ("dataset_id", "env_spec", "author", "algorithm_name", "description", "ref_min_score", "ref_max_score")
 """The entries of metadata.json that an import turns into notes, and an export takes from them."""
+OWN_FACTS = ("id", "total_steps", "seed")
+"""Attributes of an episode that Minari itself uses."""
 _FIELD_NAMES = {name: field for field, name in ARRAY_NAMES.items()}
 
 
@@ -61,7 +64,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     folder = _data_folder(path)
     if folder is None:
         raise DatasetError("it has no data/metadata.json, as a Minari dataset does")
-    metadata = json.loads((folder / "metadata.json").read_text("utf-8-sig"))
+    metadata = read_json(folder / "metadata.json")
     marker = Marker.loads(metadata.get(MARKER))
     spaces = {}
     for name, key in (("observations", "observation_space"), ("actions", "action_space")):
@@ -69,28 +72,46 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
             spaces.update(_leaf_spaces(name, json.loads(metadata[key])))
     data_format = metadata.get("data_format", "hdf5")
     if data_format == "hdf5":
-        file = stack.enter_context(hdf5.open_file(folder / "main_data.hdf5"))
-        keys = sorted((key for key in file if re.fullmatch(r"episode_\d+", key)), key=natural_order)
-        episodes = (_hdf5_episode(file[key]) for key in keys)
+        with within("main_data.hdf5"):
+            file = stack.enter_context(hdf5.open_file(folder / "main_data.hdf5"))
+            keys = hdf5.numbered(file, "episode_")
     else:
-        keys = sorted((entry.name for entry in folder.iterdir() if entry.name.isdecimal()), key=int)
-        episodes = (_arrow_episode(folder / key, data_format, spaces) for key in keys)
-    if len(keys) != metadata.get("total_episodes", len(keys)):
+        keys = {int(entry.name): entry.name for entry in folder.iterdir() if entry.name.isdecimal()}
+    if options.episodes is None and len(keys) != metadata.get("total_episodes", len(keys)):
         raise DatasetError(
-            f"it is cut short: it has {len(keys)} episodes, and its metadata says {metadata['total_episodes']}"
+            f"it is cut short: it has {len(keys)} episodes, and its metadata says {metadata['total_episodes']}; "
+            "episodes= imports some"
         )
+    numbers, images = options.pick(keys), dict[str, str | None]()
+    # There is no array for `next_obs`, but the marker lists it if the store had it.
+    has_next = not marker or any(top_level(field) == "next_obs" for field in marker.names.values())
 
-    def blocks() -> Iterator[Block]:
-        for key, columns in zip(keys, episodes, strict=True):
-            try:
-                yield from _episode_blocks(columns, spaces, options, marker)
-            except DatasetError as error:
-                raise DatasetError(f"in episode {key}, {error}") from None
+    def blocks() -> Iterator[SourceBlock]:
+        for key in map(keys.__getitem__, numbers):
+            with within(f"episode {key}"):
+                if data_format == "hdf5":
+                    arrays, facts = _hdf5_episode(file[key], options)
+                else:
+                    arrays, facts = _arrow_episode(folder / key, data_format, spaces, options)
+                arrays = _step_arrays(arrays, spaces, images, has_next)
+            yield from read_run(arrays, options, _labels(facts, marker), f"episode {key}")
 
+    source = Source(blocks(), metadata.get("total_steps"), episodes="as stored", image_codecs=images)
     if marker:
-        return Source(blocks(), metadata.get("total_steps"), marker.attrs, ends=FLAGS)
-    attrs = {name: metadata[name] for name in NOTES if metadata.get(name) is not None}
-    return Source(blocks(), metadata.get("total_steps"), attrs)
+        names = {name: field for name, field in marker.names.items() if top_level(field) != "next_obs"}
+        source.marker, source.attrs = marker._replace(names=names, ends=list(FLAGS)), marker.attrs
+    else:
+        source.name_of = lambda name: with_top_renamed(name, _FIELD_NAMES)
+        source.attrs = {name: metadata[name] for name in NOTES if metadata.get(name) is not None}
+    return source
+
+
+def _labels(facts: Facts, marker: Marker | None) -> Facts:
+    """Those facts that the table of episodes does not have anyway. Seeds are text, since most have 64 bits."""
+    names = marker.labels if marker else {}
+    kept = {name: value for name, value in facts.items() if name not in OWN_FACTS and not name.startswith("rewards_")}
+    seed = {} if facts.get("seed") is None else {"seed": str(facts["seed"])}
+    return {names.get(name, name): value for name, value in (kept | seed).items()}
 
 
 def _leaf_spaces(name: str, space: dict[str, Any]) -> dict[str, Any]:
@@ -108,78 +129,64 @@ def _leaf_spaces(name: str, space: dict[str, Any]) -> dict[str, Any]:
     return {name: space}
 
 
-def _episode_blocks(
-    columns: dict[str, SourceArray], spaces: dict[str, Any], options: Options, marker: Marker | None
-) -> Iterator[Block]:
-    """Yield the steps of one episode."""
-    count = columns["rewards"].shape[0]
-    columns = {name: _step_column(name, column, spaces, count) for name, column in columns.items()}
-    stops = np.array([count])
-    if marker is None:
-        # Minari's names are fixed and its spaces give the shapes. A marker keeps `read_arrays` from changing either.
-        names = {name: with_top_renamed(name, _FIELD_NAMES) for name in columns}
-        for rows, last in read_arrays(columns, options, Marker(names, [], {}), stops).blocks:
-            flags = {name: as_flag(name, rows[name]) & last for name in FLAGS if name in rows}
-            yield Block({**rows, **flags}, last)
-    else:
-        # The marker lists `next_obs` only if the store had it, and there is no array of that name in either case.
-        names = {name: field for name, field in marker.names.items() if name in columns}
-        exported = set(marker.names.values())
-        for rows, last in read_arrays(columns, options, marker._replace(names=names), stops).blocks:
-            kept = [name for name in rows if name in exported or not name.startswith("next_obs")]
-            yield Block({name: rows[name] for name in kept}, last)
+def _step_arrays(arrays: Arrays, spaces: dict[str, Any], images: dict[str, str | None], has_next: bool) -> Arrays:
+    """Adapt the arrays of an episode: drop the info of the reset, and note in `images` those that have JPEG files."""
+    count = next(array.shape[0] for name, array in arrays.items() if top_level(name) not in ("observations", "infos"))
+    adapted = {}
+    for name, array in arrays.items():
+        shape = tuple(spaces.get(name, {}).get("shape", ()))
+        if len(shape) >= 2 and array.shape[1:] != shape:  # the space is of images, but the rows are not
+            images[name], array = None, _as_files(array)
+        if top_level(name) == "observations" and array.shape[0] != count + 1:
+            raise DatasetError(f"{name!r} has {array.shape[0]} rows, expected {count + 1}: one more than the steps")
+        if top_level(name) == "observations" and not has_next:
+            array = array.part(0, count)
+        elif name.startswith("infos/") and array.shape[0] == count + 1:
+            array = array.part(1, count + 1)
+        adapted[name] = array
+    return adapted
 
 
-def _step_column(name: str, column: SourceArray, spaces: dict[str, Any], count: int) -> SourceArray:
-    """Adapt an array of an episode of `count` steps: decode its JPEG images, and drop the info of the reset."""
-    shape = tuple(spaces.get(name, {}).get("shape", ()))
-    if len(shape) >= 2 and column.shape[1:] != shape:  # the space is of images, but the rows are not
-        column = _decoded_jpegs(column, shape)
-    if top_level(name) == "observations" and column.shape[0] != count + 1:
-        raise DatasetError(f"{name!r} has {column.shape[0]} rows, expected {count + 1}: one more than the steps")
-    if name.startswith("infos/") and column.shape[0] == count + 1:
-        return SourceArray((count, *column.shape[1:]), column.itemsize, lambda lo, hi: column.read(lo + 1, hi + 1))
-    return column
+def _as_files(array: SourceArray) -> SourceArray:
+    size = len(array.read(0, 1)[0])
+    return SourceArray(array.shape[:1], size, lambda lo, hi: as_objects(list(map(bytes, array.read(lo, hi)))))
 
 
-def _decoded_jpegs(column: SourceArray, shape: tuple[int, ...]) -> SourceArray:
-    def decode(lo: int, hi: int) -> Array:
-        image = require("PIL.Image", "datasets")
-        frames = [np.asarray(image.open(io.BytesIO(bytes(data)), formats=["JPEG"])) for data in column.read(lo, hi)]
-        return np.stack(frames).reshape(-1, *shape)
-
-    return SourceArray((column.shape[0], *shape), itemsize=1, read=decode)
-
-
-def _hdf5_episode(group: Any) -> dict[str, SourceArray]:
-    """The arrays of one episode. Minari names the parts of a Tuple "_index_0" and so on, and they become "0"."""
-    arrays = hdf5.arrays_in(group)
-    return {name.replace("/_index_", "/"): hdf5.column(array) for name, array in arrays.items() if array.shape}
+def _hdf5_episode(group: Any, options: Options) -> tuple[Arrays, Facts]:
+    """The arrays and facts of one episode. Minari names the parts of a Tuple "_index_0" and so on, and we "0"."""
+    datasets = hdf5.datasets_in(group, options, lambda name: name.replace("/_index_", "/"))
+    values = {name: hdf5.value_of(dataset) for name, dataset in datasets.items() if not dataset.shape}
+    arrays = {name: hdf5.column(name, dataset) for name, dataset in datasets.items() if dataset.shape}
+    return arrays, hdf5.attributes(group) | values
 
 
-def _arrow_episode(folder: Path, data_format: str, spaces: dict[str, Any]) -> dict[str, SourceArray]:
-    """The arrays of one episode, which is read whole."""
+def _arrow_episode(folder: Path, data_format: str, spaces: dict[str, Any], options: Options) -> tuple[Arrays, Facts]:
+    """The arrays and facts of one episode, which is read whole."""
     parts = sorted((str(file) for file in folder.glob("part-*")), key=natural_order)
     table = require("pyarrow.dataset", "datasets").dataset(parts, format=data_format).to_table()
-    columns: dict[str, SourceArray] = {}
+    arrays: Arrays = {}
     for field in table.schema:
-        columns.update(_arrow_columns(field.name, field, table[field.name].combine_chunks(), spaces))
-    return columns
+        arrays.update(_arrow_columns(field.name, field, table[field.name].combine_chunks(), spaces, options))
+    return arrays, read_json(folder / "metadata.json") if (folder / "metadata.json").exists() else {}
 
 
-def _arrow_columns(name: str, field: Any, values: Any, spaces: dict[str, Any]) -> Iterator[tuple[str, SourceArray]]:
+def _arrow_columns(
+    name: str, field: Any, values: Any, spaces: dict[str, Any], options: Options
+) -> Iterator[tuple[str, SourceArray]]:
     """Yield the flat name and the rows of an Arrow column, or of each leaf if it is a struct."""
+    if not options.wants(name):
+        return
     if str(field.type).startswith("struct"):
         for at, child in enumerate(field.type):
-            yield from _arrow_columns(f"{name}/{child.name}", child, values.field(at), spaces)
+            yield from _arrow_columns(f"{name}/{child.name}", child, values.field(at), spaces, options)
         return
     if top_level(name) not in ("observations", "infos"):
         values = values[:-1]  # Minari pads the other columns to the length of the observations
-    rows = to_numpy(name, values)
+    rows = to_numpy(name, values, options)
     shape = spaces.get(name, {}).get("shape")
     stated_shape = (field.metadata or {}).get(b"shape")
     if stated_shape is not None:
         shape = [int(length) for length in stated_shape.split(b",") if length]
     if shape is not None and rows.dtype != object:
         rows = rows.reshape(len(rows), *shape)
-    yield name, SourceArray(rows.shape, rows.itemsize, lambda lo, hi: rows[lo:hi])
+    yield name, SourceArray.of(rows)

@@ -1,6 +1,7 @@
 """Writing a Minari dataset in its HDF5 form. Images are written as they are, and not as JPEG."""
 
 import json
+import os
 import re
 import string
 from itertools import pairwise
@@ -13,12 +14,14 @@ from ..bulk.blocks import Block
 from ..errors import DatasetError
 from ..schema.field import Array, nest
 from ..schema.kinds import Text, kind_of
-from . import hdf5
 from .export import Export
-from .minari import ARRAY_NAMES, NOTES
-from .source import MARKER, Marker, top_level
+from .marker import MARKER, Marker
+from .minari import ARRAY_NAMES, NOTES, OWN_FACTS
+from .reading import hdf5
+from .reading.paths import top_level
 
 _MINARI_VERSION = "0.5.3"
+_VERSION_FOR_IMAGES = "0.5.4"  # 0.5.3 takes all images for JPEG files
 _DISCRETE_LIMIT = 1 << 31  # integers that are spread more widely get a Box space
 
 _Bounds = dict[str, tuple[int, int]]
@@ -29,7 +32,7 @@ def write(export: Export, path: Path) -> None:
     """Write data/main_data.hdf5 and data/metadata.json in the new folder `path`."""
     export.require("Minari", "obs", "action", "reward")
     _require_matching_next_obs(export)
-    marker = export.marker(_array_name, flagged=True)
+    marker = export.marker(_array_name, flagged=True, label_prefix="", not_for_labels=OWN_FACTS)
     bounds: _Bounds = {}
     (path / "data").mkdir(parents=True)
     with hdf5.open_file(path / "data/main_data.hdf5", "w") as file:
@@ -40,8 +43,8 @@ def write(export: Export, path: Path) -> None:
     spaces = nest({name: (field, bounds.get(name, (0, 0))) for name, field in export.schema.items()})
     metadata = {
         **{key: marker.attrs[key] for key in NOTES if key in marker.attrs},
-        "dataset_id": _dataset_id(path),
-        "minari_version": _MINARI_VERSION,
+        "dataset_id": _dataset_id(export.destination),
+        "minari_version": _VERSION_FOR_IMAGES if _has_images(export) else _MINARI_VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "total_episodes": writer.episodes_done,
@@ -85,9 +88,18 @@ def _array_name(field: str) -> str:
     return f"infos/{field}"
 
 
+def _has_images(export: Export) -> bool:
+    """Whether an observation or an action is what Minari counts as an image."""
+    kinds = [kind_of(export.schema[name]) for group in ("obs", "action") for name in _fields_in(export, group)]
+    return any(kind.dtype == np.uint8 and len(kind.shape) in (2, 3) and min(kind.shape[:2]) >= 32 for kind in kinds)
+
+
 def _dataset_id(path: Path) -> str:
-    """The folder's name in the form that Minari requires: letters, digits, "_" and "-", and then a version."""
-    name = re.sub(r"[^-\w]", "_", path.name, flags=re.ASCII)
+    """The id that Minari requires: the path within its own folder, of letters, digits, "_" and "-", and a version."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    path = path.parent.resolve() / path.name
+    parts = path.relative_to(root).parts if root in path.parents else [path.name]
+    name = "/".join(re.sub(r"[^-\w]", "_", part, flags=re.ASCII) for part in parts)
     return name if re.search(r"-v\d+$", name) else f"{name}-v0"
 
 
@@ -134,6 +146,8 @@ class _EpisodeWriter:
         self._steps_done += len(part.last)
         if ends_episode:
             group.attrs.update(id=self.episodes_done, total_steps=length)
+            for name, label in self._marker.labels.items():
+                group.attrs[name] = self._table[label][self.episodes_done]
             self.episodes_done += 1
             self._steps_done = 0
 

@@ -1,10 +1,11 @@
-"""Parquet files, with a row for each step and a column for each field. Only files that mmreplay wrote are imported.
+"""Parquet files, with a column for each field: one file, or a folder of them.
 
-`bulk/arrow.py` says what type each field gets. Two more columns number the episodes and flag their last steps.
+In an export, `bulk/arrow.py` says what type each field gets. More columns number the episodes, flag their last steps,
+and repeat their labels.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,96 +14,130 @@ import numpy as np
 
 from .._util.optional import require
 from ..bulk.arrow import arrow_array, arrow_field
-from ..bulk.blocks import Block, block_rows
+from ..bulk.blocks import block_rows
 from ..errors import DatasetError
-from ..schema.field import Array, Field, unused_name
+from ..schema.field import Field, unused_name
 from ..schema.jpeg import JPEG
-from ..schema.kinds import step_bytes
-from ..schema.ragged import as_objects
-from .arrays import field_names
+from ..schema.labels import type_of
 from .export import Export
-from .source import MARKER, Marker, Options, Source, starts_with
+from .marker import MARKER, Marker
+from .reading.columns import is_list
+from .reading.files import files_at, has_files, origin_of, starts_with, within
+from .reading.names import as_flag
+from .reading.options import Options
+from .reading.source import Source, SourceBlock
+from .reading.tables import table_source, tables_at
 
 _MAGIC = b"PAR1"
+_SUFFIXES = (".parquet", ".pq")
 # A field may have one of these names too, as those from LeRobot do.
 _EPISODE = "episode_index"
 _LAST = "episode_end"
 
 
 def detect(path: Path) -> bool:
-    """Whether `path` is a Parquet file."""
+    """Whether `path` is a Parquet file, or a folder that has some, and no LeRobot dataset further down."""
+    if path.is_dir():
+        return has_files(path, _SUFFIXES, deep=True) and not any(path.glob("**/meta/info.json"))
     return starts_with(path, _MAGIC)
 
 
-def read(path: Path, options: Options, stack: ExitStack) -> Source:
-    """Open the file. Each row group becomes a block."""
+def open_file(path: Path) -> Any:
     parquet = require("pyarrow.parquet", "datasets")
-    file = stack.enter_context(parquet.ParquetFile(path, page_checksum_verification=True))
-    schema = file.schema_arrow
-    marker = Marker.loads((schema.metadata or {}).get(MARKER.encode()))
-    if marker is None:
-        raise DatasetError("it is a Parquet file that mmreplay did not export: read it with pyarrow, and call extend")
-    fields = field_names(marker.names, options, marker)
-    last = unused_name(_LAST, marker.names)
-    shapes = {name: json.loads(schema.field(name).metadata[b"shape"]) for name in fields}
-    described = {field: schema.field(name).metadata.get(b"field") for name, field in fields.items()}
-    known = {field: Field(**json.loads(text)) for field, text in described.items() if text}
-    most_rows = block_rows(step_bytes(known, [name for name, field in known.items() if field.codec == JPEG]))
+    return parquet.ParquetFile(path, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
 
-    def blocks() -> Iterator[Block]:
+
+def read(path: Path, options: Options, stack: ExitStack) -> Source:
+    """Open the files. The description that an export has left is used as far as it still fits the columns."""
+    files = files_at(path, _SUFFIXES, deep=True)
+    with within(origin_of(files[0], path)), open_file(files[0]) as file:
+        schema, total = file.schema_arrow, file.metadata.num_rows
+        marker = Marker.loads((schema.metadata or {}).get(MARKER.encode()))
+    if marker and len(files) > 1:
+        raise DatasetError(f"it holds several datasets, {[file.name for file in files[:5]]}: pass the path of one")
+    tables = tables_at(path, files, lambda file: _batches(file, options))
+    source = table_source(tables, options, rows_are_steps=marker is not None)
+    if len(files) == 1 and source.is_table:
+        source.total = total
+    return _as_exported(source, marker, schema) if marker else source
+
+
+def _batches(path: Path, options: Options) -> Iterator[Any]:
+    with open_file(path) as file:
+        names = [name for name in file.schema_arrow.names if options.wants(name)]
         for index in range(file.num_row_groups):
-            table = file.read_row_group(index, [*fields, last], use_threads=False)
-            rows = {field: _rows(name, table[name].combine_chunks(), shapes[name]) for name, field in fields.items()}
-            block = Block(rows, to_numpy(last, table[last].combine_chunks()))
-            for first in range(0, len(block.last), most_rows):  # the files may have to be decoded
-                yield block.cut(slice(first, first + most_rows))
-
-    return Source(blocks(), file.metadata.num_rows, marker.attrs, marker.ends_after(fields), schema=known)
+            group = file.metadata.row_group(index)
+            values = sum(group.column(at).num_values for at in range(group.num_columns))
+            row_bytes = max(group.total_byte_size, 4 * values) // max(1, group.num_rows)  # the file's own may be packed
+            yield from file.iter_batches(block_rows(row_bytes), [index], names, use_threads=False)
 
 
-def _rows(name: str, values: Any, shape: list[Any]) -> Array:
-    """The rows of a column, as `Steps.read` would give them."""
-    if shape[:1] != [None] or values.null_count:
-        return to_numpy(name, values).reshape(-1, *shape)
-    lengths = values.value_lengths().to_numpy()
-    items = to_numpy(name, values.flatten()) if lengths.any() else np.empty(0, bool)
-    return as_objects(np.split(items.reshape(lengths.sum(), *shape[1:]), lengths.cumsum()[:-1]))
+def _as_exported(source: Source, marker: Marker, schema: Any) -> Source:
+    """A column that has been removed is no loss, since a cut-off file would not open at all."""
+    arrow = require("pyarrow", "datasets")
+    last, episode = (unused_name(name, marker.names) for name in (_LAST, _EPISODE))
+    if last not in schema.names and episode not in schema.names:
+        raise DatasetError(f"it has lost both {episode!r} and {last!r}, which show where episodes end; keep one")
 
+    def blocks(rows: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
+        for block in rows:
+            flags = as_flag(last, block.fields.pop(last)) if last in block.fields else False
+            yield block._replace(last=block.last | flags)
 
-def to_numpy(name: str, values: Any) -> Array:
-    """Convert an Arrow array of numbers, text or bytes. Each level of lists, all of one length, becomes an axis."""
-    if values.null_count:
-        raise DatasetError(f"{name!r} has nulls, expected a value at every step; see exclude=")
-    is_list = hasattr(values.type, "value_type") and hasattr(values, "value_lengths")
-    if is_list:
-        lengths = np.unique(values.value_lengths())
-        if len(lengths) > 1:
-            raise DatasetError(f"{name!r} has lists of {lengths[0]} to {lengths[-1]} values, expected one length")
-        inner = to_numpy(name, values.flatten())
-        return inner.reshape(len(values), -1, *inner.shape[1:])
-    rows: Array = values.to_numpy(zero_copy_only=False)
-    return rows
+    fields = {}
+    for column in schema:
+        described = (column.metadata or {}).get(b"field")
+        field = Field(**json.loads(described)) if described else None
+        if field and arrow_field(arrow, column.name, field).type == column.type:
+            fields[column.name] = field
+    present = {name: field for name, field in marker.names.items() if name in schema.names}
+    ends = marker.ends_after(present)
+    return Source(
+        blocks(source.blocks),
+        source.total,
+        marker.attrs,
+        marker._replace(names=present, ends=ends),
+        schema=fields,
+        label_columns={name: label for name, label in marker.labels.items() if name in schema.names},
+        episodes="as exported",
+        episode_column=[episode] if episode in schema.names else [],
+        is_table=True,
+    )
 
 
 def write(export: Export, path: Path) -> None:
     """Write the file a block at a time, with checksums."""
     arrow = require("pyarrow", "datasets")
-    marker = export.marker(str)
+    own = [unused_name(name, export.schema) for name in (_EPISODE, _LAST)]
+    marker = export.marker(str, taken=own, label_prefix="")
     columns = [_column(arrow, name, field) for name, field in export.schema.items()]
-    episode_columns = [
-        arrow.field(unused_name(_EPISODE, marker.names), arrow.int64()),
-        arrow.field(unused_name(_LAST, marker.names), arrow.bool_()),
-    ]
-    schema = arrow.schema([*episode_columns, *columns], {MARKER: marker.dumps()})
-    parquet = require("pyarrow.parquet", "datasets")
-    with parquet.ParquetWriter(path, schema, use_dictionary=False, write_page_checksum=True) as writer:
+    label_types = {"bool": arrow.bool_(), "number": arrow.float64(), "text": arrow.large_string()}
+    labels = {name: export.table[label] for name, label in marker.labels.items()}
+    episode_columns = [arrow.field(own[0], arrow.int64()), arrow.field(own[1], arrow.bool_())]
+    label_columns = [arrow.field(name, label_types[type_of(values)]) for name, values in labels.items()]
+    schema = arrow.schema([*episode_columns, *columns, *label_columns], {MARKER: marker.dumps()})
+    with open_writer(path, schema, labels) as writer:
         episodes_done = 0
         for rows, last in export.blocks(files=[name for name, field in export.schema.items() if field.codec == JPEG]):
             episode_numbers = episodes_done + last.cumsum() - last
             arrays = [episode_numbers, last]
             arrays.extend(arrow_array(arrow, rows[column.name], column.type) for column in columns)
+            arrays.extend(arrow.array(labels[column.name][episode_numbers], column.type) for column in label_columns)
             writer.write_table(arrow.table(arrays, schema=schema))
             episodes_done += int(last.sum())
+
+
+def open_writer(path: Path, schema: Any, repetitive: Iterable[str] = ()) -> Any:
+    """Parquet keeps small integers in 32 bits, unless they go through a dictionary. So do the `repetitive` columns."""
+    types, leaves = require("pyarrow.types", "datasets"), list(repetitive)
+    for column in schema:
+        leaf, kind = column.name, column.type
+        while is_list(kind):
+            leaf, kind = f"{leaf}.list.element", kind.value_type
+        if types.is_integer(kind) and kind.bit_width <= 16:
+            leaves.append(leaf)
+    parquet = require("pyarrow.parquet", "datasets")
+    return parquet.ParquetWriter(path, schema, use_dictionary=leaves or False, write_page_checksum=True)
 
 
 def _column(arrow: Any, name: str, field: Field) -> Any:

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._util.paths import AnyPath
+from .._util.paths import AnyPath, absolute
 from .._util.progress import bar
 from ..buffer import ReplayBuffer, buffer_of
 from ..bulk.output import new_file, retry_on_snapshots
 from ..errors import ReplayWarning
+from ..schema.field import whole_number
 from ..subset import StepSource
 from .export import Export
 from .formats import FORMATS
@@ -27,6 +28,7 @@ def export_dataset(
     path: AnyPath,
     format: str | None = None,
     *,
+    fps: int | None = None,
     overwrite: bool = False,
     progress: bool | None = None,
 ) -> Path:
@@ -39,8 +41,10 @@ def export_dataset(
     path : str or path
         The file or folder to write.
     format : str, optional
-        "minari", "d4rl", "diffusion-policy", "npz" or "parquet". By default it follows from the suffix of `path`.
-        Minari has no suffix, so it must be named.
+        "lerobot", "minari", "d4rl", "diffusion-policy", "npz" or "parquet". By default it follows from the suffix of
+        `path`. The first two have no suffix, so they must be named.
+    fps : int, optional
+        For LeRobot, the steps in a second. By default it is the store's note "fps", which an import from LeRobot sets.
     overwrite : bool
         Whether to replace a file that is at `path`, or a folder that holds a dataset in the same format.
     progress : bool or None
@@ -65,13 +69,16 @@ def export_dataset(
     Warns
     -----
     ReplayWarning
-        If the first steps of an episode have expired, which no format can record.
+        If the first steps of an episode have expired, which no format can record, or something else is left out.
     """
     format_name = format or _SUFFIXES.get(Path(path).suffix.lower())
     if format_name not in WRITERS:
         raise ValueError(
             f"got format={format!r} for {path}, expected one of {list(WRITERS)}, or a suffix of {list(_SUFFIXES)}"
         )
+    if fps is not None and format_name != "lerobot":
+        raise ValueError(f"got fps={fps!r} for the format {format_name!r}, expected it only for 'lerobot'")
+    fps = None if fps is None else whole_number(fps, "fps")
 
     def write(sources: Sequence[StepSource]) -> int:
         """Write the dataset, and return how many of its episodes lack their first steps."""
@@ -80,8 +87,9 @@ def export_dataset(
             new_file(path, [buffer_of(source).path], overwrite, _BY_NAME[format_name].folder_marker) as target,
             bar("Exporting", int(table["length"].sum()), progress) as advance,
         ):
+            holds_any_field, destination = _BY_NAME[format_name].holds_any_field, Path(absolute(path))
             export = Export(
-                buffer_of(sources[0]), table, advance, holds_any_field=_BY_NAME[format_name].holds_any_field
+                buffer_of(sources[0]), table, advance, destination, holds_any_field=holds_any_field, fps=fps
             )
             WRITERS[format_name].write(export, target)
         return int(table["expired"].sum())

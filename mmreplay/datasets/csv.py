@@ -1,0 +1,134 @@
+"""Tables as text, with a header: one file, or a folder of them.
+
+DuckDB finds the separator and cuts the rows into cells. A first pass over a file settles the type of each column, so
+that it does not depend on which rows come first.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from .._util.optional import require
+from ..errors import DatasetError
+from .reading.cells import Column, is_number
+from .reading.files import files_at, has_files
+from .reading.options import Options
+from .reading.source import Source
+from .reading.tables import table_source, tables_at
+
+_SUFFIXES = tuple(f".{kind}{packing}" for kind in ("csv", "tsv") for packing in ("", ".gz"))
+_SETTINGS = """header = false, all_varchar = true, comment = '', quote = '"', escape = '"', hive_partitioning = false"""
+_BATCH_ROWS = 1 << 13
+_MOST_TITLE_ROWS = 30
+
+
+def detect(path: Path) -> bool:
+    """Whether `path` is named like such a file, or is a folder that has one."""
+    return has_files(path, _SUFFIXES)
+
+
+def read(path: Path, options: Options, stack: ExitStack) -> Source:
+    """Open the files. The names of columns are taken in lower case, and so are those in the options."""
+    options.respell(_column_name)
+    tables = tables_at(path, files_at(path, _SUFFIXES), lambda file: _typed_batches(file, options))
+    return table_source(tables, options, rows_are_steps=True)
+
+
+def _column_name(text: str) -> str:
+    return text.strip().lower()
+
+
+def _typed_batches(path: Path, options: Options) -> Iterator[Any]:
+    columns: list[Column] = []
+    for names, cells in _rows(path):
+        columns = columns or [Column(name) for name in names]
+        for column, values in zip(columns, cells, strict=True):
+            if not options.excludes(column.name):
+                column.note(values)
+    has_points = any(column.has_decimal_points for column in columns)
+    has_commas = any(column.has_decimal_commas for column in columns)
+    kept = {}
+    for at, column in enumerate(columns):
+        if not column.name and not column.is_empty:
+            column.name = f"column_{at}"  # pandas gives its index no name
+        if column.name and options.wants(column.name):
+            kept[at] = column.settled(options, others_have_points=has_points, others_have_commas=has_commas)
+    arrow = require("pyarrow", "datasets")
+    for _, cells in _rows(path):
+        yield arrow.record_batch(
+            [column.typed(cells[at]) for at, column in kept.items()], [c.name for c in kept.values()]
+        )
+
+
+def _rows(path: Path) -> Iterator[tuple[list[str], list[Any]]]:
+    """Yield the header and the columns of some rows, without titles, empty rows and repeated headers."""
+    compute, header = require("pyarrow.compute", "datasets"), None
+    for batch in _cells(path):
+        cells = [compute.utf8_trim_whitespace(column).fill_null("") for column in batch.columns]
+        if header is None:
+            at, header = _find_header([column[:_MOST_TITLE_ROWS].to_pylist() for column in cells])
+            cells = [column[at + 1 :] for column in cells]
+        is_empty = is_header = True
+        for title, column in zip(header, cells, strict=True):
+            is_empty = compute.and_(is_empty, compute.equal(column, ""))
+            is_header = compute.and_(is_header, compute.equal(column, title))
+        is_data = compute.invert(compute.or_(is_empty, is_header))
+        yield list(map(_column_name, header)), [column.filter(is_data) for column in cells]
+
+
+def _find_header(columns: list[list[str]]) -> tuple[int, list[str]]:
+    """The last row with no number before the first that has one. A spreadsheet pads a title to the full width."""
+    rows = [list(row) for row in zip(*columns, strict=True)]
+    filled = [sum(map(bool, row)) for row in rows]
+    is_wide = [2 * count > max(filled) for count in filled]
+    first_data = next((at for at, row in enumerate(rows) if is_wide[at] and _is_data(row)), len(rows))
+    candidates = [at for at in range(first_data) if is_wide[at]]
+    if not candidates:
+        first = rows[first_data] if first_data < len(rows) else []
+        raise DatasetError(
+            f"its first row is {first!r:.200}, expected the names of the columns. Add a header, or if it has one, mend "
+            "the row that has more cells than it"
+        )
+    if len(candidates) > 1 and rows[candidates[0]] != rows[candidates[1]] and first_data < len(rows):
+        names = [rows[at] for at in candidates[:2]]
+        raise DatasetError(f"either of {names!r:.400} could be its header: keep only one row of names above the data")
+    header = rows[candidates[0]]
+    if len(header) == 1 and (separator := re.search(r"[,;\t|]", header[0])):
+        counts = [row[0].count(separator[0]) for row in rows]
+        odd = next((row[0] for row, count in zip(rows, counts, strict=True) if count != counts[0]), None)
+        raise DatasetError(
+            "its rows do not all have the same number of cells, or a quote is not closed; it may be cut short"
+            + ("" if odd is None else f". The first such row is {odd!r:.200}")
+        )
+    return candidates[0], header
+
+
+def _is_data(row: list[str]) -> bool:
+    """Columns may well be named by numbers, as pandas does for an array, but not all of them."""
+    numbers = [cell for cell in row if is_number(cell)]
+    is_numbered = (
+        len(numbers) > 1 and len(numbers) < sum(map(bool, row)) and numbers == list(map(str, range(len(numbers))))
+    )
+    return bool(numbers) and not (is_numbered and len(numbers) > 2)
+
+
+def _cells(path: Path) -> Iterator[Any]:
+    """Yield the rows as batches of text. DuckDB skips leading rows that are narrower than the rest."""
+    duckdb = require("duckdb", "datasets")
+    pattern = re.sub(r"[*?\[]", r"[\g<0>]", str(path.absolute()))
+    settings = {"threads": 1, "autoinstall_known_extensions": False, "temp_directory": ""}
+    with duckdb.connect(config=settings) as connection:
+        try:
+            connection.execute("SET enable_progress_bar = false")
+            [(skipped,)] = connection.execute(f"SELECT SkipRows FROM sniff_csv(?, {_SETTINGS})", [pattern]).fetchall()
+            if skipped > _MOST_TITLE_ROWS:
+                raise DatasetError(f"a row after line {skipped:,} has more cells than the header, expected as many")
+            rows = connection.execute(f"FROM read_csv(?, {_SETTINGS}, buffer_size = {1 << 22})", [pattern])
+            yield from rows.to_arrow_reader(_BATCH_ROWS)
+        except (duckdb.Error, OSError) as error:
+            cause = " ".join(re.split(r"Possible (fixes|Solution)|The search space", str(error))[0].split())
+            raise DatasetError(
+                f"expected UTF-8, equally many cells in each row, and one kind of line end, but got: {cause:.400}"
+            ) from None

@@ -1,0 +1,70 @@
+"""Finding the dataset that a path stands for, and its format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import DatasetError
+from ..schema.field import BOOKKEEPING
+from .formats import FORMATS, READERS
+from .reading.files import explained
+
+_SPECIAL = [format.name for format in FORMATS if not format.is_general]
+_GENERAL = [format.name for format in FORMATS if format.is_general]
+
+
+def find_dataset(source: Path, format: str | None) -> tuple[Path, str]:
+    """Return the path and the format of the dataset that is at `source`, or else inside it."""
+    if format is not None and format not in READERS:
+        raise ValueError(f"got format={format!r}, expected one of {list(READERS)}")
+    if not source.exists():
+        raise FileNotFoundError(f"there is no dataset at {source}")
+    if (source / BOOKKEEPING).exists():
+        raise DatasetError(f"{source} is a mmreplay store already: open it, or copy it")
+    if format and source.is_file():
+        return source, format  # its reader can say what is wrong with it
+    found = _search(source, [format] if format else _SPECIAL) or (None if format else _general(source))
+    if found:
+        return found
+    if format and (other := true_format(source)):
+        raise DatasetError(wrong_format(source, format, other))
+    raise DatasetError(f"{source} is in no known format, or is cut short: expected one of {list(READERS)} (format=)")
+
+
+def true_format(source: Path) -> str | None:
+    """The format that detection would give, if any."""
+    try:
+        found = _search(source, _SPECIAL) or _general(source)
+    except DatasetError:
+        return None
+    return found[1] if found else None
+
+
+def wrong_format(source: Path, named: str, found: str) -> str:
+    return f"{source} is not in the format {named!r}, but seems to be in {found!r}: name that one, or omit format="
+
+
+def _search(source: Path, formats: Sequence[str]) -> tuple[Path, str] | None:
+    """The one dataset in these formats that is at `source`, or else directly inside it."""
+    if detected := _detect(source, formats):
+        return source, detected
+    entries = sorted(entry for entry in source.iterdir() if not entry.name.startswith(".")) if source.is_dir() else []
+    inside = [(entry, detected) for entry in entries if (detected := _detect(entry, formats))]
+    if len(inside) > 1:
+        names = [entry.name for entry, _ in inside[:5]]
+        raise DatasetError(f"{source} holds several datasets, {names}: pass the path of one")
+    return inside[0] if inside else None
+
+
+def _general(source: Path) -> tuple[Path, str] | None:
+    found = [name for name in _GENERAL if _detect(source, [name])]
+    if source.is_dir() and len(found) > 1:
+        raise DatasetError(
+            f"{source} holds files of the formats {found}: pass the path of one, or name it with format="
+        )
+    return (source, found[0]) if found else None
+
+
+def _detect(path: Path, formats: Sequence[str]) -> str | None:
+    """The first of `formats` that `path` seems to be in, or None."""
+    with explained(f"cannot import {path}: "):
+        return next((name for name in formats if READERS[name].detect(path)), None)

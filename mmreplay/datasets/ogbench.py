@@ -1,0 +1,35 @@
+"""The .npz files of OGBench. "terminals" flags the row with an episode's final observation, and none terminates."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from .reading.arrays import read_run
+from .reading.npy import names_in, open_npz
+from .reading.options import Options
+from .reading.source import Source
+
+_NEEDED = {"observations", "actions", "terminals"}
+_STATES = {"qpos", "qvel", "button_states"}
+
+
+def detect(path: Path) -> bool:
+    """Whether `path` has just those arrays, and either the simulator's state or whole episodes of one length."""
+    names = names_in(path) if path.is_file() else set()
+    if not _NEEDED <= names <= _NEEDED | _STATES:
+        return False
+    with ExitStack() as stack:
+        flags = open_npz(path, stack, Options(exclude=list(names - {"terminals"}))).arrays.get("terminals")
+        if flags is None or len(flags.shape) != 1:
+            return False
+        lengths = np.diff(np.flatnonzero(flags.whole()), prepend=-1)
+    return lengths.sum() == flags.shape[0] > 0 and lengths.min() > 1 and bool(names & _STATES or np.ptp(lengths) == 0)
+
+
+def read(path: Path, options: Options, stack: ExitStack) -> Source:
+    """Open the file."""
+    arrays, values, _ = open_npz(path, stack, options)
+    if options.renamed("terminals") is None and "terminals" in arrays:
+        options.rename = {**options.rename, "terminals": "truncated"}
+    return Source(read_run(arrays, options), attrs=values, alignment="final-obs")

@@ -1,0 +1,125 @@
+"""Streams of blocks: making them of an even size, and looking one row ahead."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from ...bulk.blocks import block_rows
+from ...errors import DatasetError
+from ...schema.field import Array
+from ...schema.ragged import as_objects, holds_arrays
+from .arrays import check_text
+from .source import FOLLOWING, SourceBlock
+
+SAMPLE_ROWS = 32
+"""The first block has at least so many rows, if the dataset does. Its layout is judged by that block."""
+
+
+def evened(blocks: Iterable[SourceBlock], *, lengths_may_vary: bool) -> Iterator[SourceBlock]:
+    """Join small blocks, drop empty ones, and check that all have the same arrays."""
+    pending: list[SourceBlock] = []
+    first, rows, fullness, least_rows = None, 0, 0.0, SAMPLE_ROWS
+    for block in blocks:
+        if not len(block.last):
+            continue
+        block = block._replace(fields=_plain(block.fields))
+        first = first or block.cut(np.zeros(1, int))
+        _require_alike(block, first, lengths_may_vary)
+        share = len(block.last) / block_rows(sum(map(row_bytes, block.fields.values())))
+        if rows >= least_rows and fullness + share > 1:
+            yield _taken(pending)
+            rows, fullness, least_rows = 0, 0.0, 1
+        pending.append(block)
+        rows, fullness = rows + len(block.last), fullness + share
+        if rows >= least_rows and fullness > 0.5:
+            yield _taken(pending)
+            rows, fullness, least_rows = 0, 0.0, 1
+    if pending:
+        yield _taken(pending)
+
+
+def _taken(pending: list[SourceBlock]) -> SourceBlock:
+    """Join the blocks, and empty the list so that their memory is freed."""
+    block = joined_blocks(pending)
+    pending.clear()
+    return block
+
+
+def _plain(fields: dict[str, Array]) -> dict[str, Array]:
+    """The arrays, with their text checked. One of records becomes a group."""
+    plain: dict[str, Array] = {}
+    for name, rows in fields.items():
+        if rows.dtype.names:
+            plain |= _plain({f"{name}/{part}": rows[part] for part in rows.dtype.names})
+        else:
+            check_text(name, rows)
+            plain[name] = rows
+    return plain
+
+
+def row_bytes(rows: Array) -> int:
+    """About how much memory one of these rows takes."""
+    if rows.dtype != object or not rows.size:
+        return rows[:1].nbytes
+    some = rows.reshape(-1)[:: 1 + rows.size // 8]
+    return sum(map(_value_bytes, some)) // len(some) * rows[:1].size
+
+
+def _value_bytes(value: object) -> int:
+    if isinstance(value, bytes | str):
+        return len(value) + 8
+    return int(getattr(value, "nbytes", 8 + 3 * getattr(value, "width", 0) * getattr(value, "height", 0)))
+
+
+def _require_alike(block: SourceBlock, first: SourceBlock, lengths_may_vary: bool) -> None:
+    here, unlike = f"in {block.origin}, " if block.origin else "", f"unlike in {first.origin or 'the first episode'}"
+    if block.fields.keys() != first.fields.keys():
+        name = min(block.fields.keys() ^ first.fields.keys(), key=lambda name: (name.endswith(FOLLOWING), name))
+        a_or_no = "a" if name in block.fields else "no"
+        if name.endswith(FOLLOWING):
+            raise DatasetError(f"{here}there is {a_or_no} final observation in {name[: -len(FOLLOWING)]!r}, {unlike}")
+        raise DatasetError(f"{here}there is {a_or_no} {name!r}, {unlike}; exclude=[{name!r}] imports the rest")
+    for name, rows in block.fields.items():
+        expected = first.fields[name]
+        if (rows.dtype, rows.shape[1:]) == (expected.dtype, expected.shape[1:]):
+            continue
+        if lengths_may_vary and (holds_arrays(rows) or holds_arrays(expected)):
+            continue
+        fixed = 2 if lengths_may_vary and rows.ndim == expected.ndim else 1
+        if rows.shape[fixed:] != expected.shape[fixed:] or (rows.dtype.kind in "OU") != (expected.dtype.kind in "OU"):
+            raise DatasetError(
+                f"{here}{name!r} has rows of {rows.dtype} {rows.shape[1:]}, {unlike}, where they are {expected.dtype} "
+                f"{expected.shape[1:]}; exclude=[{name!r}] imports the rest, and schema= can declare a ragged field"
+            )
+
+
+def joined_blocks(blocks: Sequence[SourceBlock]) -> SourceBlock:
+    if len(blocks) == 1:
+        return blocks[0]
+    fields = {name: joined([block.fields[name] for block in blocks]) for name in blocks[0].fields}
+    facts = None
+    if any(block.facts is not None for block in blocks):
+        facts = np.concatenate([np.full(len(one.last), None) if one.facts is None else one.facts for one in blocks])
+    return SourceBlock(fields, np.concatenate([block.last for block in blocks]), facts, blocks[0].origin)
+
+
+def joined(parts: Sequence[Array]) -> Array:
+    """`np.concatenate`, but rows of different shapes become ragged ones."""
+    if len({part.shape[1:] for part in parts}) > 1:
+        return as_objects([row for part in parts for row in part])
+    return np.concatenate(parts)
+
+
+def with_next_row(blocks: Iterator[SourceBlock]) -> Iterator[tuple[SourceBlock, SourceBlock | None]]:
+    """Yield each block together with the row after it, which is None at the end."""
+    block = next(blocks, None)
+    while block is not None:
+        following = next(blocks, None)
+        yield block, None if following is None else following.cut(slice(1))
+        block = following
+
+
+def next_values(name: str, block: SourceBlock, next_row: SourceBlock | None) -> Array:
+    """A new array that has, for each row, the value of the row after it. The very last row gets its own."""
+    rows = block.fields[name]
+    return joined([rows[1:], rows[-1:] if next_row is None else next_row.fields[name]])

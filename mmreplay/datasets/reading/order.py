@@ -1,0 +1,117 @@
+"""Columns that number episodes, environments or steps. They show where episodes end, and whether rows are in order."""
+
+import re
+
+import numpy as np
+
+from ...errors import DatasetError
+from ...schema.field import Array
+from .blocks import next_values
+from .names import Naming, own_key
+from .options import Options
+from .source import Source, SourceBlock
+
+_NUMBER = r"([ _.-]?(id|idx|index|no|nr|num|number))?"
+_EPISODE = re.compile(rf"(episode|traj|trajectory|rollout){_NUMBER}|(ep|demo)(?=_){_NUMBER}|ep|eps_id", re.IGNORECASE)
+_STREAM = re.compile(rf"(env|environment|worker|actor|agent|run){_NUMBER}|seed", re.IGNORECASE)
+_STEP = re.compile(rf"(step|time_?step|episode_step){_NUMBER}|frame_index|t", re.IGNORECASE)
+
+
+class RowOrder:
+    """The numbering columns of a dataset.
+
+    Attributes
+    ----------
+    episode : list of str
+        The fields that name the episode of a row.
+    streams : list of str
+        Those that name its environment, within which episodes may be numbered.
+    step : str or None
+        The field that counts the steps.
+    """
+
+    def __init__(self, rows: dict[str, Array], source: Source, naming: Naming, options: Options, *, guess: bool):
+        self._options, self._is_table = options, source.is_table
+        self._names = naming.array_names | {own_key(name): name for name in source.episode_column}
+        single = [name for name, some in rows.items() if some.ndim == 1 and name in naming.array_names]
+        self.episode, self.streams, self.step = [own_key(name) for name in source.episode_column], list[str](), None
+        for name in options.episode_column:
+            if naming.fields.get(name, name) not in single:
+                raise DatasetError(f"episode_column= names {name!r}, expected one of {single!r:.2000}")
+            self.episode.append(naming.fields.get(name, name))
+        if guess and not self.episode:
+            self.episode = [name for name in single if _EPISODE.fullmatch(name) and _can_name(rows[name])]
+        if guess and source.is_table:
+            others = [name for name in single if name not in self.episode]
+            self.streams = [name for name in others if _STREAM.fullmatch(name) and _can_name(rows[name])]
+            self.step = next((name for name in others if _STEP.fullmatch(name) and rows[name].dtype.kind in "iu"), None)
+        self.keys = [*self.streams, *self.episode]
+
+    def describe(self) -> list[str]:
+        signs = [f"where {self._names[name]!r} changes" for name in self.keys]
+        return [*signs, f"where {self._names[self.step]!r} starts again"] if self.step and not self.episode else signs
+
+    def changes(self, block: SourceBlock, next_row: SourceBlock | None) -> Array:
+        """A mask of the rows after which the episode or the environment is another."""
+        changed = np.zeros(len(block.last), bool)
+        for name in self.keys:
+            values = block.fields[name]
+            if (values != values).any():
+                raise DatasetError(f"{self._names[name]!r} has no value in some rows, expected the episode of each")
+            changed |= values != next_values(name, block, next_row)
+        return changed
+
+    def goes_on(self, block: SourceBlock, next_row: SourceBlock | None) -> Array:
+        """A mask of the rows after which the steps of a named episode are counted on."""
+        if not (self.step and self.episode):
+            return np.zeros(len(block.last), bool)
+        return np.asarray(next_values(self.step, block, next_row) == block.fields[self.step] + 1)
+
+    def restarts(self, block: SourceBlock, next_row: SourceBlock | None, ended: Array) -> Array:
+        """A mask of the rows after which the count of steps starts again, where no other end is known."""
+        if not self.step:
+            return np.zeros(len(block.last), bool)
+        steps, following = block.fields[self.step], next_values(self.step, block, next_row)
+        falls = (following <= steps) & ~ended
+        is_wrong = falls if self.episode else falls & ((following > 1) | (following == steps))
+        if is_wrong.any():
+            at, name = is_wrong.argmax(), self._names[self.step]
+            raise DatasetError(
+                f"{name!r} goes from {steps[at]} to {following[at]} within an episode, so the rows are not in order: "
+                "sort them by episode and step, or name the columns that tell episodes apart with episode_column=. If "
+                "it does not count steps, give it another name with rename="
+            )
+        return np.asarray(falls)
+
+    def check(self, block: SourceBlock, next_row: SourceBlock | None, seen: set[object], is_flagged: Array) -> None:
+        """Raise `DatasetError` if an episode comes back within a file. `seen` has those that have ended in it."""
+        if not self.keys:
+            return
+        changed = self.changes(block, next_row)
+        is_split = block.last & ~changed & ~is_flagged & ~self.goes_on(block, next_row)
+        is_split[-1] &= next_row is not None
+        if self.episode and self._is_table and not self.step and not self._options.episode_column and is_split.any():
+            self._options.warn_once(
+                f"a file ends with the {self._names[self.episode[0]]!r} that the next one starts with, and they are "
+                f"taken for two episodes. To join them, pass episode_column={self._names[self.episode[0]]!r}"
+            )
+        stops = np.flatnonzero(changed | block.last)
+        keys = zip(*(block.fields[name][stops].tolist() for name in self.keys), strict=True)
+        for at, key in zip(stops.tolist(), keys, strict=True):
+            if key in seen:
+                names = [self._names[name] for name in self.keys]
+                raise DatasetError(
+                    f"the rows of {dict(zip(names, key, strict=True))} are not together: sort the rows by {names}, and "
+                    "then by step. If other columns tell episodes apart, name them with episode_column="
+                )
+            if block.last[at]:
+                seen.clear()
+            elif self.episode or not is_flagged[at]:  # an environment may well come back after a whole episode
+                seen.add(key)
+
+
+def _can_name(values: Array) -> bool:
+    """Whether these are text or whole numbers."""
+    if values.dtype.kind == "f":
+        return not (values % 1 > 0).any()
+    return values.dtype.kind in "iuU" or isinstance(values[0], str)

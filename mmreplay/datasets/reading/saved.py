@@ -1,0 +1,167 @@
+"""Files that hold one Python object: a dict of arrays, a list of steps, or a list of trajectories."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import DatasetError
+from ...schema.meanings import FLAG_MEANINGS
+from .files import origin_of, within
+from .layout import Contents, array_source, read_trajectory
+from .objects import as_dict, as_list, contents_of, unwrapped
+from .options import Options
+from .source import Source, SourceArray, SourceBlock
+from .tables import is_table, memory_source
+
+
+def object_source(dataset: Path, files: Sequence[Path], load: Callable[[Path], Any], options: Options) -> Source:
+    """Read files one after another, each of them whole. The first one settles their layout."""
+
+    @functools.lru_cache(1)
+    def loaded(file: Path) -> tuple[Any, dict[str, Any]]:
+        return _without_wrapper(unwrapped(load(file)), options)
+
+    with within(origin_of(files[0], dataset)):
+        first, notes = loaded(files[0])
+        if is_table(first) and len(files) == 1:
+            return memory_source(first, options)
+        if as_dict(first) is None and as_list(first) is None:
+            raise DatasetError(
+                f"it holds a {type(first).__name__}, expected a dict of arrays, or a list of steps or of trajectories"
+            )
+        has_trajectories = _trajectories(first, options) is not None
+    del first
+
+    def blocks() -> Iterator[SourceBlock]:
+        for file in files:
+            origin = origin_of(file, dataset)
+            with within(origin):
+                trajectories = _trajectories(loaded(file)[0], options)
+                if trajectories is None:
+                    raise DatasetError(f"there is no list of trajectories, unlike in {files[0].name}")
+                yield from _episodes(trajectories, options)
+
+    if has_trajectories:
+        episodes = "at the end of each trajectory"
+        return Source(blocks(), None, notes, episodes=episodes, flags_may_repeat=False, finished=True, alignment=None)
+    source = array_source(
+        dataset, files, lambda file, _: _checked(contents_of(loaded(file)[0], options), options), options
+    )
+    source.attrs.update(notes)
+    return source
+
+
+def _without_wrapper(value: Any, options: Options) -> tuple[Any, dict[str, Any]]:
+    """If a dict has one list of dicts, and beside it only notes, that list and those notes."""
+    parts = as_dict(value)
+    if parts is None or any(options.meaning(str(key)) for key in parts):
+        return value, {}
+    lists = [key for key, part in parts.items() if (items := as_list(part)) and as_dict(items[0]) is not None]
+    if len(lists) != 1 or any(getattr(part, "ndim", 0) for key, part in parts.items() if key != lists[0]):
+        return value, {}
+    return parts[lists[0]], {str(key): part for key, part in parts.items() if key != lists[0]}
+
+
+def _trajectories(value: Any, options: Options) -> dict[int, Any] | None:
+    """The trajectories that a value holds, by number. None if it is one run of steps."""
+    parts, items = as_dict(value), as_list(value)
+    if parts is not None:
+        items = _in_dict(parts, options)
+    elif items and not _are_trajectories(items, options):
+        items = None
+    if not items or options.axes not in (None, "episode-step"):
+        return None
+    options.used.add("axes")
+    return dict(enumerate(items))
+
+
+def _in_dict(parts: Any, options: Options) -> Sequence[Any] | None:
+    """Trajectories under keys such as "demo_0", or a dict that has a list of them for each field."""
+    values = list(parts.values())
+    if not any(options.meaning(str(key)) for key in parts):
+        is_nested = all(as_dict(part) is not None and _parts_for(part, "action", options) for part in values)
+        return values if is_nested else None
+    lists = [as_list(part) for meaning in ("reward", "action") for part in _parts_for(parts, meaning, options)]
+    if not lists or not all(lists) or len({_length(item) for item in lists[0] or ()} - {None}) < 2:
+        return None
+    count = len(lists[0] or ())
+    if uneven := [key for key, part in parts.items() if _length(part) not in (count, None)]:
+        raise DatasetError(f"{uneven[0]!r} does not have {count} trajectories, as the rest do; see exclude=")
+    return [{key: part if _length(part) is None else part[at] for key, part in parts.items()} for at in range(count)]
+
+
+def _are_trajectories(items: Sequence[Any], options: Options) -> bool:
+    """Whether the items of a list are trajectories, and not steps."""
+    if options.axes:
+        return options.axes == "episode-step"
+    if as_dict(items[0]) is None:  # a step is a tuple of values, and a trajectory is a list of steps
+        inner = as_list(items[0]) or ()
+        return bool(inner) and all(type(step) is type(inner[0]) and _is_step(step) for step in inner)
+    for meaning in ("reward", "action", *FLAG_MEANINGS):
+        lengths = {_length(part) for item in items for part in _parts_for(item, meaning, options)}
+        if len(lengths) > 1 or lengths & {None, 1}:
+            return len(lengths) > 1 and None not in lengths
+        if lengths:  # they may be steps with several rewards, or with a vector for an action
+            length = lengths.pop() or 0
+            observed = {_length(part) for part in _parts_for(items[0], "obs", options)}
+            has_single_flag = any(
+                _length(one) is None for flag in FLAG_MEANINGS for one in _parts_for(items[0], flag, options)
+            )
+            has_time_axis = meaning != "action" or any(
+                np.ndim(one) > 1 for one in _parts_for(items[0], "action", options)
+            )
+            return (observed <= {length + 1} and bool(observed)) or (
+                observed <= {length, length + 1} and has_time_axis and not has_single_flag
+            )
+    return False
+
+
+def _is_step(value: Any) -> bool:
+    return as_dict(value) is not None or isinstance(value, tuple)
+
+
+def _parts_for(item: Any, meaning: str, options: Options) -> list[Any]:
+    """The values of a dict that have a meaning. A group gives its members."""
+    found = [part for key, part in (as_dict(item) or {}).items() if options.meaning(str(key)) == meaning]
+    return [leaf for part in found for leaf in _leaves(part)]
+
+
+def _leaves(value: Any) -> list[Any]:
+    parts = as_dict(value)
+    return [value] if parts is None else [leaf for part in parts.values() for leaf in _leaves(part)]
+
+
+def _length(value: Any) -> int | None:
+    has_axis = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
+    return len(value) if has_axis else None
+
+
+def _episodes(trajectories: dict[int, Any], options: Options) -> Iterator[SourceBlock]:
+    episodes = {}
+    for number in options.pick(trajectories):
+        with within(f"trajectory {number}"):
+            episodes[number] = _checked(contents_of(trajectories[number], options), options)
+    # Lists of Python's numbers may be all integers in one trajectory, and not in the next.
+    dtypes: dict[str, Any] = {}
+    for contents in episodes.values():
+        for name, array in contents.arrays.items():
+            if array.shape[0] and (dtype := array.read(0, 0).dtype).kind in "biuf":
+                dtypes[name] = np.result_type(dtype, dtypes.get(name, dtype))
+    for number, (arrays, facts, _) in episodes.items():
+        for name in arrays.keys() & dtypes.keys():
+            if arrays[name].read(0, 0).dtype.kind in "biuf":
+                arrays[name] = SourceArray.of(arrays[name].whole().astype(dtypes[name], copy=False))
+        yield from read_trajectory(arrays, facts, options, f"trajectory {number}")
+
+
+def _checked(contents: Contents, options: Options) -> Contents:
+    names = list(contents.arrays)
+    if names and all(name.partition("/")[0].isdecimal() for name in names) and not options.rename:
+        raise DatasetError(
+            f"its steps are tuples, whose parts have no names: give {names} theirs with rename={{'0': 'obs', '1': "
+            "'action'}, and so on"
+        )
+    return contents

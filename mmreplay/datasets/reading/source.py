@@ -1,0 +1,112 @@
+"""What the reader of a format returns: the dataset's rows, in its own names and alignment."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...schema.field import Array, Field
+from ..marker import Marker
+
+FOLLOWING = " (next row)"
+"""After the name of an array that has a final observation, it names that array's rows from the second on."""
+
+
+class SourceArray(NamedTuple):
+    """An array in a file, which is read a part at a time."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    read: Callable[[int, int], Array]
+    """`read(lo, hi)` returns the rows from `lo` up to `hi`. Going back may be slow."""
+
+    @staticmethod
+    def of(rows: Array) -> "SourceArray":
+        """For an array that is in memory, or mapped."""
+        return SourceArray(rows.shape, rows.itemsize, lambda lo, hi: rows[lo:hi])
+
+    def part(self, first: int, stop: int) -> "SourceArray":
+        """The rows from `first` up to `stop`."""
+        shape = (stop - first, *self.shape[1:])
+        return SourceArray(shape, self.itemsize, lambda lo, hi: self.read(first + lo, first + hi))
+
+    def whole(self) -> Array:
+        return self.read(0, self.shape[0])
+
+
+class SourceBlock(NamedTuple):
+    """Consecutive rows of a dataset."""
+
+    fields: dict[str, Array]
+    """An image may be the bytes of its file, or a frame of a video. A ragged row is an array in an object array."""
+    last: Array
+    """A mask of the rows after which the format itself shows a break: the end of an episode, a stream or a file."""
+    facts: Array | None = None
+    """For each row, a dict of what is known about its episode, or None."""
+    origin: str = ""
+    """The file or episode that the first row is from, for messages."""
+
+    def cut(self, part: slice | Array) -> "SourceBlock":
+        """The block of the rows that `part` picks."""
+        fields = {name: rows[part] for name, rows in self.fields.items()}
+        return SourceBlock(fields, self.last[part], None if self.facts is None else self.facts[part], self.origin)
+
+
+@dataclass
+class Source:
+    """A dataset that is open for reading."""
+
+    blocks: Iterator[SourceBlock]
+    total: int | None = None
+    """About how many steps there are, if that is known."""
+    attrs: dict[str, Any] = field(default_factory=dict)
+    """The notes for the new store."""
+
+    # Names
+
+    marker: Marker | None = None
+    """With one, nothing is guessed, changed or derived."""
+    name_of: Callable[[str], str] | None = None
+    """The field for an array, if the format fixes its names and shapes. By default they are guessed and tidied."""
+    state_is_obs: bool = True
+    """Whether an array named "state" may be taken for `obs`."""
+    schema: dict[str, Field] = field(default_factory=dict)
+    """The fields that the rows alone would not give rightly, by the dataset's names."""
+    label_columns: Mapping[str, str] = field(default_factory=dict)
+    """The arrays that are no fields, but have a label at each row, and the names of those labels."""
+
+    # Ends
+
+    episodes: str | None = None
+    """What an episode is, in words, if `SourceBlock.last` marks all ends. Otherwise the arrays have to show them."""
+    breaks: str = "the end of each file"
+    """Without `episodes`: what `SourceBlock.last` marks, in words."""
+    may_continue: bool = False
+    """Whether an episode goes on past such a break, if the arrays show that it does."""
+    flags_may_repeat: bool = True
+    """With `episodes`: whether end flags are known to be set within episodes too, so that no warning is due."""
+    finished: bool = False
+    """Whether an episode that no flag ends counts as "finished", and not as "cut short"."""
+    episode_column: Sequence[str] = ()
+    """Arrays that are no fields, and whose values change where an episode ends."""
+    is_table: bool = False
+    """Whether it is a table, whose rows may be in any order, and whose lists may vary in length."""
+    is_quick_to_reread: bool = False
+    """Whether a first pass may look for time-outs, so that a store gets the field `truncated` only if it needs it."""
+
+    # Alignment
+
+    alignment: str | None = "step"
+    """One of `options.ALIGNMENTS`, or None if the arrays have to show it."""
+    final_flag: str | None = None
+    """A field without which the last row of an episode is a step like any other, whatever the alignment."""
+    with_action: Collection[str] = ()
+    """Other fields that belong to the row's action, and not to its observation."""
+    has_next_of_obs_only: bool = False
+    """Whether the last row's values mean nothing, apart from `obs`."""
+    derive_next: bool = True
+    """Whether to make `next_obs` from `obs`, if the dataset has none."""
+
+    # Images
+
+    image_codecs: Mapping[str, str | None] = field(default_factory=dict)
+    """The codec for an array of image files or frames. By default JPEG files stay as they are, and others get zstd."""

@@ -1,0 +1,152 @@
+"""Tables of any origin, as Arrow's batches. A row is a step, or in some datasets a whole episode."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+
+from ..._util.optional import require
+from ...bulk.blocks import block_rows
+from ...errors import DatasetError
+from .arrays import Arrays, repeated_facts
+from .columns import arrays_of, is_list, leaves, to_numpy
+from .files import origin_of, within
+from .layout import axes_of, read_trajectory
+from .options import Options
+from .source import Source, SourceArray, SourceBlock
+
+_SHARD = re.compile(r"^(part|shard|chunk)[-_.]\d|-\d+-of-\d+|^data_\d+\.", re.IGNORECASE)
+_SPLIT = re.compile(r"(train|test|validation|val)-\d+-of-\d+")
+_ROWS_OF_A_DATASET = 256  # Hugging Face's tables do not say how large their rows are
+
+
+class Table(NamedTuple):
+    """One file of a dataset, or a table in memory."""
+
+    batches: Iterable[Any]
+    origin: str = ""
+    goes_on: bool = False
+    """Whether the next table is just the next shard of this one."""
+    columns: Mapping[str, Any] = {}
+    """Values that all rows have, and that only the file's path shows."""
+    facts: Mapping[str, Any] | None = None
+
+
+def is_table(value: Any) -> bool:
+    return hasattr(value, "__arrow_c_stream__") or (hasattr(value, "with_format") and hasattr(value, "iter"))
+
+
+def memory_source(table: Any, options: Options) -> Source:
+    """Read a table that speaks Arrow's protocol, or a dataset of Hugging Face, which does not."""
+    arrow = require("pyarrow", "datasets")
+    if hasattr(table, "with_format"):
+        return table_source([Table(table.with_format("arrow").iter(_ROWS_OF_A_DATASET))], options)
+    if hasattr(table, "iloc"):  # pandas converts all columns at once, and fails if one of them fits no type
+        table = table[[name for name in table.columns if options.wants(str(name))]]
+    try:
+        reader = arrow.RecordBatchReader.from_stream(table)
+    except (arrow.ArrowException, ValueError, TypeError) as error:
+        raise DatasetError(f"Arrow cannot take it ({error}); convert that column to lists, or see exclude=") from None
+    return table_source([Table(reader)], options)
+
+
+def tables_at(dataset: Path, files: Sequence[Path], batches_of: Callable[[Path], Iterable[Any]]) -> Iterator[Table]:
+    """The tables of a folder. A subfolder named like "episode=3" gives a column."""
+    for file, following in zip(files, [*files[1:], None], strict=True):
+        origin = origin_of(file, dataset)
+        is_shard = bool(_SHARD.search(file.name)) and following is not None and following.parent == file.parent
+        goes_on = is_shard and following is not None and file.name[:4] == following.name[:4]
+        pairs = [part.partition("=") for part in Path(origin).parent.parts if "=" in part]
+        columns = {unquote(key): int(value) if value.isdecimal() else unquote(value) for key, _, value in pairs}
+        split = _SPLIT.match(file.name) if len(files) > 1 else None
+        yield Table(batches_of(file), origin, goes_on, columns, {"split": split[1]} if split else None)
+
+
+def table_source(tables: Iterable[Table], options: Options, *, rows_are_steps: bool = False) -> Source:
+    """The first rows show whether they are steps or episodes."""
+    batches = _batches(tables)
+    first = list(itertools.islice(batches, 1))
+    with within(first[0][0].origin if first else ""):
+        has_episodes = bool(first) and not rows_are_steps and _has_episodes(first[0][1], options)
+
+    def blocks() -> Iterator[SourceBlock]:
+        number = 0
+        for table, batch, is_last in itertools.chain([first.pop()] if first else (), batches):
+            with within(table.origin):
+                if has_episodes:
+                    for at in range(batch.num_rows):
+                        yield from _episode(batch.slice(at, 1), table, options, f"row {number + at}")
+                    number += batch.num_rows
+                else:
+                    yield _steps(batch, table, is_last, options)
+
+    if has_episodes:
+        episodes = "at the end of each row of the table"
+        return Source(blocks(), episodes=episodes, flags_may_repeat=False, finished=True, alignment=None)
+    return Source(blocks(), may_continue=True, is_table=True, alignment=None)
+
+
+def _batches(tables: Iterable[Table]) -> Iterator[tuple[Table, Any, bool]]:
+    """Yield batches of a block's size that are not empty, each with its table and whether it is the last of that."""
+    for table in tables:
+        with within(table.origin):
+            held = None
+            for batch in table.batches:
+                size = block_rows(batch.nbytes // max(1, batch.num_rows))
+                for lo in range(0, batch.num_rows, size):
+                    if held is not None:
+                        yield table, held, False
+                    held = batch.slice(lo, size)
+            if held is not None:
+                yield table, held, True
+
+
+def _steps(batch: Any, table: Table, is_last: bool, options: Options) -> SourceBlock:
+    count, rows = batch.num_rows, arrays_of(batch, options)
+    for name, value in table.columns.items():
+        if name not in rows and options.wants(name):
+            rows[name] = np.full(count, value, object if isinstance(value, str) else None)
+    last = np.zeros(count, bool)
+    last[-1] = is_last and not table.goes_on
+    return SourceBlock(rows, last, repeated_facts(table.facts, count), table.origin)
+
+
+def _has_episodes(batch: Any, options: Options) -> bool:
+    """Whether each row has lists with a value for each step."""
+    options.used.add("axes")
+    if options.axes not in (None, "step", "episode-step"):
+        raise DatasetError(f"got axes={options.axes!r}, expected 'step' or 'episode-step' for a table")
+    if options.axes:
+        return options.axes == "episode-step"
+    columns = {options.meaning(field.name): field for field in batch.schema if not options.excludes(field.name)}
+    if "action" not in columns or not is_list(columns["action"].type):
+        return False
+    if "reward" in columns and not is_list(columns["reward"].type):
+        return False
+    arrays = arrays_of(batch.select([field.name for meaning, field in columns.items() if meaning]), options)
+    if "reward" not in columns:  # as `imitation` saves demonstrations
+        return columns["action"].name == "acts" and "terminal" in arrays
+    if arrays[columns["reward"].name].dtype == object and arrays[columns["action"].name].dtype == object:
+        return True
+    if columns["action"].name == "acts" and "terminal" in arrays:
+        return True
+    return axes_of({name: SourceArray.of(rows) for name, rows in arrays.items()}, options) == "episode-step"
+
+
+def _episode(row: Any, table: Table, options: Options, origin: str) -> Iterator[SourceBlock]:
+    """The lists of a row are the arrays of an episode, and its other values are facts."""
+    arrays: Arrays = {}
+    facts = {**table.columns, **(table.facts or {})}
+    for field, column in zip(row.schema, row.columns, strict=True):
+        column = column.combine_chunks() if hasattr(column, "combine_chunks") else column
+        for name, values in leaves(field.name, column, options) if not field.name.startswith("__") else ():
+            if is_list(values.type):
+                steps = leaves(name, values.flatten(), options)
+                arrays |= {key: SourceArray.of(to_numpy(key, leaf, options)) for key, leaf in steps}
+            else:
+                facts[name] = values[0].as_py()
+    return read_trajectory(arrays, facts, options, origin)
