@@ -30,7 +30,7 @@ _KEYWORDS_WITH_FLAGS = (
 )
 # Such a keyword in a message of the library, with its value if that is Python's syntax: True, a list or a dict.
 _KEYWORD = re.compile(rf"\b({_KEYWORDS_WITH_FLAGS})=(True|\[[^]]*]|\{{[^}}]*}})?")
-_SURPLUS_SPACES = re.compile(r" +(?=[ ,;)]|$)")
+_SURPLUS_SPACES = re.compile(r" +(?=[ ,;:)]|$)")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,12 +58,18 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
+def _as_flag(match: re.Match[str]) -> str:
+    """The flag for a keyword. Of its values, only a list of one name is kept."""
+    one_name = re.fullmatch(r"\[('[^']*')]", match[2] or "")
+    return f"--{match[1].replace('_', '-')} {one_name[1] if one_name else ''}"
+
+
 def _with_flags(text: str) -> str:
     """Where a message names a keyword of the library, put in the flag instead."""
     text = text.replace("overwrite=True", "--force").replace("format=None", "no --format")
     text = re.sub(r", and mode=\S+ does not create one", "", text)
     text = text.replace("export buf.subset(lambda table: ~table['expired'])", "add --where expired=false")
-    text = _KEYWORD.sub(lambda match: f"--{match[1].replace('_', '-')} ", text)
+    text = _KEYWORD.sub(_as_flag, text)
     return _SURPLUS_SPACES.sub("", text)  # the space after a flag is needed only if a value follows
 
 

@@ -4,6 +4,7 @@ DuckDB finds the separator and cuts the rows into cells. A first pass over a fil
 that it does not depend on which rows come first.
 """
 
+import glob
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -117,15 +118,15 @@ def _is_data(row: list[str]) -> bool:
 def _cells(path: Path) -> Iterator[Any]:
     """Yield the rows as batches of text. DuckDB skips leading rows that are narrower than the rest."""
     duckdb = require("duckdb", "datasets")
-    pattern = re.sub(r"[*?\[]", r"[\g<0>]", str(path.absolute()))
+    pattern = duckdb.ConstantExpression(glob.escape(str(path.absolute())))  # with a parameter, it would not stream
     settings = {"threads": 1, "autoinstall_known_extensions": False, "temp_directory": ""}
     with duckdb.connect(config=settings) as connection:
         try:
             connection.execute("SET enable_progress_bar = false")
-            [(skipped,)] = connection.execute(f"SELECT SkipRows FROM sniff_csv(?, {_SETTINGS})", [pattern]).fetchall()
+            [(skipped,)] = connection.sql(f"SELECT SkipRows FROM sniff_csv({pattern}, {_SETTINGS})").fetchall()
             if skipped > _MOST_TITLE_ROWS:
                 raise DatasetError(f"a row after line {skipped:,} has more cells than the header, expected as many")
-            rows = connection.execute(f"FROM read_csv(?, {_SETTINGS}, buffer_size = {1 << 22})", [pattern])
+            rows = connection.sql(f"FROM read_csv({pattern}, {_SETTINGS}, buffer_size = {1 << 22})")
             yield from rows.to_arrow_reader(_BATCH_ROWS)
         except (duckdb.Error, OSError) as error:
             cause = " ".join(re.split(r"Possible (fixes|Solution)|The search space", str(error))[0].split())

@@ -66,11 +66,11 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 
     attrs = dict(group.attrs)
     marker = Marker.loads(attrs.pop(MARKER, None))
-    arrays = {name: opened(f"data/{name}", name) for name in _array_names(root / "data") if options.wants(name)}
+    arrays = {name: opened(f"data/{name}", name) for name in _array_names(root / "data", options)}
     stops = opened(_ENDS, _ENDS).whole()
     facts = {}
-    for name in _array_names(root / "meta"):
-        if f"meta/{name}/" != _ENDS and options.wants(name):
+    for name in _array_names(root / "meta", options):
+        if f"meta/{name}/" != _ENDS:
             array = opened(f"meta/{name}", name)
             if array.shape[:1] == stops.shape:
                 facts[marker.labels.get(name, name) if marker else name] = array
@@ -83,14 +83,15 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     return Source(blocks, total, attrs, marker, state_is_obs=False, episodes=f"as {_ENDS} says", derive_next=False)
 
 
-def _array_names(folder: Any, above: str = "") -> Iterator[str]:
-    """The arrays below a group. zarr's own list would open each one, and fail if it lacks the codec of any."""
+def _array_names(folder: Any, options: Options, above: str = "") -> Iterator[str]:
+    """The wanted arrays below a group. zarr's own list would open them all, and fail if it lacks the codec of any."""
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name) if folder.is_dir() else ():
-        description = _description(entry) if entry.is_dir() else None
+        name = f"{above}{entry.name}"
+        description = _description(entry) if entry.is_dir() and options.wants(name) else None
         if description is not None and "shape" in description:
-            yield f"{above}{entry.name}"
+            yield name
         elif description is not None:
-            yield from _array_names(entry, f"{above}{entry.name}/")
+            yield from _array_names(entry, options, f"{name}/")
 
 
 def _description(folder: Path | zipfile.Path) -> Any:

@@ -34,7 +34,8 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     file = stack.enter_context(hdf5.open_file(path))
     if not is_buffer(file):
         raise DatasetError(f"it has no group {_STEPS!r}, as a buffer of Tianshou does")
-    options.respell(lambda name: None if name in file and name not in file[_STEPS] else name.removeprefix(f"{_STEPS}/"))
+    bookkeeping = set(file) - set(file[_STEPS])
+    options.respell(lambda name: None if name in bookkeeping else name.removeprefix(f"{_STEPS}/"))
     datasets = hdf5.datasets_in(file[_STEPS], options)
     rings = list(_rings(file, options))
 

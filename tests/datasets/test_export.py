@@ -5,6 +5,7 @@ import minari
 import numpy as np
 import pyarrow.parquet
 import pytest
+import zarr
 
 import mmreplay
 from mmreplay import Field, ReplayBuffer, export_dataset, import_dataset
@@ -185,3 +186,80 @@ def test_other_formats_carry_jpeg_and_bfloat16_as_plain_numbers_and_refuse_the_r
     expected = steps(batch["n"], "media")
     assert np.array_equal(batch["film"], expected["film"]) and np.array_equal(batch["camera"], expected["camera"])
     assert batch["info"]["half"].dtype == np.float32 and (batch["info"]["half"] == expected["info"]["half"]).all()
+
+
+def labelled(path):
+    buf = ReplayBuffer(path)
+    for at, labels in enumerate([{"id": 1.5, "task": "plie é"}, {}, {"success": True, "obs": "<b>", "seed": 7}]):
+        buf.extend(obs=[at, at + 0.5], action=[0, 1], reward=[0.0, 1.0], terminated=[False, at == 1])
+        buf.end_episode(**labels)
+    return buf
+
+
+@pytest.mark.parametrize(("name", "format"), TARGETS)
+def test_labels_go_along_where_there_is_a_place_for_them(tmp_path, path, name, format):
+    buf = labelled(path)
+    if name == "a.hdf5":
+        with pytest.warns(mmreplay.errors.ReplayWarning, match="the labels .* are left out"):
+            export_dataset(buf, tmp_path / name)
+        return
+    back = import_dataset(export_dataset(buf, tmp_path / name, format), tmp_path / "back")
+    assert back.labels == buf.labels and back.schema.keys() - {"truncated"} == buf.schema.keys()
+    for label in buf.labels:
+        np.testing.assert_array_equal(back.episodes()[label], buf.episodes()[label])
+
+
+@pytest.mark.parametrize(("name", "format"), [target for target in TARGETS if target[0] != "a.zarr.zip"])
+def test_a_column_that_was_added_to_an_export_is_imported(tmp_path, path, name, format):
+    with ReplayBuffer(path) as buf:
+        buf.extend(obs=[1, 2, 3], action=[0, 0, 0], reward=[0.0] * 3)
+    file, added = export_dataset(path, tmp_path / name, format), np.array([7, 8, 9])
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table(file).append_column("value", [added]), file)
+    elif name == "a.npz":
+        with np.load(file) as arrays:
+            np.savez(file, **dict(arrays), value=added)
+    elif name == "a.zarr":
+        zarr.open_group(file).create_array("data/value", data=added)
+    else:
+        with h5py.File(file / "data/main_data.hdf5" if format else file, "a") as handle:
+            handle["episode_0/value" if format else "value"] = added
+    assert import_dataset(file, tmp_path / "back").get(range(3))["value"].tolist() == [7, 8, 9]
+
+
+def test_a_parquet_export_that_was_edited(tmp_path, path):
+    file = export_dataset(labelled(path), tmp_path / "a.parquet")
+    table = pyarrow.parquet.read_table(file)
+
+    def imported(edited):
+        pyarrow.parquet.write_table(edited, file)
+        return import_dataset(file, tmp_path / "back", overwrite=True)
+
+    with imported(table.take([0, 2, 4, 5])) as back:
+        assert back.episodes()["length"].tolist() == [1, 1, 2] and back.episodes()["task"][0] == "plie é"
+    at = table.schema.get_field_index("obs")
+    with imported(table.set_column(at, "obs", table["obs"].cast("string")).drop(["terminated", "episode_end"])) as back:
+        assert back.episodes()["length"].tolist() == [2, 2, 2] and back.get(1)["obs"] == "0.5"
+    with pytest.raises(DatasetError, match="are not together"):
+        imported(table.take([0, 2, 1, 3]))
+    with pytest.raises(DatasetError, match="has lost both"):
+        imported(table.drop(["episode_index", "episode_end"]))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_noisy_images_take_no_more_room_in_parquet_than_raw(tmp_path, path, dtype):
+    frames = np.random.default_rng(0).integers(0, 256, (50, 64, 64, 3)).astype(dtype)
+    with ReplayBuffer(path) as buf:
+        buf.extend(obs={"front.left": frames})
+    assert export_dataset(path, tmp_path / "a.parquet").stat().st_size < 1.02 * frames.nbytes
+
+
+def test_minari_lists_an_export_in_a_namespace_and_gets_a_true_version(tmp_path, path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    export_dataset(labelled(path), tmp_path / "minari/me/runs-v0", "minari")
+    with ReplayBuffer(tmp_path / "pixels") as buf:
+        buf.extend(obs=np.ones((2, 32, 32, 3), np.uint8), action=[0, 1], reward=[0.0, 1.0])
+        export_dataset(buf, tmp_path / "minari/pixels-v0", "minari")
+    versions = {name: metadata["minari_version"] for name, metadata in minari.list_local_datasets().items()}
+    assert versions == {"me/runs-v0": "0.5.3", "pixels-v0": "0.5.4"}
+    assert next(iter(minari.load_dataset("me/runs-v0").storage.get_episode_metadata([0])))["task"] == "plie é"

@@ -171,7 +171,7 @@ class Alignment:
                 continue
             if self._is_guess:
                 raise DatasetError(
-                    f"in its first episodes {_DESCRIPTIONS[self.name]}, but a later one has a {group} in its {which} "
+                    f"in its first episodes {_DESCRIPTIONS[self.name]}, but a later one has its {group} in the {which} "
                     "row: say which holds with alignment="
                 )
             if not self._options.alignment:

@@ -136,7 +136,7 @@ class Conversion:
                 continue
             if images.holds_images(values) and not is_opaque:
                 files.append(name)
-                with within(f"the first image of {name!r}"):
+                with within(images.origin_of(name, self.sample)):
                     defaults[name] = self._image_field(name, rows)
             elif holds_arrays(values) and values.ndim == 1 and declared.get(name, Field()).codec != "jpeg":
                 defaults[name] = Field((None, *values[0].shape[1:]), values[0].dtype)

@@ -108,9 +108,13 @@ class Images:
     def _convert(self, block: SourceBlock) -> SourceBlock:
         rows = dict(block.fields)
         for name, convert in self._converters.items():
-            with within(f"an image of {name!r}" + (f" in or after {block.origin}" if block.origin else "")):
+            with within(origin_of(name, block)):
                 rows[name] = convert(rows[name])
         return block._replace(fields=rows)
+
+
+def origin_of(name: str, block: SourceBlock | None) -> str:
+    return f"an image of {name!r}" + (f" in or after {block.origin}" if block and block.origin else "")
 
 
 def _frames(images: Array, field: Field) -> Iterator[Array]:

@@ -30,7 +30,7 @@ def object_source(dataset: Path, files: Sequence[Path], load: Callable[[Path], A
             return memory_source(first, options)
         if as_dict(first) is None and as_list(first) is None:
             raise DatasetError(
-                f"it holds a {type(first).__name__}, expected a dict of arrays, or a list of steps or of trajectories"
+                f"it holds one {type(first).__name__}, expected a dict of arrays, or a list of steps or of trajectories"
             )
         has_trajectories = _trajectories(first, options) is not None
     del first

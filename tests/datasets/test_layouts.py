@@ -1,0 +1,282 @@
+"""Plain arrays whose layout has to be worked out, and files that are sound but hard to read."""
+
+import json
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import samples
+import zarr
+
+from mmreplay import import_dataset
+from mmreplay.errors import ReplayWarning
+
+from ..helpers import python
+from .checks import check, ends_of, refused
+from .test_import import D4RL, diffusion_policy, write
+
+pytestmark = pytest.mark.usefixtures("any_block_size")
+ENDS = ["truncated", "terminated", "truncated"]
+N = np.concatenate([samples.numbers(episode, length) for episode, length in enumerate(samples.LENGTHS)])
+STEPS = {"obs": samples.obs(N), "actions": samples.action(N), "rewards": samples.reward(N)}
+FIRST, LAST, TERMINAL = N % 100 == 0, np.diff(N, append=999) > 1, N == 104
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".h5"])
+@pytest.mark.parametrize(
+    ("signs", "ends", "options"),
+    [
+        ({"episode_starts": FIRST}, "cut short", {}),
+        ({"is_first": FIRST, "is_last": LAST, "is_terminal": TERMINAL}, ENDS, {}),
+        ({"terminals": TERMINAL, "dones": LAST}, ENDS, {}),
+        ({"masks": 1.0 - TERMINAL, "dones_float": LAST * 1.0}, ENDS, {"rename": {"masks": "not_done"}}),
+        ({"not_done": 1.0 - LAST[:, None]}, "terminated", {}),
+        ({"episode_id": N // 100 + 5}, "finished", {}),
+        (
+            {"trial": N // 100, "terminals": TERMINAL},
+            ["finished", "terminated", "finished"],
+            {"episode_column": "trial"},
+        ),
+        ({"traj_lengths": samples.LENGTHS}, "cut short", {}),
+        ({"episode_ends": np.cumsum(samples.LENGTHS)}, "cut short", {}),
+        ({"game_over": LAST, "is_first": N % 2 == 0}, "terminated", {"ends": "game_over"}),
+    ],
+)
+def test_each_sign_of_an_end(tmp_path, path, suffix, signs, ends, options):
+    check(import_dataset(write(tmp_path / f"a{suffix}", STEPS | signs), path, **options), ends, final=False)
+
+
+def test_an_unused_sign_is_pointed_out(tmp_path, path):
+    with pytest.warns(ReplayWarning, match="'masks' may show where episodes end"):
+        import_dataset(write(tmp_path / "a.npz", STEPS | {"masks": 1 - LAST}), path)
+    refused(tmp_path / "a.npz", "ends= names 'over'", ends="over")
+    refused(tmp_path / "a.npz", "episode_column= names 'run'", episode_column="run")
+    refused(tmp_path / "a.npz", "does not number its episodes", episodes=[0])
+
+
+def test_episodes_go_on_from_file_to_file_where_their_starts_are_marked(tmp_path, path):
+    arrays = STEPS | {"is_first": FIRST, "is_last": LAST, "is_terminal": TERMINAL}
+    for at in range(2):
+        write(tmp_path / f"run/{at}.npz", {name: rows[6 * at : 6 * at + 6] for name, rows in arrays.items()})
+    check(import_dataset(tmp_path / "run", path), ENDS, final=False)
+
+
+def test_what_has_a_row_for_each_episode_becomes_a_label(tmp_path, path):
+    file = write(tmp_path / "a.npz", STEPS | {"episode_ends": [3, 8, 12], "success": [False, True, False]})
+    assert import_dataset(file, path).episodes()["success"].tolist() == [False, True, False]
+    for at, value in enumerate([True, 0, 2**63 + 1]):
+        write(
+            tmp_path / f"run/{at}.npz",
+            {"obs": np.ones(2), "score": value if at < 2 else 1, "seed": np.uint64(2**63 + at), "end": at},
+        )
+    table = import_dataset(tmp_path / "run", tmp_path / "b", capacity=4, split=2).episodes()
+    assert table["score"].tolist() == [False, True] and table["source_end"].tolist() == [1, 2]
+    assert table["seed"].tolist() == [str(2**63 + 1), str(2**63 + 2)]
+    write(tmp_path / "run/3.npz", {"obs": np.ones(2), "score": "high"})
+    refused(tmp_path / "run", "'high' for 'score', but an earlier one has a bool; exclude=")
+
+
+def test_resets_in_the_next_observations(tmp_path, path):
+    t = np.arange(3005 if sys.modules["mmreplay.bulk.blocks"].BLOCK_BYTES > 1 else 35)
+    size = (len(t) - 5) // 3
+    obs = t + 10_000.1 * ((t + size - 5) // size)
+    arrays = {"observations": obs, "next_observations": (obs + 1).astype(np.float32), "terminals": t == 4}
+    arrays["observations"] = np.where(t % size == 5, obs, np.roll(obs + 1, 1)) * (t > 0)
+    buf = import_dataset(write(tmp_path / "a.h5", arrays), path)
+    assert ends_of(buf) == [(5, "terminated"), (size, "truncated"), (size, "truncated"), (size, "cut short")]
+    flagged = import_dataset(tmp_path / "a.h5", tmp_path / "b", ends="terminals")
+    assert flagged.episodes()["length"].tolist() == [5, 3 * size]
+
+
+def test_a_file_with_no_time_outs_gets_no_field_for_them(tmp_path, path):
+    file = write(tmp_path / "a.h5", STEPS | {"next_obs": samples.obs(N + 1), "terminals": LAST})
+    buf = import_dataset(file, path)
+    check(buf, "terminated")
+    assert "truncated" not in buf.schema
+
+
+def test_shuffled_steps_are_pointed_out(tmp_path, path):
+    n = N[::-1]
+    file = write(tmp_path / "a.h5", {"obs": n, "next_obs": n + 1, "terminals": n == 104})
+    with pytest.warns(ReplayWarning, match="may not be in order.*ends="):
+        import_dataset(file, path)
+
+
+GRID = 100 * np.arange(4)[:, None] + np.arange(5)
+
+
+def grid_arrays(n):
+    return {"obs": samples.obs(n), "actions": samples.action(n), "rewards": samples.reward(n)}
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".h5"])
+def test_an_axis_of_episodes(tmp_path, path, suffix):
+    buf = import_dataset(write(tmp_path / f"a{suffix}", grid_arrays(GRID) | {"success": np.arange(4) == 2}), path)
+    assert ends_of(buf) == [(5, "finished")] * 4 and buf.episodes()["success"].tolist() == [False, False, True, False]
+    assert (buf.get(buf.ids)["reward"] == samples.reward(GRID.ravel())).all()
+    longer = {"obs": samples.obs(100 * np.arange(4)[:, None] + np.arange(6)), "terminals": GRID == 104}
+    buf = import_dataset(write(tmp_path / f"b{suffix}", grid_arrays(GRID) | longer), tmp_path / "b")
+    assert (buf.get(buf.ids)["next_obs"] == samples.obs(GRID.ravel() + 1)).all() and ends_of(buf)[1] == (
+        5,
+        "terminated",
+    )
+
+
+@pytest.mark.parametrize("axes", ["env-step", "step-env"])
+def test_an_axis_of_environments(tmp_path, path, axes):
+    n = GRID if axes == "env-step" else GRID.T
+    file = write(tmp_path / "a.npz", grid_arrays(n) | {"dones": n == 101, "episode_starts": n == 102})
+    refused(file, "'dones' has the shape.*pass axes=")
+    buf = import_dataset(file, path, axes=axes)
+    assert buf.episodes()["length"].tolist() == [5, 2, 3, 5, 5]
+    assert (buf.get(buf.ids)["action"] == samples.action(GRID.ravel())).all()
+
+
+def test_padded_episodes(tmp_path, path):
+    file = write(tmp_path / "a.npz", grid_arrays(GRID) | {"dones": (GRID > 100) & (GRID < 200)})
+    with pytest.warns(ReplayWarning, match="taken for padding"):
+        assert import_dataset(file, path, axes="episode-step").episodes()["length"].tolist() == [5, 2, 5, 5]
+
+
+def test_a_second_axis_that_may_be_of_agents_or_objectives(tmp_path, path):
+    with pytest.warns(ReplayWarning, match="read as 5 episodes of 4 steps.*axes="):
+        import_dataset(write(tmp_path / "a.npz", grid_arrays(GRID.T)), path)
+    assert len(import_dataset(tmp_path / "a.npz", tmp_path / "a", axes="step")) == 5
+    assert (
+        len(import_dataset(write(tmp_path / "b.npz", grid_arrays(GRID) | {"done": np.zeros(4)}), tmp_path / "b")) == 4
+    )
+    with pytest.warns(ReplayWarning, match="read as 4 steps with several rewards"):
+        import_dataset(write(tmp_path / "c.npz", {"obs": GRID, "reward": GRID}), tmp_path / "c")
+
+
+def dreamer_file(file, action_leads, change=lambda rows: rows):
+    episodes = [
+        samples.dreamer_rows(e, n, action_leads=action_leads, terminates=e == 1) for e, n in enumerate(samples.LENGTHS)
+    ]
+    return write(file, change({name: np.concatenate([rows[name] for rows in episodes]) for name in episodes[0]}))
+
+
+@pytest.mark.parametrize("action_leads", [False, True])
+def test_blank_rows_show_the_alignment(tmp_path, path, action_leads):
+    check(import_dataset(dreamer_file(tmp_path / "a.h5", action_leads), path), ENDS)
+
+
+def test_dm_envs_step_types(tmp_path, path):
+    def change(rows):
+        types = {"step_type": 1 - rows.pop("is_first") + rows.pop("is_last"), "discount": 1.0 - rows.pop("is_terminal")}
+        return rows | types
+
+    check(import_dataset(dreamer_file(tmp_path / "a.h5", True, change), path), ENDS)
+
+
+def test_an_alignment_that_the_rows_do_not_show(tmp_path, path):
+    file = dreamer_file(tmp_path / "a.npz", False, lambda rows: rows | {"reward": rows["reward"] * 0})
+    refused(file, "do not show which action they follow: pass alignment=")
+    assert len(import_dataset(file, path, alignment="reward-before")) == 12
+
+    def bare(rows):
+        return {
+            "obs": rows["observation"],
+            "action": rows["action"],
+            "reward": rows["reward"],
+            "timeouts": rows["is_last"],
+        }
+
+    file = dreamer_file(tmp_path / "b.npz", True, bare)
+    with pytest.warns(ReplayWarning, match="first row of each episode has an action of zeros.*alignment="):
+        assert len(import_dataset(file, tmp_path / "b")) == 15
+    check(import_dataset(file, tmp_path / "c", alignment="action-before"), "truncated")
+    refused(write(tmp_path / "d.npz", STEPS | {"next_obs": N}), "has next observations", alignment="final-obs")
+    with pytest.raises(ValueError, match="got alignment='late'"):
+        import_dataset(file, tmp_path / "e", alignment="late")
+
+
+def test_an_alignment_that_does_not_hold_for_later_episodes(tmp_path):
+    rows = samples.dreamer_rows(0, 40, action_leads=True, terminates=False)
+    rows["image"] = np.zeros((41, 200_000), np.uint8)  # which fills the first block
+    write(tmp_path / "run/0.npz", rows)
+    write(tmp_path / "run/1.npz", rows | {"action": rows["action"] + 1})
+    refused(tmp_path / "run", "a later one has its action in the first row.*alignment=")
+
+
+def test_a_time_limit_counts_steps_and_not_rows(tmp_path, path):
+    file = write(tmp_path / "a.npz", {"obs": np.arange(8), "action": np.arange(8)})
+    buf = import_dataset(file, path, alignment="final-obs", episode_length=3)
+    assert ends_of(buf) == [(3, "truncated")] * 2 and buf.get(buf.ids)["next_obs"].tolist() == [1, 2, 3, 5, 6, 7]
+
+
+@pytest.mark.parametrize("link", ["hard", "soft", "group"])
+def test_links_within_an_hdf5_file_are_followed(tmp_path, path, link):
+    file = write(tmp_path / "a.h5", STEPS | {"infos/goal": LAST})
+    with h5py.File(file, "a") as handle:
+        handle["terminals"] = handle["infos/goal"] if link == "hard" else h5py.SoftLink("/infos/goal")
+        handle["infos/loop"] = handle["infos"] if link == "group" else h5py.SoftLink("/infos")
+        handle.attrs["env"] = "maze"
+    buf = import_dataset(file, path)
+    check(buf, "terminated", final=False)
+    assert "infos/goal" in buf.schema and buf.attrs["env"] == "maze"
+
+
+@pytest.mark.parametrize(
+    ("link", "told"), [(h5py.ExternalLink("b.h5", "x"), "another file"), (h5py.SoftLink("/x"), "missing")]
+)
+def test_other_links_are_refused_by_name(tmp_path, path, link, told):
+    file = write(tmp_path / "a.h5", D4RL | {"extra": link})
+    refused(file, f"'extra' is a link to .*{told}.*exclude=")
+    assert len(import_dataset(file, path, exclude="extra")) == 9
+
+
+def test_an_hdf5_file_that_another_process_is_writing(tmp_path):
+    code = """
+        import sys, mmreplay
+        try: mmreplay.import_dataset(sys.argv[1], sys.argv[1] + "-store")
+        except ValueError as error: print(error)
+    """
+    with h5py.File(file := write(tmp_path / "a.h5", D4RL), "a"):
+        assert "a.h5: another process has it open for writing" in python(code, file)
+
+
+def test_a_missing_compression_names_its_package(tmp_path, path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "hdf5plugin", None)
+    monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
+    with h5py.File(file := write(tmp_path / "a.h5", D4RL), "a") as handle:
+        handle.create_dataset("camera", (9, 2), np.uint8, compression=32999, allow_unknown_filter=True)
+    refused(file, "'camera' is compressed with the HDF5 filter 32999.*hdf5plugin")
+    assert len(import_dataset(file, path, exclude="camera")) == 9
+    description = diffusion_policy(folder := tmp_path / "umi.zarr") / "data/state/.zarray"
+    description.write_text(
+        json.dumps(json.loads(description.read_text()) | {"compressor": {"id": "imagecodecs_jpegxl"}})
+    )
+    refused(folder, "'state' needs the codec 'imagecodecs_jpegxl'.*pip install imagecodecs")
+    assert list(import_dataset(folder, tmp_path / "b", exclude="state").schema) == ["action"]
+    description.write_text("{")
+    refused(folder, "in state/.zarray, it is damaged")
+    assert list(import_dataset(folder, tmp_path / "c", exclude="state").schema) == ["action"]
+
+
+def test_diffusion_policys_other_metadata(tmp_path, path):
+    group = zarr.open_group(diffusion_policy(tmp_path / "a.zarr"))
+    group.create_array("meta/success", data=np.array([True, False, True]))
+    group.create_array("meta/limits", data=np.ones(7))
+    with pytest.warns(ReplayWarning, match="'limits' is left out"):
+        assert import_dataset(tmp_path / "a.zarr", path).episodes()["success"].tolist() == [True, False, True]
+
+
+def test_a_wrong_format_names_the_right_one(tmp_path):
+    file = write(tmp_path / "a.npz", D4RL)
+    for format in ("d4rl", "parquet", "minari", "lerobot", "csv", "pickle"):
+        refused(file, f"a.npz is not in the format '{format}', but seems to be in 'npz'", format=format)
+    refused(samples.rlds(tmp_path / "toy"), "not in the format 'lerobot', but seems to be in 'rlds'", format="lerobot")
+    (tmp_path / "set/data").mkdir(parents=True)
+    (tmp_path / "set/data/metadata.json").write_text("{")
+    refused(tmp_path / "set", "in metadata.json, it is damaged")
+
+
+def test_other_files_beside_a_dataset_are_no_datasets(tmp_path, path):
+    write(tmp_path / "run/a.h5", D4RL)
+    (tmp_path / "run/progress.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "run/model.pt").write_bytes(b"")
+    assert len(import_dataset(tmp_path / "run", path)) == 9
+    (tmp_path / "run/a.h5").unlink()
+    refused(tmp_path / "run", r"files of the formats \['csv', 'torch'\]")

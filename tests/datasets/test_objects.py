@@ -1,0 +1,155 @@
+"""Pickles, torch's files and .npy files."""
+
+import dataclasses
+import gzip
+import pickle
+
+import numpy as np
+import pytest
+import samples
+
+from mmreplay import import_dataset
+from mmreplay.errors import ReplayWarning
+
+from ..helpers import python
+from .checks import check, ends_of, refused
+from .test_import import Touch
+
+ENDS = ["finished", "terminated", "finished"]
+FLAGGED = ["truncated", "terminated", "truncated"]
+
+
+def trajectory(episode):
+    n = samples.numbers(episode, samples.LENGTHS[episode])
+    arrays = {"observations": samples.obs(n), "next_observations": samples.obs(n + 1), "actions": samples.action(n)}
+    return arrays | {"rewards": samples.reward(n), "terminals": n == 104}
+
+
+def steps_of(arrays):
+    return [{name: rows[t] for name, rows in arrays.items()} for t in range(len(arrays["rewards"]))]
+
+
+TRAJECTORIES = [trajectory(episode) for episode in range(3)]
+FLAT = {name: np.concatenate([one[name] for one in TRAJECTORIES]) for name in TRAJECTORIES[0]}
+FORMS = {
+    "trajectories": (TRAJECTORIES, ENDS),
+    "lists of numbers": ([{name: rows.tolist() for name, rows in one.items()} for one in TRAJECTORIES], ENDS),
+    "lists of steps": (list(map(steps_of, TRAJECTORIES)), ENDS),
+    "a dict of trajectories": ({f"demo_{at}": one for at, one in enumerate(TRAJECTORIES)}, ENDS),
+    "a list for each field": ({name: [one[name] for one in TRAJECTORIES] for name in FLAT}, ENDS),
+    "a wrapper": ({"paths": TRAJECTORIES, "env": "toy"}, ENDS),
+    "arrays": (FLAT | {"env": "toy"}, ["truncated", "terminated", "cut short"]),
+    "steps": (steps_of(FLAT), ["truncated", "terminated", "cut short"]),
+}
+
+
+@pytest.mark.parametrize("suffix", [".pkl", ".npy"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form(tmp_path, path, form, suffix):
+    value, ends = FORMS[form]
+    if suffix == ".pkl":
+        (tmp_path / "a.pkl").write_bytes(pickle.dumps(value))
+    else:
+        np.save(tmp_path / "a.npy", np.fromiter(value, object) if isinstance(value, list) else value)
+    buf = import_dataset(tmp_path / f"a{suffix}", path)
+    check(buf, ends)
+    assert buf.attrs.get("env") == (value.get("env") if isinstance(value, dict) else None)
+
+
+def test_appended_pickles_and_a_folder_of_them(tmp_path, path):
+    (tmp_path / "a.pkl.gz").write_bytes(gzip.compress(b"".join(map(pickle.dumps, TRAJECTORIES))))
+    check(import_dataset(tmp_path / "a.pkl.gz", path), ENDS)
+    (tmp_path / "run").mkdir()
+    for at, one in enumerate(TRAJECTORIES):
+        (tmp_path / f"run/{at + 8}.pkl").write_bytes(pickle.dumps(one | {"success": at == 1}))
+    buf = import_dataset(tmp_path / "run", tmp_path / "b")
+    check(buf, ["cut short", "terminated", "cut short"])
+    assert buf.episodes()["success"].tolist() == [False, True, False]
+    (tmp_path / "run/10.pkl").write_bytes(pickle.dumps(TRAJECTORIES[2])[:-30])
+    refused(tmp_path / "run", "in 10.pkl, it is damaged or cut short")
+
+
+def test_tuples_need_names(tmp_path, path):
+    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([tuple(step.values()) for step in steps_of(FLAT)]))
+    refused(file, "tuples, whose parts have no names.*rename=")
+    names = dict(zip("01234", ["obs", "next_obs", "action", "reward", "terminated"], strict=True))
+    check(import_dataset(file, path, rename=names), ["truncated", "terminated", "cut short"])
+
+
+def test_infos_facts_and_numbers_that_start_as_integers(tmp_path, path):
+    first = {
+        "obs": [{"x": 1}, {"x": 2}],
+        "rewards": [0, 1],
+        "infos": [{"lives": 3}, {"lives": 2, "score": 9}],
+        "task": "a",
+    }
+    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([first] * 40 + [first | {"rewards": [0.5, 1], "task": "b"}]))
+    with pytest.warns(ReplayWarning, match="'infos/score' is left out, because only some steps have it"):
+        buf = import_dataset(file, path)
+    assert buf.get(80)["reward"] == 0.5 and buf.get(81)["infos"]["lives"] == 2 and buf.episodes()["task"][-1] == "b"
+    file.write_bytes(pickle.dumps([{"obs": 1, "reward": 0}, {"obs": 2}]))
+    refused(file, "only 1 of 2 steps have 'reward'")
+    file.write_bytes(pickle.dumps(7))
+    refused(file, "it holds one int, expected a dict of arrays")
+
+
+@dataclasses.dataclass
+class Trajectory:
+    obs: np.ndarray
+    acts: np.ndarray
+    rews: np.ndarray
+    infos: None
+    terminal: bool
+
+
+def test_objects_need_trust(tmp_path, path):
+    rows = [samples.numbers(episode, length + 1) for episode, length in enumerate(samples.LENGTHS)]
+    value = [
+        Trajectory(samples.obs(n), samples.action(n[:-1]), samples.reward(n[:-1]), None, n[0] == 100) for n in rows
+    ]
+    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps(value))
+    refused(file, "names tests.datasets.test_objects.Trajectory.*trust=True")
+    check(import_dataset(file, path, trust=True), FLAGGED)
+    file.write_bytes(pickle.dumps({"obs": Touch(tmp_path / "ran")}))
+    np.save(tmp_path / "b.npy", {"obs": Touch(tmp_path / "ran")})
+    for source in (file, tmp_path / "b.npy"):
+        refused(source, "trust=True")
+
+
+def test_a_folder_of_arrays_and_a_file_of_records(tmp_path, path):
+    (tmp_path / "run").mkdir()
+    records = np.zeros(12, [(name, rows.dtype, rows.shape[1:]) for name, rows in FLAT.items()])
+    for name, rows in FLAT.items():
+        np.save(tmp_path / f"run/{name}.npy", rows)
+        records[name] = rows
+    np.save(tmp_path / "records.npy", records)
+    for source in ("run", "records.npy"):
+        buf = import_dataset(tmp_path / source, tmp_path / f"{source}-store")
+        check(buf, ["truncated", "terminated", "cut short"])
+
+
+def test_torch(tmp_path):
+    """In a process of its own, since the tests that fork are slow once torch is loaded."""
+    python("import sys; from tests.datasets.test_objects import with_torch; with_torch(sys.argv[1])", tmp_path)
+
+
+def with_torch(folder):
+    from pathlib import Path
+
+    import torch
+
+    folder = Path(folder)
+    tensors = [{name: torch.tensor(rows) for name, rows in one.items()} for one in TRAJECTORIES]
+    torch.save(tensors, folder / "list.pt")
+    check(import_dataset(folder / "list.pt", folder / "a"), ENDS)
+    flat = {name: torch.tensor(rows, requires_grad=name == "actions") for name, rows in FLAT.items()}
+    torch.save(flat | {"value": torch.ones(12, dtype=torch.bfloat16), "epoch": torch.tensor(3)}, folder / "flat.pth")
+    buf = import_dataset(folder / "flat.pth", folder / "b")
+    check(buf, ["truncated", "terminated", "cut short"])
+    assert buf.attrs["epoch"] == 3 and buf.get(0)["value"] == 1
+    torch.save({"obs": torch.ones(4, 5, 3), "reward": torch.ones(4, 5)}, folder / "axes.pt")
+    assert ends_of(import_dataset(folder / "axes.pt", folder / "c")) == [(5, "finished")] * 4
+    torch.save({"obs": Touch(folder / "ran")}, folder / "code.pt")
+    refused(folder / "code.pt", "trust=True")
+    (folder / "cut.pt").write_bytes((folder / "list.pt").read_bytes()[:-99])
+    refused(folder / "cut.pt", "cut.pt: it is damaged or cut short")

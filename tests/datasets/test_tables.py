@@ -1,0 +1,267 @@
+import datetime
+import decimal
+import gzip
+
+import duckdb
+import numpy as np
+import pandas
+import polars
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+import samples
+
+from mmreplay import Field, import_dataset
+from mmreplay.errors import DatasetError, ReplayWarning
+
+from ..helpers import assert_same
+from .checks import assert_frames, check, ends_of, refused
+
+JOIN = {"obs": "obs_*", "action": ["action_0", "action_1"]}
+ENDS = ["finished", "terminated", "finished"]
+TABLE = samples.table()
+CLEAN = TABLE.to_csv(index=False)
+HEADER, *LINES = CLEAN.splitlines(keepends=True)
+EUROPEAN = TABLE.to_csv(index=False, sep=";", decimal=",")
+
+
+def with_lists():
+    n = TABLE["obs_0"].to_numpy()
+    return TABLE[["episode", "reward", "done"]].assign(obs=list(samples.obs(n)), action=samples.action(n).tolist())
+
+
+class Dataset:
+    """What the import uses of a dataset of Hugging Face."""
+
+    def with_format(self, name):
+        assert name == "arrow"
+        return self
+
+    def iter(self, batch_size):
+        table = pyarrow.table(with_lists())
+        return (table[lo : lo + 5] for lo in range(0, 12, 5))
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda table: table.set_axis(range(50, 26, -2)),
+        pyarrow.table,
+        polars.from_pandas,
+        lambda table: duckdb.connect().from_arrow(pyarrow.table(table)),
+        lambda table: Dataset(),
+    ],
+)
+def test_tables_in_memory(path, make):
+    check(import_dataset(make(with_lists()), path), ENDS, final=False)
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize("form", ["file", "feather", "stream", "shards", "episodes", "hive", "steps"])
+def test_files_and_folders(tmp_path, path, form):
+    table, folder = with_lists(), tmp_path / "set"
+    folder.mkdir()
+    if form == "file":
+        table.to_parquet(folder / "a.parquet")
+    elif form == "feather":
+        table.to_feather(folder / "a.feather")
+    elif form == "stream":
+        with pyarrow.ipc.new_stream(folder / "data-00000-of-00001.arrow", pyarrow.table(table).schema) as writer:
+            writer.write(pyarrow.table(table))
+        (folder / "cache-1.arrow").write_bytes(b"")
+        (folder / "state.json").write_text('{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
+    elif form == "hive":
+        table.to_parquet(folder, partition_cols=["episode"])
+    elif form == "episodes":
+        for episode, rows in table.groupby("episode"):
+            rows.drop(columns="episode").to_parquet(folder / f"run {episode + 8}.parquet")
+    else:
+        table["step"] = table.groupby("episode").cumcount()
+        for at, name in enumerate(["part-9", "part-10"] if form == "shards" else "ab"):
+            table[6 * at : 6 * at + 6].drop(columns=["step"] * (form == "shards")).to_parquet(
+                folder / f"{name}.parquet"
+            )
+    ends = ["cut short", "terminated", "cut short"] if form == "episodes" else ENDS
+    check(import_dataset(folder, path), ends, final=False)
+
+
+def test_an_episode_that_may_go_on_in_the_next_file(tmp_path, path):
+    (tmp_path / "set").mkdir()
+    for at, name in enumerate("ab"):
+        with_lists()[6 * at : 6 * at + 6].to_parquet(tmp_path / f"set/{name}.parquet")
+    with pytest.warns(ReplayWarning, match="taken for two episodes.*episode_column='episode'"):
+        import_dataset(tmp_path / "set", path)
+    check(import_dataset(tmp_path / "set", tmp_path / "b", episode_column="episode"), ENDS, final=False)
+
+
+@pytest.mark.usefixtures("any_block_size")
+def test_rows_that_are_out_of_order_are_refused(tmp_path, path):
+    table = with_lists().assign(step=TABLE.groupby("episode").cumcount())
+    for change, message in [
+        (table.sort_values("step"), r"rows of \{'episode': 0\} are not together"),
+        (table[::-1], "'step' goes from 3 to 2 within an episode"),
+        (table.sort_values("step").drop(columns="episode"), "'step' goes from 0 to 0"),
+        (table.sort_values("step").rename(columns={"episode": "env_id"}), r"rows of \{'env_id': 0\} are not together"),
+    ]:
+        with pytest.raises(DatasetError, match=f"the DataFrame.*{message}"):
+            import_dataset(change, path)
+    check(import_dataset(table.drop(columns="episode"), path), ["cut short", "terminated", "cut short"], final=False)
+    check(import_dataset(table.assign(seed=table["episode"], episode=0), tmp_path / "b"), ENDS, final=False)
+
+
+def test_ends_that_are_missing_or_disagree(tmp_path, path):
+    with pytest.raises(DatasetError, match="no episode's end in 2000 steps.*episode_column="):
+        import_dataset(pandas.DataFrame({"x": range(2000)}), path)
+    table = with_lists().assign(done=TABLE["obs_0"] > 202)
+    table.loc[1, "done"] = True
+    with pytest.warns(ReplayWarning, match=r"'done' is also set on steps that end no episode.*ends=\['done'\]"):
+        assert import_dataset(table, path).episodes()["length"].tolist() == [3, 5, 4]
+    assert import_dataset(table, tmp_path / "b", ends="done").episodes()["length"].tolist() == [2, 10]
+
+
+def test_join(tmp_path, path):
+    table = pandas.DataFrame({f"q{k}": [k] for k in (1, 10, 2)} | {"v[y]": 0.5, "v[x]": 1, "word": "a"})
+    step = import_dataset(table, path, join={"obs/q": "q*", "obs/v": "v[*]"}).get(0)
+    assert step["obs"]["q"].tolist() == [1, 2, 10] and step["obs"]["v"].tolist() == [0.5, 1]
+    for join, message in [
+        ({"a": "z*"}, r"join= names 'z\*'"),
+        ({"a": ["q1", "word"]}, "'word', expected only numbers"),
+        ({"q2": "q1"}, "an array already"),
+    ]:
+        with pytest.raises(DatasetError, match=message):
+            import_dataset(table, tmp_path / "b", join=join)
+
+
+def test_every_type_of_column(tmp_path, path):
+    n = np.arange(2)
+    columns = {
+        "when": [datetime.datetime(1970, 1, 1, 0, 0, k) for k in n],
+        "price": [decimal.Decimal("1.5")] * 2,
+        "kind": pyarrow.array(["a", "b"]).dictionary_encode(),
+        "view": pyarrow.array(["é", None], pyarrow.string_view()),
+        "grid": [[[1, 2], [3, 4]]] * 2,
+        "tensor": pyarrow.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(2, 3, 2)),
+        "tokens": [[], [1, 2]],
+        "info": [{"lives": 3, "more": {"x": 0.5}}] * 2,
+        "chat": [[{"role": "user"}], []],
+        "blob": [b"\0", b""],
+        "photo": [{"bytes": samples.image_file(frame), "path": None} for frame in samples.frames(n)],
+        "mask": [samples.image_file(frame, "PNG") for frame in samples.frames(n)],
+        "success": [False, True],
+    }
+    buf = import_dataset(pyarrow.table(columns), path)
+    rows = buf.get(buf.ids)
+    assert rows["when"].tolist() == [0, 10**9] and rows["price"].tolist() == [1.5, 1.5]
+    assert rows["kind"].tolist() == ["a", "b"] and rows["view"].tolist() == ["é", ""]
+    assert (
+        rows["grid"].shape == (2, 2, 2) and rows["tensor"][1, 2, 1] == 11 and rows.lengths["tokens"].tolist() == [0, 2]
+    )
+    assert rows["info"]["more"]["x"][0] == 0.5 and rows["chat"].tolist() == ['[{"role": "user"}]', "[]"]
+    assert rows["blob"].tolist() == [b"\0", b""] and (rows["mask"] == samples.frames(n)).all()
+    assert_frames(rows["photo"], n)
+    assert buf.schema["photo"].codec == "jpeg" and buf.episodes()["success"].tolist() == [True]
+
+
+def test_nulls(tmp_path, path):
+    with pytest.warns(ReplayWarning, match="'x' has empty cells"):
+        assert np.isnan(import_dataset(pyarrow.table({"x": [1, None]}), path).get(1)["x"])
+    for values in ([True, None], [[1], None], [2**60, None]):
+        with pytest.raises(DatasetError, match="'x' has nulls"):
+            import_dataset(pyarrow.table({"x": values}), tmp_path / "b")
+    table = pandas.DataFrame({"x": [1, 2], "mixed": [1, "a"]})
+    with pytest.raises(DatasetError, match="mixed.*exclude="):
+        import_dataset(table, tmp_path / "b")
+    assert len(import_dataset(table, tmp_path / "b", exclude="mixed")) == 2
+
+
+@pytest.mark.usefixtures("any_block_size")
+def test_lists_that_first_vary_late(tmp_path, path):
+    table = pyarrow.table({"obs": [[1.0]] * 40 + [[2.0, 3.0]] * 2})
+    buf = import_dataset(table.to_reader(10), path, schema={"obs": Field((None,)), "next_obs": Field((None,))})
+    assert buf.get(range(38, 42)).lengths["next_obs"].tolist() == [1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("names", [("observations", "actions", "rewards"), ("obs", "acts", "rews")])
+def test_a_row_for_each_episode(path, names):
+    rows = []
+    for episode, length in enumerate(samples.LENGTHS):
+        n = samples.numbers(episode, length + 1)
+        values = samples.obs(n).tolist(), samples.action(n[:-1]).tolist(), samples.reward(n[:-1]).tolist()
+        rows.append(dict(zip(names, values, strict=True)) | {"terminal": episode == 1, "who": f"robot {episode}"})
+    buf = import_dataset(pyarrow.Table.from_pylist(rows), path)
+    check(buf, ["truncated", "terminated", "truncated"])
+    assert buf.episodes()["who"].tolist() == ["robot 0", "robot 1", "robot 2"]
+
+
+SAVED = {
+    "clean": CLEAN,
+    "semicolons and decimal commas": EUROPEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "quoted decimal commas": TABLE.to_csv(index=False, decimal=","),
+    "spaces": CLEAN.replace(",", " , "),
+    "a title": "Run 3, of today\n\n" + CLEAN,
+    "a padded title": "Run 3;;;;;;\n;;;;;;\n" + EUROPEAN,
+    "a hint at the separator": "sep=;\n" + EUROPEAN,
+    "empty rows": "\n" + HEADER + "\n" + "".join(LINES[:4]) + ",,,,,,\n\n" + "".join(LINES[4:]) + ",,,,,,\n",
+    "an empty column": CLEAN.replace("\n", ",\n"),
+    "a byte-order mark and Windows' line ends": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "capitals": CLEAN.upper(),
+    "a repeated header": HEADER + "".join(LINES[:3]) + HEADER + "".join(LINES[3:]),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_csv_as_people_save_it(tmp_path, path, form):
+    (file := tmp_path / "it's a log [1]*.CSV").write_bytes(SAVED[form].encode())
+    (tmp_path / "it's a log 1.CSV").write_text("other\n1\n")
+    buf = import_dataset(file, path, join={"obs": "Obs_*", "action": "action_?"})
+    check(buf, ENDS, final=False)
+    assert_same(buf.get(buf.ids), import_dataset(TABLE, tmp_path / "b", join=JOIN).get(buf.ids))
+
+
+def test_csv_with_lists_text_and_an_index(tmp_path, path):
+    table = with_lists().assign(note='a, "b"\nc', zip="007x")
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(table.to_csv().encode()))
+    _, rows = check(import_dataset(tmp_path / "a.csv.gz", path), ENDS, final=False)
+    assert set(rows["note"]) == {'a, "b"\nc'} and rows["column_0"].tolist() == list(range(12))
+
+
+def test_the_type_of_a_csv_column_comes_from_all_of_its_rows(tmp_path, path):
+    (tmp_path / "a.csv").write_text("id,x,done\n" + f"{2**60 + 1},1,1\n" * 30_000 + "-1,0.5,TRUE\n")
+    rows = import_dataset(tmp_path / "a.csv", path).get([0, 30_000])
+    assert rows["id"].tolist() == [2**60 + 1, -1] and rows["x"].tolist() == [1, 0.5]
+
+
+def test_empty_cells_show_a_final_observation(tmp_path, path):
+    (tmp_path / "a.csv").write_text("episode,obs,action,reward\n0,1,0,5\n0,2,1,6\n0,3,,\n1,7,1,8\n1,8,,\n")
+    with pytest.warns(ReplayWarning, match="empty cells"):
+        buf = import_dataset(tmp_path / "a.csv", path)
+    rows = buf.get(buf.ids)
+    assert rows["next_obs"].tolist() == [2, 3, 8] and rows["reward"].tolist() == [5, 6, 8]
+    assert ends_of(buf) == [(2, "truncated"), (1, "truncated")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN[:-12], "do not all have the same number of cells.*cut short.*'2,203.0"),
+        (CLEAN.strip() + ",9\n", "expected the names of the columns"),
+        (HEADER + "".join(LINES * 5) + LINES[0].strip() + ",9\n", "more cells than the header"),
+        (HEADER + "".join(LINES * 3000) + "1,2\n", "equally many cells.*36002"),
+        ("".join(LINES), "expected the names of the columns"),
+        (HEADER + "a,b,c,d,e,f,g\n" + "".join(LINES), "could be its header"),
+        ('x,y\n"1,234",1\n"2,500",2\n', "'x' has only numbers such as 1,234"),
+        ("x;y\n1.234;1,5\n2.500;2,25\n", "'x' has only numbers such as 1.234"),
+        (CLEAN.replace("100.5", "#DIV/0!"), "'reward' has the cell '#DIV/0!'"),
+        (CLEAN.replace("-101.0", "1 01"), "'obs_1' has the cell '1 01'"),
+        ("x,X\n1,2\n", "two columns named 'x'"),
+        (HEADER, "no steps"),
+        ("x,é\n1,2\n".encode("latin1"), "expected UTF-8"),
+    ],
+    ids=range(13),
+)
+def test_csv_that_is_ambiguous_or_broken(tmp_path, text, message):
+    (file := tmp_path / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
+    refused(file, f"a.csv.*{message}")
