@@ -80,6 +80,7 @@ def lerobot(
     *,
     images: str | None = None,
     draw: Callable[[Any], Any] = frames,
+    fps: int = FPS,
 ) -> Path:
     """With `images`, a format of Pillow's, the camera is in the Parquet files. Version 3 has two episodes a file."""
     camera, is_old = "observation.images.top", version == 2
@@ -90,7 +91,7 @@ def lerobot(
     }
     place = "chunk-{episode_chunk:03d}" if is_old else "chunk-{chunk_index:03d}"
     name = "episode_{episode_index:06d}" if is_old else "file-{file_index:03d}"
-    info: dict[str, Any] = {"codebase_version": "v2.1" if is_old else "v3.0", "fps": FPS, "features": features}
+    info: dict[str, Any] = {"codebase_version": "v2.1" if is_old else "v3.0", "fps": fps, "features": features}
     info |= {"total_episodes": len(lengths), "chunks_size": 2, "splits": {"train": "0:2", "test": f"2:{len(lengths)}"}}
     info["data_path"] = f"data/{place}/{name}.parquet"
     info["video_path"] = (
@@ -106,7 +107,7 @@ def lerobot(
             n, t = numbers(episode, lengths[episode]), np.arange(lengths[episode])
             columns = {"observation.state": obs(n).tolist(), "action": list(action(n)), "next.reward": reward(n)}
             columns |= {"next.done": t >= len(t) - 2, "next.success": (t == 1) & (episode == 1)}
-            columns |= {"timestamp": (t / FPS).astype(np.float32), "frame_index": t, "episode_index": t * 0 + episode}
+            columns |= {"timestamp": (t / fps).astype(np.float32), "frame_index": t, "episode_index": t * 0 + episode}
             columns |= {"index": t + sum(lengths[:episode]), "task_index": t * 0 + episode % 2}
             if images:
                 columns[camera] = [{"bytes": image_file(frame, images), "path": "a"} for frame in draw(n)]
@@ -115,13 +116,13 @@ def lerobot(
             if not is_old:
                 for group in ("data", f"videos/{camera}"):
                     listed[-1] |= {f"{group}/chunk_index": 0, f"{group}/file_index": first // 2}
-                listed[-1][f"videos/{camera}/from_timestamp"] = start / FPS
+                listed[-1][f"videos/{camera}/from_timestamp"] = start / fps
             start += len(t)
         file = _made(root / info["data_path"].format(**where))
         pyarrow.parquet.write_table(pyarrow.concat_tables(tables), file, row_group_size=max(4, start // 3))
         if not images:
             pixels = (frame for episode in episodes for frame in draw(numbers(episode, lengths[episode])))
-            write_video(root / info["video_path"].format(video_key=camera, **where), pixels)
+            write_video(root / info["video_path"].format(video_key=camera, **where), pixels, fps=fps)
 
     if is_old:
         (root / "meta/episodes.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in listed))
@@ -347,6 +348,15 @@ def imitation(file: Path) -> Path:
     arrays = {"obs": obs(np.concatenate(rows)), "acts": action(n), "rews": reward(n), "infos": [{}] * len(n)}
     np.savez_compressed(_made(file), **arrays, indices=np.cumsum(LENGTHS)[:-1], terminal=[False, True, False])
     return file
+
+
+def trajectories(lengths: Sequence[int] = LENGTHS) -> list[dict[str, Any]]:
+    """As Decision Transformer pickles them. The second one terminates."""
+    return [
+        {"observations": obs(n), "next_observations": obs(n + 1), "actions": action(n), "rewards": reward(n)}
+        | {"terminals": (n == n[-1]) & (n[0] == 100)}
+        for n in map(numbers, range(len(lengths)), lengths)
+    ]
 
 
 def table(lengths: Sequence[int] = LENGTHS) -> Any:

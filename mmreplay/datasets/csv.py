@@ -31,14 +31,14 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
-    """Open the files. The names of columns are taken in lower case, and so are those in the options."""
+    """Open the files. The names of columns are taken in lower case and with "_" for spaces, and so are those in the options."""
     options.respell(_column_name)
     tables = tables_at(path, files_at(path, _SUFFIXES), lambda file: _typed_batches(file, options))
     return table_source(tables, options, rows_are_steps=True)
 
 
 def _column_name(text: str) -> str:
-    return text.strip().lower()
+    return "_".join(text.lower().split())
 
 
 def _typed_batches(path: Path, options: Options) -> Iterator[Any]:
@@ -48,14 +48,13 @@ def _typed_batches(path: Path, options: Options) -> Iterator[Any]:
         for column, values in zip(columns, cells, strict=True):
             if not options.excludes(column.name):
                 column.note(values)
-    has_points = any(column.has_decimal_points for column in columns)
-    has_commas = any(column.has_decimal_commas for column in columns)
+    marks = {column.decimal_mark for column in columns}
     kept = {}
     for at, column in enumerate(columns):
         if not column.name and not column.is_empty:
             column.name = f"column_{at}"  # pandas gives its index no name
         if column.name and options.wants(column.name):
-            kept[at] = column.settled(options, others_have_points=has_points, others_have_commas=has_commas)
+            kept[at] = column.settled(options, marks)
     arrow = require("pyarrow", "datasets")
     for _, cells in _rows(path):
         yield arrow.record_batch(
@@ -96,14 +95,21 @@ def _find_header(columns: list[list[str]]) -> tuple[int, list[str]]:
         names = [rows[at] for at in candidates[:2]]
         raise DatasetError(f"either of {names!r:.400} could be its header: keep only one row of names above the data")
     header = rows[candidates[0]]
-    if len(header) == 1 and (separator := re.search(r"[,;\t|]", header[0])):
-        counts = [row[0].count(separator[0]) for row in rows]
-        odd = next((row[0] for row, count in zip(rows, counts, strict=True) if count != counts[0]), None)
-        raise DatasetError(
-            "its rows do not all have the same number of cells, or a quote is not closed; it may be cut short"
-            + ("" if odd is None else f". The first such row is {odd!r:.200}")
-        )
+    if len(header) == 1:
+        _require_one_column([row[0] for row in rows])
     return candidates[0], header
+
+
+def _require_one_column(lines: list[str]) -> None:
+    """If no separator cuts all lines into equally many cells, DuckDB takes each line for one cell."""
+    counts = max(([line.count(separator) for line in lines] for separator in ",;\t|"), key=sum)
+    usual = max(counts, key=counts.count)
+    if usual or counts[0]:
+        odd = next((line for line, count in zip(lines, counts, strict=True) if count != usual), None)
+        example = "" if odd is None else f". The first such row is {odd!r:.200}" if odd else ". One has only spaces"
+        raise DatasetError(
+            f"its rows do not all have the same number of cells, or a quote is not closed; it may be cut short{example}"
+        )
 
 
 def _is_data(row: list[str]) -> bool:

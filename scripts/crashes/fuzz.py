@@ -19,6 +19,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+import samples
+
 from mmreplay import NStep, Offsets, Prioritized, ReplayBuffer, Window, import_dataset
 from mmreplay.errors import DamageError, NotEnoughStepsError, ReplayError
 from mmreplay.store.meta import _checksum
@@ -80,6 +82,8 @@ def mutate_file(name: str, data: bytes, rng: Random) -> bytes:
             del document["checksum"]
             document["checksum"] = _checksum(document)
         return json.dumps(document).encode()
+    if ".tfrecord" in name:  # a sample's shard has one record
+        return samples.tfrecord([mutate_bytes(data[12:-4], rng)])
     if name.endswith(".gz"):
         return gzip.compress(mutate_bytes(gzip.decompress(data), rng))
     if name.endswith((".zip", ".npz")):
@@ -161,7 +165,7 @@ def use_dataset(root: Path) -> str:
     return outcome
 
 
-DATASETS = [*seeds.EXPORTS, "parquet-media", "minari-arrow", "diffusion-zip", "dqn-replay"]
+DATASETS = [*seeds.EXPORTS, *seeds.SAMPLES, "parquet-media", "minari-arrow", "diffusion-zip", "dqn-replay"]
 DATASETS += ["classic-offline", "classic-tensor", "classic-keyed", "classic-split"]
 TARGETS = {  # the sample, and a pattern for the paths of the files to damage
     "meta": ("store", r"meta\.json"),

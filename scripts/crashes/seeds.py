@@ -4,12 +4,14 @@ import gzip
 import io
 import json
 import pickle
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import joblib
 import numpy as np
+import samples
 
 from mmreplay import Field, ReplayBuffer, export_dataset
 from mmreplay._util.optional import require
@@ -29,6 +31,23 @@ SCHEMA = {
     "tokens": Field((None,), "int32", codec="zstd"),
     "bytes": Field(dtype=bytes, default=b"none"),
 }
+SAMPLES: dict[str, Callable[[Path], object]] = {
+    "lerobot-2": lambda folder: samples.lerobot(folder / "a", 2, [3], images="PNG"),
+    "lerobot-3": lambda folder: samples.lerobot(folder / "a", 3, [3, 2]),
+    "rlds": lambda folder: samples.rlds(folder / "a"),
+    "robomimic": lambda folder: samples.robomimic(folder / "a.hdf5"),
+    "maniskill": lambda folder: samples.maniskill(folder / "a/a.h5"),
+    "aloha": lambda folder: samples.aloha(folder / "a"),
+    "d3rlpy": lambda folder: samples.d3rlpy(folder / "a.h5", tuples=True),
+    "tianshou": lambda folder: samples.tianshou(folder / "a.h5", [range(1, 9), [3, 4]], 6),
+    "dreamer": lambda folder: samples.dreamer(folder / "a", "chunks"),
+    "drq": lambda folder: samples.dreamer(folder / "a", "drq"),
+    "imitation": lambda folder: samples.imitation(folder / "a.npz"),
+    "csv": lambda folder: samples.table().to_csv(folder / "a.csv", sep=";", decimal=","),
+    "table": lambda folder: samples.table().assign(pose=[[1.0, 2.0]] * 12, task="a").to_parquet(folder / "a.parquet"),
+    "feather": lambda folder: samples.table().assign(task="a").to_feather(folder / "a", compression="uncompressed"),
+    "pickle": lambda folder: (folder / "a.pkl").write_bytes(pickle.dumps(samples.trajectories())),
+}
 EXPORTS = {"d4rl": "a.hdf5", "minari": "a-v0", "diffusion-policy": "a.zarr", "npz": "a.npz", "parquet": "a.parquet"}
 
 
@@ -45,6 +64,9 @@ def step(n: int) -> dict[str, Any]:
 
 def make(folder: Path) -> None:
     """A folder for each sample. A dataset's has one entry, which is to be imported."""
+    for name, write in SAMPLES.items():
+        (folder / name).mkdir()
+        write(folder / name)
     for name in ("store", "crashed"):
         with ReplayBuffer(folder / name, 18, 4, schema=SCHEMA) as buf:
             writers = buf.writer(), buf.writer()

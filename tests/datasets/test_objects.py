@@ -19,17 +19,11 @@ ENDS = ["finished", "terminated", "finished"]
 FLAGGED = ["truncated", "terminated", "truncated"]
 
 
-def trajectory(episode):
-    n = samples.numbers(episode, samples.LENGTHS[episode])
-    arrays = {"observations": samples.obs(n), "next_observations": samples.obs(n + 1), "actions": samples.action(n)}
-    return arrays | {"rewards": samples.reward(n), "terminals": n == 104}
-
-
 def steps_of(arrays):
     return [{name: rows[t] for name, rows in arrays.items()} for t in range(len(arrays["rewards"]))]
 
 
-TRAJECTORIES = [trajectory(episode) for episode in range(3)]
+TRAJECTORIES = samples.trajectories()
 FLAT = {name: np.concatenate([one[name] for one in TRAJECTORIES]) for name in TRAJECTORIES[0]}
 FORMS = {
     "trajectories": (TRAJECTORIES, ENDS),

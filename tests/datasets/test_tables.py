@@ -208,6 +208,7 @@ SAVED = {
     "an empty column": CLEAN.replace("\n", ",\n"),
     "a byte-order mark and Windows' line ends": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "capitals": CLEAN.upper(),
+    "words in the header": HEADER.replace("_", " ").title() + "".join(LINES),
     "a repeated header": HEADER + "".join(LINES[:3]) + HEADER + "".join(LINES[3:]),
 }
 
@@ -234,6 +235,12 @@ def test_the_type_of_a_csv_column_comes_from_all_of_its_rows(tmp_path, path):
     assert rows["id"].tolist() == [2**60 + 1, -1] and rows["x"].tolist() == [1, 0.5]
 
 
+@pytest.mark.parametrize("cells", ["-1,250.5;4,000,000;0.25", "-1.250,5;4.000.000;0,25", "-1\xa0250,5;4 000 000;,25"])
+def test_marks_for_thousands(tmp_path, path, cells):
+    (tmp_path / "a.csv").write_text("n;x\n" + "".join(f"1;{cell}\n" for cell in cells.split(";")), "utf-8")
+    assert import_dataset(tmp_path / "a.csv", path).get(range(3))["x"].tolist() == [-1250.5, 4e6, 0.25]
+
+
 def test_empty_cells_show_a_final_observation(tmp_path, path):
     (tmp_path / "a.csv").write_text("episode,obs,action,reward\n0,1,0,5\n0,2,1,6\n0,3,,\n1,7,1,8\n1,8,,\n")
     with pytest.warns(ReplayWarning, match="empty cells"):
@@ -258,9 +265,11 @@ def test_empty_cells_show_a_final_observation(tmp_path, path):
         (CLEAN.replace("-101.0", "1 01"), "'obs_1' has the cell '1 01'"),
         ("x,X\n1,2\n", "two columns named 'x'"),
         (HEADER, "no steps"),
+        (f"```\n{CLEAN}```\n", "The first such row is '```'"),
+        (HEADER + "  \n" + "".join(LINES), "One has only spaces"),
         ("x,é\n1,2\n".encode("latin1"), "expected UTF-8"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_csv_that_is_ambiguous_or_broken(tmp_path, text, message):
     (file := tmp_path / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())

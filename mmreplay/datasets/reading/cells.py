@@ -10,8 +10,11 @@ from ...errors import DatasetError
 from .options import Options
 
 _MISSING = r"|nan|na|n/a|#n/a|null|none"
-_POINT = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)"
-_COMMA = r"[-+]?((\d+,?\d*|,\d+)(e[-+]?\d+)?|inf|infinity|nan)"
+_SPACES = " \xa0\u202f"
+_NUMBER = r"[-+]?(((\d+|[1-9]\d{0,2}([GROUP]\d{3})+)(MARK\d*)?|MARK\d+)(e[-+]?\d+)?|inf|infinity|nan)"
+_POINT = _NUMBER.replace("GROUP", f",{_SPACES}").replace("MARK", r"\.")
+_COMMA = _NUMBER.replace("GROUP", f".{_SPACES}").replace("MARK", ",")
+_IN_A_LIST = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)"
 # Each kind of column, and what all of its cells match, in any letter case. The first that fits is taken.
 _KINDS = {
     "bool": r"true|false|wahr|falsch|vrai|faux|yes|no",
@@ -19,10 +22,9 @@ _KINDS = {
     "flag": r"true|false|0|1",
     "point": _POINT,
     "comma": _COMMA,
-    "list": rf"[\[(][\s\[]*({_POINT}[\s,\[\]]*)*[\])]",
+    "list": rf"[\[(][\s\[]*({_IN_A_LIST}[\s,\[\]]*)*[\])]",
 }
 _TRUE = ["true", "wahr", "vrai", "yes", "1"]
-_THOUSANDS = r"[-+]?[1-9]\d{0,2}MARK\d{3}|[-+]?\d+"  # cells in which the mark could group digits
 
 
 def is_number(text: str) -> bool:
@@ -43,7 +45,7 @@ class Column:
     def __init__(self, name: str) -> None:
         self.name, self.is_empty = name, True
         self._kinds, self._has_gaps, self._is_exact = list(_KINDS), False, True
-        self._may_group = {"point": True, "comma": True}
+        self._mark = ""
         self._numbers = self._others = 0
         self._odd: str | None = None
 
@@ -56,9 +58,8 @@ class Column:
         if not len(values):
             return
         self._kinds = [kind for kind in self._kinds if compute.all(_matches(values, _KINDS[kind])).as_py()]
-        for kind, mark in (("point", r"\."), ("comma", ",")):
-            if kind in self._kinds and self._may_group[kind] and "integer" not in self._kinds:
-                self._may_group[kind] = compute.all(_matches(values, _THOUSANDS.replace("MARK", mark))).as_py()
+        for mark in ".," if not self._mark else ():
+            self._mark = mark if compute.any(compute.match_substring(values, mark)).as_py() else self._mark
         if "integer" in self._kinds:
             self._is_exact &= compute.max(compute.utf8_length(values)).as_py() < 16
         is_number = _matches(cells, r"[-+\x{2212}]?[\d.]+(e[-+]?\d+)?|[-+]?\d+,\d+") if not self._kinds else None
@@ -75,22 +76,20 @@ class Column:
         return self._kinds[0] if self._kinds else "text"
 
     @property
-    def has_decimal_points(self) -> bool:
-        return self._kind == "point" and not self._may_group["point"]
+    def decimal_mark(self) -> str | None:
+        """The kind of a column of numbers that can be read in only one way."""
+        return self._kinds[0] if self._kinds in (["point"], ["comma"]) and self._numbers else None
 
-    @property
-    def has_decimal_commas(self) -> bool:
-        return self._kind == "comma" and not self._may_group["comma"]
-
-    def settled(self, options: Options, *, others_have_points: bool, others_have_commas: bool) -> Self:
-        """Raise `DatasetError` if the cells could be read in two ways."""
-        is_doubtful = {"comma": not others_have_commas, "point": others_have_commas and not others_have_points}
-        if is_doubtful.get(self._kind) and self._may_group[self._kind] and self._numbers:
-            example = "1,234" if self._kind == "comma" else "1.234"
-            raise DatasetError(
-                f"{self.name!r} has only numbers such as {example}, where the mark could set off thousands or "
-                "decimals: save the file with decimal points, and with no mark for thousands"
-            )
+    def settled(self, options: Options, marks: set[str | None]) -> Self:
+        """Raise `DatasetError` if the cells could be read in two ways. `marks` are those of the other columns."""
+        if self._kinds == ["point", "comma"] and self._mark:
+            if marks - {None} == {"comma"} and self._mark == ",":
+                self._kinds = ["comma"]
+            elif "comma" in marks or self._mark == ",":
+                raise DatasetError(
+                    f"{self.name!r} has only numbers such as 1{self._mark}234, where the mark could set off thousands "
+                    "or decimals: save the file with decimal points, and with no mark for thousands"
+                )
         must_be_numbers = options.meaning(self.name) not in (None, "obs", "next_obs", "action")
         if self._kind == "text" and (must_be_numbers or self._numbers > self._others):
             message = f"{self.name!r} has the cell {self._odd!r:.60}, expected a plain number in each"
@@ -117,7 +116,9 @@ class Column:
                 return compute.utf8_ltrim(cells, "+").cast(arrow.int64())
             except arrow.ArrowInvalid:
                 raise DatasetError(f"{self.name!r} has integers beyond 64 bits; see exclude=") from None
-        cells = compute.utf8_ltrim(compute.replace_substring(cells, ",", ".") if kind == "comma" else cells, "+")
+        group_mark = "." if kind == "comma" else ","
+        cells = compute.replace_substring_regex(cells, rf"^\+|[{group_mark}{_SPACES}]", "")
+        cells = compute.replace_substring(cells, ",", ".") if kind == "comma" else cells
         return cells.cast(arrow.int64() if kind == "integer" and not self._has_gaps else arrow.float64())
 
 
