@@ -31,7 +31,7 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
-    """Open the files. The names of columns are taken in lower case and with "_" for spaces, and so are those in the options."""
+    """Open the files. The names of columns, also in the options, are taken in lower case, with "_" for spaces."""
     options.respell(_column_name)
     tables = tables_at(path, files_at(path, _SUFFIXES), lambda file: _typed_batches(file, options))
     return table_source(tables, options, rows_are_steps=True)

@@ -49,10 +49,15 @@ def _unpadded(rows: Array) -> Array:
     return as_objects([file.rstrip(b"\0") if file.startswith(jpeg.MAGIC) else file for file in map(bytes, rows)])
 
 
-def pixels_of(image: Any) -> Array:
+def _reformatter() -> Any:
+    """PyAV's default is slow to set up for each frame, or in later versions has threads that hang a forked process."""
+    return require("av.video.reformatter", "video").VideoReformatter()
+
+
+def pixels_of(image: Any, reformatter: Any = None) -> Array:
     """Decode a file, or convert a frame of a video."""
     if not isinstance(image, bytes):
-        return np.asarray(image.to_ndarray(format="rgb24"))
+        return np.asarray((reformatter or _reformatter()).reformat(image, format="rgb24").to_ndarray())
     opened = require("PIL.Image", "datasets").open(io.BytesIO(image), formats=_FORMATS)
     return np.asarray(opened.convert("RGB") if opened.mode == "P" else opened)
 
@@ -120,13 +125,9 @@ def origin_of(name: str, block: SourceBlock | None) -> str:
 def _frames(images: Array, field: Field) -> Iterator[Array]:
     """The pixels of each image, in the field's shape."""
     assert field.shape is not None
-    reformatter = None
+    reformatter = _reformatter() if hasattr(images[0], "to_ndarray") else None
     for image in images:
-        if hasattr(image, "to_ndarray"):
-            # A frame's own converter would be set up anew for each frame, which takes longer than converting it.
-            reformatter = reformatter or require("av.video.reformatter", "video").VideoReformatter()
-            image = reformatter.reformat(image, format="rgb24")
-        pixels = image if isinstance(image, np.ndarray) else pixels_of(image)
+        pixels = image if isinstance(image, np.ndarray) else pixels_of(image, reformatter)
         if pixels.shape != field.shape and (*pixels.shape, 1) != field.shape:
             raise DatasetError(
                 f"the shape is {pixels.shape}, expected {field.shape}. To keep files of several sizes as they are, "
