@@ -21,6 +21,7 @@ from .finding import find_dataset, true_format, wrong_format
 from .formats import READERS
 from .reading.conversion import Conversion
 from .reading.files import explained
+from .reading.names import require_known_names
 from .reading.options import Options
 from .reading.source import Source, SourceBlock
 from .reading.tables import is_table, memory_source
@@ -159,6 +160,8 @@ def import_dataset(
             with explained(f"cannot import {name}: ", damage=False):
                 dataset.labeller.label(buf, block, ids, dataset.flags)
             advance(len(block.last))
+        with explained(f"cannot import {name}: "):
+            require_known_names(options)
         _add_notes(buf, dataset.source.attrs)
     return ReplayBuffer(path, mode="r+")
 

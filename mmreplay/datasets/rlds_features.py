@@ -24,7 +24,7 @@ class Feature(NamedTuple):
     dtype: str
     """A name that numpy knows, "string", or "image"."""
     encoding: str = "none"
-    """ "none", "bytes" or "zlib". An image of floats has "png"."""
+    """One of "none", "bytes" and "zlib". An image of floats has "png"."""
     is_sequence: bool = False
     """Whether each step, or the episode, has a sequence of such values."""
 
@@ -108,7 +108,7 @@ def _leaves(node: Any, key: str, depth: int, wants: Callable[[str], bool]) -> It
     if key and not wants(key):
         return
     if kind == "featuresDict":
-        for name, child in (body["features"] if "features" in body or not body else body).items() if body else ():
+        for name, child in body.get("features", body).items():  # the older form has no such level
             yield from _leaves(child, f"{key}/{name}" if key else name, depth, wants)
         return
     if kind == "sequence":
@@ -142,11 +142,8 @@ def _leaf(kind: str, body: Any, depth: int) -> Feature | None:
     shape = tuple(None if length is None or int(length) < 0 else int(length) for length in lengths)
     dtype, encoding = body["dtype"], body.get("encoding") or "none"
     if kind == "image":
-        return (
-            Feature(shape, "float32", "png", depth > 0)
-            if dtype == "float32"
-            else Feature(shape, "image", "none", depth > 0)
-        )
+        dtype, encoding = ("float32", "png") if dtype == "float32" else ("image", "none")
+        return Feature(shape, dtype, encoding, depth > 0)
     dtype = "string" if dtype in ("object", "str") else dtype
     is_known = re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", dtype) or (dtype, encoding) == ("string", "none")
     return Feature(shape, dtype, encoding, depth > 0) if is_known and encoding in ("none", "bytes", "zlib") else None

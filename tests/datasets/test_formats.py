@@ -43,6 +43,14 @@ def test_what_is_wrong_with_one_demonstration(tmp_path, path):
     refused(tmp_path, "several datasets")
 
 
+def test_what_only_a_later_demonstration_has_can_be_excluded(tmp_path, path):
+    file = samples.robomimic(tmp_path / "a.hdf5", lengths=[9, 9, 9])
+    with h5py.File(file, "a") as handle:
+        handle["data/demo_10/extra"] = np.ones(9)
+    assert len(import_dataset(file, path, exclude="extra")) == 27
+    refused(file, "names 'other', expected one of", exclude=["extra", "other"])
+
+
 def test_libero_records_its_observations_after_the_actions(tmp_path, path):
     for name in ("drawer", "oven"):
         file = samples.robomimic(tmp_path / f"suite/{name}.hdf5", "libero")

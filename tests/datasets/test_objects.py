@@ -70,6 +70,28 @@ def test_tuples_need_names(tmp_path, path):
     check(import_dataset(file, path, rename=names), ["truncated", "terminated", "cut short"])
 
 
+def test_tuples_of_arrays_and_of_trajectories(tmp_path, path):
+    names = dict(zip("01234", ["obs", "next_obs", "action", "reward", "terminated"], strict=True))
+    forms = [
+        ([tuple(one.values()) for one in TRAJECTORIES], ENDS),
+        ([[list(step.values()) for step in steps_of(one)] for one in TRAJECTORIES], ENDS),
+        (tuple(FLAT.values()), ["truncated", "terminated", "cut short"]),
+    ]
+    for value, ends in forms:
+        (tmp_path / "a.pkl").write_bytes(pickle.dumps(value))
+        with import_dataset(tmp_path / "a.pkl", path, rename=names, overwrite=True) as buf:
+            check(buf, ends)
+
+
+def test_the_steps_of_a_vector_are_not_taken_for_trajectories(tmp_path, path):
+    n = 100 * np.arange(3) + np.arange(4)[:, None]
+    steps = [{"obs": samples.obs(k), "reward": samples.reward(k), "done": k == 101} for k in n]
+    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps(steps))
+    refused(file, "'done' has the shape.*axes=")
+    buf = import_dataset(file, path, axes="step-env")
+    assert buf.episodes()["length"].tolist() == [4, 2, 2, 4] and buf.get(5)["reward"] == 101.5
+
+
 def test_infos_facts_and_numbers_that_start_as_integers(tmp_path, path):
     first = {
         "obs": [{"x": 1}, {"x": 2}],

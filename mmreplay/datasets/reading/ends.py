@@ -135,7 +135,7 @@ class Ends:
             flagged |= ~as_flag(self._not_done, rows[self._not_done])
         return flagged
 
-    def marked(self, blocks: Iterator[SourceBlock], *, add_truncated: bool, extra_rows: int) -> Iterator[SourceBlock]:
+    def marked(self, blocks: Iterator[SourceBlock], add_truncated: bool, *, extra_rows: int) -> Iterator[SourceBlock]:
         """Yield the blocks with all ends in `last`, and with the flags that the signs imply.
 
         `extra_rows` is how many more rows an episode has than steps.

@@ -27,6 +27,14 @@ class Labeller:
         self._source, self._options, self._finishes = source, options, finishes
         self._types: dict[str, type] = {}
 
+    def note_names(self, block: SourceBlock) -> None:
+        """Make the names of the facts in a block known to the options."""
+        for facts in () if block.facts is None else filter(None, block.facts[np.append(True, block.last[:-1])]):
+            for name, _ in _flat(facts):
+                self._options.wants(name)
+        for label in self._source.label_columns.values():
+            self._options.wants(label)
+
     def labels_at(self, block: SourceBlock, row: int) -> dict[str, Any]:
         """The labels of the episode that a step belongs to."""
         facts = dict(block.facts[row] or {}) if block.facts is not None else {}
@@ -34,7 +42,7 @@ class Labeller:
             facts[label] = block.fields[name][row]
         labels = {}
         for name, fact in _flat(facts):
-            value = self._plain(name, fact) if self._options.wants(name) or self._source.is_table else None
+            value = self._plain(name, fact) if self._options.wants(name) else None
             if value is not None and value == value and value != "":
                 label = self._label_for(name)
                 labels[label] = self._typed(name, label, value)

@@ -1,5 +1,6 @@
 """Deciding which field each array of a dataset becomes."""
 
+import difflib
 import fnmatch
 import re
 from collections.abc import Iterable, Sequence
@@ -92,11 +93,18 @@ def field_names(names: Sequence[str], options: Options, source: Source) -> dict[
     return fields
 
 
-def require_known_names(options: Options) -> None:
-    """Raise `DatasetError` if `rename=` or `exclude=` names something that the dataset has not shown."""
+def require_known_names(options: Options, *, has_more_parts: bool = False) -> None:
+    """Raise `DatasetError` if `rename=` or `exclude=` names something that the dataset has not shown.
+
+    What is excluded may yet turn up in a later file or episode, unless its name looks like a slip.
+    """
+    known = [*options.known, *options.join]
     for asked in (*options.rename, *options.exclude):
-        if not any(is_within(name, asked) for name in (*options.known, *options.join)):
-            raise DatasetError(f"rename= or exclude= names {asked!r}, expected one of {list(options.known)!r:.2000}")
+        may_come = (
+            has_more_parts and asked not in options.rename and not difflib.get_close_matches(asked, known, 1, 0.9)
+        )
+        if not may_come and not any(is_within(name, asked) for name in known):
+            raise DatasetError(f"rename= or exclude= names {asked!r}, expected one of {known!r:.2000}")
 
 
 def _guessed_renames(options: Options, names: Sequence[str], state_is_obs: bool) -> dict[str, str]:

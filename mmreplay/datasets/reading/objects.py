@@ -42,8 +42,9 @@ def unwrapped(value: Any) -> Any:
 def contents_of(value: Any, options: Options) -> Contents:
     """The arrays and single values of a dict, or of a list of steps. The parts of a tuple are named by their places."""
     contents, items = Contents({}, {}), as_list(value)
-    if items and isinstance(items[0], tuple | list) and as_dict(items[0]) is None:
-        value = [dict(enumerate(item)) for item in items]
+    if items and as_dict(items[0]) is None:
+        are_steps = isinstance(items[0], tuple | list) and (type(value) is not tuple or type(items[0]) is tuple)
+        value = [dict(enumerate(item)) for item in items] if are_steps else dict(enumerate(items))
     add_value(contents, "", value, options)
     return contents
 

@@ -1,16 +1,17 @@
 """Files that hold one Python object: a dict of arrays, a list of steps, or a list of trajectories."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...errors import DatasetError
+from ...schema.field import Array
 from ...schema.meanings import FLAG_MEANINGS
 from .files import origin_of, within
-from .layout import Contents, array_source, read_trajectory
+from .layout import Contents, array_source, axes_of, read_trajectory
 from .objects import as_dict, as_list, contents_of, unwrapped
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
@@ -97,35 +98,53 @@ def _are_trajectories(items: Sequence[Any], options: Options) -> bool:
     """Whether the items of a list are trajectories, and not steps."""
     if options.axes:
         return options.axes == "episode-step"
-    if as_dict(items[0]) is None:  # a step is a tuple of values, and a trajectory is a list of steps
-        inner = as_list(items[0]) or ()
-        return bool(inner) and all(type(step) is type(inner[0]) and _is_step(step) for step in inner)
+    if _parts_of(items[0]) is None or _is_list_of_steps(items[0]):
+        return _is_list_of_steps(items[0])
     for meaning in ("reward", "action", *FLAG_MEANINGS):
         lengths = {_length(part) for item in items for part in _parts_for(item, meaning, options)}
         if len(lengths) > 1 or lengths & {None, 1}:
             return len(lengths) > 1 and None not in lengths
-        if lengths:  # they may be steps with several rewards, or with a vector for an action
-            length = lengths.pop() or 0
-            observed = {_length(part) for part in _parts_for(items[0], "obs", options)}
-            has_single_flag = any(
-                _length(one) is None for flag in FLAG_MEANINGS for one in _parts_for(items[0], flag, options)
-            )
-            has_time_axis = meaning != "action" or any(
-                np.ndim(one) > 1 for one in _parts_for(items[0], "action", options)
-            )
-            return (observed <= {length + 1} and bool(observed)) or (
-                observed <= {length, length + 1} and has_time_axis and not has_single_flag
-            )
+        if lengths:
+            return _has_time_axis(items, meaning, lengths.pop() or 0, options)
     return False
 
 
-def _is_step(value: Any) -> bool:
-    return as_dict(value) is not None or isinstance(value, tuple)
+def _has_time_axis(items: Sequence[Any], meaning: str, length: int, options: Options) -> bool:
+    """For items of one length, which may instead be a vector's steps, or steps with several rewards or actions."""
+    observed = {_length(part) for part in _parts_for(items[0], "obs", options)}
+    if observed == {length + 1}:
+        return True
+    if meaning != "reward":
+        has_matrices = any(np.ndim(part) > 1 for part in _parts_for(items[0], "action", options))
+        return observed <= {length} and (has_matrices or meaning != "action")
+
+    def stacked(key: Any) -> SourceArray:
+        def read(lo: int, hi: int) -> Array:
+            return np.array([_leaves((_parts_of(item) or {})[key])[0] for item in items[lo:hi]])
+
+        return SourceArray((len(items), *read(0, 1).shape[1:]), 1, read)
+
+    usual = {str(key): stacked(key) for key in _parts_of(items[0]) or () if options.meaning(str(key))}
+    return axes_of(usual, options) == "episode-step"
+
+
+def _is_list_of_steps(value: Any) -> bool:
+    """A step is a dict, or a few values of different kinds."""
+    steps = as_list(value) or ()
+    if not steps or len({type(step) for step in steps}) > 1:
+        return False
+    parts = as_list(steps[0])
+    return as_dict(steps[0]) is not None or (parts is not None and len({type(part) for part in parts}) > 1)
+
+
+def _parts_of(item: Any) -> Mapping[Any, Any] | None:
+    """The parts of a dict, or those of a tuple by their places."""
+    return dict(enumerate(item)) if type(item) in (tuple, list) else as_dict(item)
 
 
 def _parts_for(item: Any, meaning: str, options: Options) -> list[Any]:
     """The values of a dict that have a meaning. A group gives its members."""
-    found = [part for key, part in (as_dict(item) or {}).items() if options.meaning(str(key)) == meaning]
+    found = [part for key, part in (_parts_of(item) or {}).items() if options.meaning(str(key)) == meaning]
     return [leaf for part in found for leaf in _leaves(part)]
 
 
