@@ -186,7 +186,14 @@ def reading(path: Path) -> Iterator[None]:
 
 def unpickle(file: IO[bytes], trust: bool) -> Any:
     """Load one pickle from an open file."""
-    return pickle.load(file, encoding=_ENCODING) if trust else _Restricted(file).load()
+    if not trust:
+        return _Restricted(file).load()
+    try:
+        return pickle.load(file, encoding=_ENCODING)
+    except AttributeError as error:
+        raise DatasetError(
+            f"its pickle needs a class that is not here ({error}); load it where that is defined"
+        ) from None
 
 
 def load_pickle(path: Path, trust: bool) -> Any:

@@ -123,8 +123,9 @@ def add_commands(subparsers: Any) -> None:
     add(
         "--alignment",
         choices=ALIGNMENTS,
-        help="whether each row is a step, an episode's last row has only its final observation, or a row has the "
-        "action and reward, or just the reward, that led to its observation (default: as the dataset shows)",
+        help="whether each row is a step, an episode's last row has only its final observation, a row has the action "
+        "and reward, or just the reward, that led to its observation, or the row after an end is a reset (default: as "
+        "the dataset shows)",
     )
     add("--axes", choices=AXES, help="what the leading axes of the arrays run over (default: as their shapes show)")
     add(

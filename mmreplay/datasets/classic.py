@@ -1,9 +1,10 @@
 """The files that the originals of the classic interfaces saved. A save is read whole."""
 
 import contextlib
+import itertools
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,7 +62,7 @@ def _save_of(path: Path) -> _Save | None:
         return _Save("tensor", path.with_name(_old.TENSOR_FILES["state"]))
     if path.suffix == ".npy":
         with open(path, "rb") as file, contextlib.suppress(ValueError):
-            if holds_one_object(file) and _has_pickled_string(file.read(_READ_BYTES), *_old.OFFLINE_KEYS, "naction"):
+            if holds_one_object(file) and _has_key(iter(lambda: file.read(1 << 20), b""), "nstate"):
                 return _Save("offline", path)
     match = _SPLIT_FILE.fullmatch(path.name)
     if match and _is_pickle_with_key(path, "start_buffer"):
@@ -84,12 +85,16 @@ def _is_pickle_with_key(path: Path, key: str) -> bool:
     data = next(pieces, b"")
     if not data.startswith(_PICKLE_MAGIC) or not _has_pickled_string(data, key, "buffer"):
         return False
-    while not _has_pickled_string(data, key):
-        piece = next(pieces, None)
-        if piece is None:
-            return False
+    return _has_key(itertools.chain([data], pieces), key)
+
+
+def _has_key(pieces: Iterable[bytes], key: str) -> bool:
+    data = b""
+    for piece in pieces:
         data = data[-_OVERLAP_BYTES:] + piece
-    return True
+        if _has_pickled_string(data, key):
+            return True
+    return False
 
 
 def _has_pickled_string(data: bytes, *strings: str) -> bool:

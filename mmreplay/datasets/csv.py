@@ -5,16 +5,18 @@ that it does not depend on which rows come first.
 """
 
 import glob
+import gzip
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from .._util.optional import require
 from ..errors import DatasetError
 from .reading.cells import Column, is_number
-from .reading.files import files_at, has_files
+from .reading.files import files_at, has_files, has_suffix
 from .reading.options import Options
 from .reading.source import Source
 from .reading.tables import table_source, tables_at
@@ -42,6 +44,23 @@ def _column_name(text: str) -> str:
 
 
 def _typed_batches(path: Path, options: Options) -> Iterator[Any]:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="", suffix=".csv") as copy:
+        _copy_lines(path, copy)
+        yield from _typed(Path(copy.name), options)
+
+
+def _copy_lines(path: Path, copy: IO[str]) -> None:
+    """DuckDB takes no line of spaces, and only one kind of line end. On Windows, the module csv may write two."""
+    opener: Any = gzip.open if has_suffix(path, [".gz"]) else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as lines:
+            copy.writelines("\n" if line.isspace() else line for line in lines)
+    except UnicodeDecodeError as error:
+        raise DatasetError(f"it is not in UTF-8 ({error}): save it so") from None
+    copy.flush()
+
+
+def _typed(path: Path, options: Options) -> Iterator[Any]:
     columns: list[Column] = []
     for names, cells in _rows(path):
         columns = columns or [Column(name) for name in names]
@@ -102,11 +121,12 @@ def _find_header(columns: list[list[str]]) -> tuple[int, list[str]]:
 
 def _require_one_column(lines: list[str]) -> None:
     """If no separator cuts all lines into equally many cells, DuckDB takes each line for one cell."""
+    lines = list(filter(None, lines))
     counts = max(([line.count(separator) for line in lines] for separator in ",;\t|"), key=sum)
     usual = max(counts, key=counts.count)
     if usual or counts[0]:
         odd = next((line for line, count in zip(lines, counts, strict=True) if count != usual), None)
-        example = "" if odd is None else f". The first such row is {odd!r:.200}" if odd else ". One has only spaces"
+        example = "" if odd is None else f". The first such row is {odd!r:.200}"
         raise DatasetError(
             f"its rows do not all have the same number of cells, or a quote is not closed; it may be cut short{example}"
         )
@@ -136,6 +156,4 @@ def _cells(path: Path) -> Iterator[Any]:
             yield from rows.to_arrow_reader(_BATCH_ROWS)
         except (duckdb.Error, OSError) as error:
             cause = " ".join(re.split(r"Possible (fixes|Solution)|The search space", str(error))[0].split())
-            raise DatasetError(
-                f"expected UTF-8, equally many cells in each row, and one kind of line end, but got: {cause:.400}"
-            ) from None
+            raise DatasetError(f"expected equally many cells in each row, but got: {cause:.400}") from None

@@ -33,7 +33,7 @@ def detect(path: Path) -> bool:
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
     """Open the file. Single values become notes. Arrays under "metadata/" are a policy's weights, and are left out."""
     file = stack.enter_context(hdf5.open_file(path))
-    if "episode_0" in file:
+    if "episode_0" in file and path.name == "main_data.hdf5":
         raise DatasetError("it is Minari's main_data.hdf5, but the metadata.json that belongs beside it is missing")
     if tianshou.is_buffer(file):  # its arrays would pass for D4RL's, with the empty slots as steps
         return tianshou.read(path, options, stack)

@@ -18,7 +18,7 @@ from ..errors import DatasetError
 from ..schema.field import Array
 from ..schema.kinds import Text, kind_of
 from .export import Export
-from .marker import MARKER, Marker
+from .marker import LABEL_PREFIX, MARKER, Marker
 from .reading.arrays import read_episodes
 from .reading.files import ZIP_MAGIC, starts_with, within
 from .reading.options import Options
@@ -73,7 +73,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         if f"meta/{name}/" != _ENDS:
             array = opened(f"meta/{name}", name)
             if array.shape[:1] == stops.shape:
-                facts[marker.labels.get(name, name) if marker else name] = array
+                facts[(marker.labels if marker else {}).get(name, name.removeprefix(LABEL_PREFIX))] = array
             else:
                 options.leave_out(name, "it is in meta/, but has no row for each episode")
     blocks, total = read_episodes(arrays, options, stops, facts), int(stops[-1]) if len(stops) else 0
@@ -189,7 +189,7 @@ def write(export: Export, path: Path) -> None:
 def _write_folder(export: Export, folder: Path) -> None:
     import zarr
 
-    marker = export.marker(lambda field: field.replace("/", "."), label_prefix="label_")
+    marker = export.marker(lambda field: field.replace("/", "."), label_prefix=LABEL_PREFIX)
     root = zarr.open_group(
         zarr.storage.LocalStore(folder), mode="w-", zarr_format=2, attributes={MARKER: marker.dumps()}
     )

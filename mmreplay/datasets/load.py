@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -23,8 +24,8 @@ from .reading.conversion import Conversion
 from .reading.files import explained
 from .reading.names import require_known_names
 from .reading.options import Options
+from .reading.saved import object_source
 from .reading.source import Source, SourceBlock
-from .reading.tables import is_table, memory_source
 
 _METADATA_BYTES = MAX_BYTES // 2  # the other half stays free for the user's own notes
 
@@ -43,7 +44,7 @@ def import_dataset(
     episodes: int | Iterable[int] | None = None,
     episode_column: str | Iterable[str] = (),
     ends: str | Iterable[str] | None = None,
-    alignment: Literal["step", "final-obs", "action-before", "reward-before"] | None = None,
+    alignment: Literal["step", "final-obs", "action-before", "reward-before", "reset-row"] | None = None,
     axes: Literal["step", "episode-step", "env-step", "step-env"] | None = None,
     last_step: Literal["repeat", "drop", "no-next-obs"] = "repeat",
     episode_length: int | None = None,
@@ -57,9 +58,9 @@ def import_dataset(
 
     Parameters
     ----------
-    source : str, path or table
-        The dataset's file or folder, a folder that holds one dataset, or a table of Arrow, pandas, polars, DuckDB or
-        Hugging Face's `datasets`.
+    source : str, path or object
+        The dataset's file or folder, or a folder that holds one dataset. Or a table of Arrow, pandas, polars, DuckDB or
+        Hugging Face's `datasets`, a dict of arrays, or a list of steps or of trajectories.
     path : str or path
         Where to put the new store.
     format : str, optional
@@ -82,7 +83,7 @@ def import_dataset(
         The columns that say which episode a row is from. By default, one with a usual name is looked for.
     ends : str or iterable of str, optional
         The flags that end episodes. No other sign of an end is then looked for.
-    alignment : {"step", "final-obs", "action-before", "reward-before"}, optional
+    alignment : {"step", "final-obs", "action-before", "reward-before", "reset-row"}, optional
         Which values share a row. By default the format or the data shows it.
     axes : {"step", "episode-step", "env-step", "step-env"}, optional
         What the leading axes of the arrays run over. By default their shapes show it.
@@ -199,13 +200,15 @@ def open_dataset(
 ) -> Opened:
     """Find the dataset's format and layout. Its files stay open until `stack` closes."""
     declared = declare(schema)
-    if is_table(source):
-        if format not in (None, "arrow"):
-            raise ValueError(f"got format={format!r} for a {type(source).__name__}, expected none for a table")
+    if not isinstance(source, str | os.PathLike):
+        if format is not None:
+            raise ValueError(f"got format={format!r} for a {type(source).__name__}, expected it only for a path")
         name = f"the {type(source).__name__}"
         with explained(f"cannot import {name}: "):
-            conversion = Conversion(lambda _: memory_source(source, options), options, declared, stack)
-        return Opened(name, None, "arrow", conversion)
+            conversion = Conversion(
+                lambda _: object_source(Path(), [Path()], lambda _: source, options), options, declared, stack
+            )
+        return Opened(name, None, "an object", conversion)
 
     path, found = find_dataset(Path(local_text(source)).expanduser(), format)
 

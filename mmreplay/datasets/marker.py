@@ -10,6 +10,8 @@ from ..schema.flags import renamed_ends
 
 MARKER = "mmreplay"
 """The key under which an exported dataset keeps its `Marker`."""
+LABEL_PREFIX = "label_"
+"""Before the name of an array that has a label for each episode."""
 FLAGS = ("terminated", "truncated")
 """The usual fields that end an episode."""
 

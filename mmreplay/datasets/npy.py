@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from ..errors import DatasetError
 from ..schema.field import Array
 from .reading.files import files_at, has_suffix, origin_of, within
 from .reading.layout import Contents, array_source
@@ -19,6 +20,8 @@ def detect(path: Path) -> bool:
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
     """Open the files. Each array is named after its file."""
+    if not detect(path):
+        raise DatasetError("it is not a .npy file of numbers")
     contents = Contents({}, {})
     for file in files_at(path, [".npy"]):
         if options.wants(file.stem):

@@ -9,7 +9,9 @@ from numpy.lib import format as npy
 
 from ..errors import DatasetError
 from ..schema.kinds import Text, kind_of
+from . import ogbench
 from .export import Export
+from .marker import LABEL_PREFIX
 from .reading.files import has_files
 from .reading.layout import STOPS, array_source
 from .reading.npy import MARKER_ARRAY, names_in, npz_files, open_npz
@@ -26,12 +28,17 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     """Open a file, or a folder of files."""
     source = array_source(path, npz_files(path), lambda file, opened: open_npz(file, opened, options), options)
     source.is_quick_to_reread = True
+    if options.alignment is None and ogbench.could_be(path):
+        options.warn_once(
+            "it has just the arrays of OGBench, in which 'terminals' flags a row with only a final observation, but "
+            "each row is read as a step. Pass format='ogbench' if it is from there, and alignment='step' if not"
+        )
     return source
 
 
 def write(export: Export, path: Path) -> None:
     """Write one uncompressed file, with an array for each field and each label, and one of the episodes' ends."""
-    marker = export.marker(str, taken=[STOPS], label_prefix="label_")
+    marker = export.marker(str, taken=[STOPS], label_prefix=LABEL_PREFIX)
     with zipfile.ZipFile(path, "w") as archive:
         for name, field in export.schema.items():
             kind = kind_of(field)

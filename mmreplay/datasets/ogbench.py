@@ -1,5 +1,6 @@
 """The .npz files of OGBench. "terminals" flags the row with an episode's final observation, and none terminates."""
 
+import re
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -11,11 +12,17 @@ from .reading.options import Options
 from .reading.source import Source
 
 _NEEDED = {"observations", "actions", "terminals"}
+_NAME = re.compile(r".+-.+-v\d+(-\d+)?(-val)?\.npz")
 _STATES = {"qpos", "qvel", "button_states"}
 
 
 def detect(path: Path) -> bool:
-    """Whether `path` has just those arrays, and either the simulator's state or whole episodes of one length."""
+    """Whether `path` could be such a file, and has either the simulator's state or a name like "cube-play-v0.npz"."""
+    return (bool(_NAME.fullmatch(path.name)) or names_in(path) >= {"qpos", "qvel"}) and could_be(path)
+
+
+def could_be(path: Path) -> bool:
+    """Whether `path` has just OGBench's arrays, and whole episodes of one length. So may other demonstrations."""
     names = names_in(path) if path.is_file() else set()
     if not _NEEDED <= names <= _NEEDED | _STATES:
         return False
@@ -24,7 +31,7 @@ def detect(path: Path) -> bool:
         if flags is None or len(flags.shape) != 1:
             return False
         lengths = np.diff(np.flatnonzero(flags.whole()), prepend=-1)
-    return lengths.sum() == flags.shape[0] > 0 and lengths.min() > 1 and bool(names & _STATES or np.ptp(lengths) == 0)
+    return bool(lengths.sum() == flags.shape[0] > 0 and lengths.min() == lengths.max() > 1)
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._util.optional import require
+from .._util.warn import warn
 from ..bulk.arrow import arrow_array, arrow_field
 from ..bulk.blocks import block_rows
 from ..errors import DatasetError
@@ -78,6 +79,9 @@ def _as_exported(source: Source, marker: Marker, schema: Any) -> Source:
     last, episode = (unused_name(name, marker.names) for name in (_LAST, _EPISODE))
     if last not in schema.names and episode not in schema.names:
         raise DatasetError(f"it has lost both {episode!r} and {last!r}, which show where episodes end; keep one")
+
+    if episode not in schema.names:
+        warn(f"the export has lost {episode!r}, so if its rows with {last!r} were removed too, episodes are joined")
 
     def blocks(rows: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
         for block in rows:

@@ -42,6 +42,6 @@ def _origin(field: str, conversion: Conversion) -> str:
         own = array.removesuffix(FOLLOWING)
         origin = ", ".join(naming.joins.get(own, [own])) + array.removeprefix(own)
         return origin + FOLLOWING if field in conversion.alignment.from_next_row else origin
-    if field.removeprefix("next_") in conversion.alignment.with_next:
+    if field.startswith("next_") and field.removeprefix("next_") in naming.array_names:
         return _origin(field.removeprefix("next_"), conversion) + FOLLOWING
     return "(how episodes end)"

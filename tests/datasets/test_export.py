@@ -242,6 +242,8 @@ def test_a_parquet_export_that_was_edited(tmp_path, path):
         assert back.episodes()["length"].tolist() == [2, 2, 2] and back.get(1)["obs"] == "0.5"
     with pytest.raises(DatasetError, match="are not together"):
         imported(table.take([0, 2, 1, 3]))
+    with pytest.warns(mmreplay.errors.ReplayWarning, match="has lost 'episode_index'"):
+        imported(table.drop(["episode_index"])).close()
     with pytest.raises(DatasetError, match="has lost both"):
         imported(table.drop(["episode_index", "episode_end"]))
 

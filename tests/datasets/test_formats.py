@@ -163,14 +163,30 @@ def test_imitation(tmp_path, path):
 
 
 def test_ogbench(tmp_path, path):
-    n = np.concatenate([samples.numbers(episode, length + 1) for episode, length in enumerate(samples.LENGTHS)])
-    arrays = {"observations": samples.obs(n), "actions": samples.action(n), "terminals": np.diff(n, append=999) > 1}
-    np.savez(tmp_path / "maze.npz", **arrays, qpos=n)
-    n, rows = check(import_dataset(tmp_path / "maze.npz", path), "truncated", has_reward=False)
-    assert (rows["next_qpos"] == n + 1).all()
-    np.savez(tmp_path / "pixels.npz", observations=np.arange(10), actions=np.ones(10), terminals=np.arange(10) % 5 == 4)
-    assert ends_of(import_dataset(tmp_path / "pixels.npz", tmp_path / "a")) == [(4, "truncated")] * 2
-    assert ends_of(import_dataset(tmp_path / "pixels.npz", tmp_path / "b", format="npz")) == [(5, "terminated")] * 2
+    arrays = {"observations": np.arange(10), "actions": np.ones(10), "terminals": np.arange(10) % 5 == 4}
+    np.savez(tmp_path / "a.npz", **arrays, qpos=np.arange(10), qvel=np.ones(10))
+    buf = import_dataset(tmp_path / "a.npz", path)
+    assert ends_of(buf) == [(4, "truncated")] * 2 and buf.get(buf.ids)["next_qpos"].tolist() == [1, 2, 3, 4, 6, 7, 8, 9]
+    for name in ("visual-cube-play-v0-val.npz", "demos.npz"):
+        np.savez(tmp_path / name, **arrays)
+    assert ends_of(import_dataset(tmp_path / "visual-cube-play-v0-val.npz", tmp_path / "a")) == ends_of(buf)
+    assert ends_of(import_dataset(tmp_path / "demos.npz", tmp_path / "b", format="ogbench")) == ends_of(buf)
+    with pytest.warns(ReplayWarning, match="Pass format='ogbench'"):
+        assert ends_of(import_dataset(tmp_path / "demos.npz", tmp_path / "c")) == [(5, "terminated")] * 2
+
+
+@pytest.mark.parametrize("name", ["episode_{}", "{}", "runs/trajectory_{:03}", "ep{}.h5"])
+def test_hdf5_with_a_group_or_a_file_for_each_episode(tmp_path, path, name):
+    (folder := tmp_path / "set").mkdir()
+    for at, arrays in enumerate(samples.trajectories(), 8):
+        is_file = name.endswith(".h5")
+        with h5py.File(folder / (name.format(at) if is_file else "all.h5"), "a") as file:
+            group = file if is_file else file.create_group(name.format(at))
+            group.update(arrays)
+            group.attrs["success"] = at == 9
+    buf = import_dataset(folder, path)
+    check(buf, FINISHED)
+    assert buf.episodes()["success"].tolist() == [False, True, False]
 
 
 def test_dopamines_list_of_time_outs(tmp_path, path):

@@ -96,6 +96,53 @@ def test_a_file_with_no_time_outs_gets_no_field_for_them(tmp_path, path):
     assert "truncated" not in buf.schema
 
 
+def test_flags_for_both_kinds_of_end_are_believed(tmp_path, path):
+    arrays = STEPS | {"next_obs": samples.obs(N + 1 + (N == 101)), "terminals": TERMINAL, "timeouts": LAST & ~TERMINAL}
+    with pytest.warns(ReplayWarning, match="not always the obs of the next row"):
+        assert [end for _, end in ends_of(import_dataset(write(tmp_path / "a.h5", arrays), path))] == ENDS
+
+
+def test_done_at_the_time_limit_is_a_time_out(tmp_path, path):
+    buf = import_dataset(STEPS | {"done": LAST}, path, episode_length=5)
+    check(buf, ["terminated", "truncated", "terminated"], final=False)
+    steps = [{"obs": 1, "done": k > 0, "info": {"TimeLimit.truncated": True} if k == 1 else {}} for k in range(3)]
+    assert ends_of(import_dataset(steps, tmp_path / "b")) == [(2, "truncated"), (1, "terminated")]
+
+
+def test_torchrls_group_of_next_values(path):
+    flags = {"done": LAST[:, None], "terminated": TERMINAL[:, None]}
+    after = {"observation": samples.obs(N + 1), "reward": STEPS["rewards"][:, None], **flags}
+    rollout = {"observation": STEPS["obs"], "action": STEPS["actions"], "next": after}
+    check(import_dataset(rollout | dict.fromkeys(flags, ~LAST[:, None] & False), path), ENDS)
+
+
+@pytest.mark.parametrize("has_next", [False, True])
+def test_the_reset_rows_of_a_vector_environment(tmp_path, path, has_next):
+    n = np.concatenate([samples.numbers(episode, length + 1) for episode, length in enumerate(samples.LENGTHS)])[:-1]
+    is_reset = np.isin(n, [3, 105])
+    arrays = {"obs": samples.obs(n), "action": samples.action(n), "reward": samples.reward(n) * ~is_reset}
+    arrays |= {"terminated": n == 104, "truncated": np.isin(n, [2, 203])}
+    arrays |= {"next_obs": samples.obs(np.append(n[1:], 204))} if has_next else {}
+    with pytest.warns(ReplayWarning, match="Pass alignment='reset-row'"):
+        assert len(import_dataset(arrays, tmp_path / "kept")) == 14
+    buf = import_dataset(arrays, path, alignment="reset-row")
+    rows = buf.get(buf.ids)
+    assert [end for _, end in ends_of(buf)] == ENDS and (rows["action"] == STEPS["actions"]).all()
+    assert rows["next_obs"][:, 0].tolist() == [*(N + 1)[:-1], 203 + has_next]
+
+
+@pytest.mark.parametrize("cursor", [{"pos": 8, "full": False}, {"pos": 5, "full": True}, {"ptr": 5, "size": 12}])
+def test_the_arrays_of_a_ring_buffer(tmp_path, path, cursor):
+    is_full = cursor.get("full", True)
+    ring = {name: np.roll(rows, 5 * is_full, axis=0) for name, rows in (STEPS | {"terminals": LAST}).items()}
+    buf = import_dataset(write(tmp_path / "a.npz", ring | cursor), path)
+    check(buf, "terminated", final=False, episodes=range(2 + is_full))
+
+
+def test_ends_that_do_not_fit_the_arrays(tmp_path):
+    refused(write(tmp_path / "a.npz", STEPS | {"episode_ends": [2, 7, 11]}), "last episode ends at 11, expected 12")
+
+
 def test_shuffled_steps_are_pointed_out(tmp_path, path):
     n = N[::-1]
     file = write(tmp_path / "a.h5", {"obs": n, "next_obs": n + 1, "terminals": n == 104})
@@ -139,10 +186,22 @@ def test_padded_episodes(tmp_path, path):
         assert import_dataset(file, path, axes="episode-step").episodes()["length"].tolist() == [5, 2, 5, 5]
 
 
+@pytest.mark.parametrize("sign", [{"lengths": [5, 2, 5, 1]}, {"valid": np.arange(5) < [[5], [2], [5], [1]]}])
+def test_episodes_whose_padding_is_marked(tmp_path, path, sign):
+    assert import_dataset(grid_arrays(GRID) | sign, path).episodes()["length"].tolist() == [5, 2, 5, 1]
+    with pytest.warns(ReplayWarning, match="'mask' may mark padding"):
+        import_dataset(grid_arrays(GRID) | {"mask": GRID % 100 < 2}, tmp_path / "b")
+
+
+def test_arrays_of_an_array_for_each_episode(tmp_path, path):
+    arrays = {name: np.fromiter(np.split(rows, [3, 8]), object) for name, rows in STEPS.items()}
+    check(import_dataset(write(tmp_path / "a.npz", arrays), path), "finished", final=False)
+
+
 def test_a_second_axis_that_may_be_of_agents_or_objectives(tmp_path, path):
     with pytest.warns(ReplayWarning, match="read as 5 episodes of 4 steps.*axes="):
-        import_dataset(write(tmp_path / "a.npz", grid_arrays(GRID.T)), path)
-    assert len(import_dataset(tmp_path / "a.npz", tmp_path / "a", axes="step")) == 5
+        import_dataset(write(tmp_path / "a.npz", grid_arrays(GRID.T) | {"done": GRID.T < 0}), path)
+    assert len(import_dataset(tmp_path / "a.npz", tmp_path / "a", axes="step", exclude="done")) == 5
     assert (
         len(import_dataset(write(tmp_path / "b.npz", grid_arrays(GRID) | {"done": np.zeros(4)}), tmp_path / "b")) == 4
     )

@@ -1,5 +1,6 @@
 """Pickles, torch's files and .npy files."""
 
+import argparse
 import dataclasses
 import gzip
 import pickle
@@ -83,6 +84,22 @@ def test_tuples_of_arrays_and_of_trajectories(tmp_path, path):
             check(buf, ends)
 
 
+def test_none_for_the_next_state_is_a_termination(path):
+    steps = [{"state": k, "action": 0, "next_state": None if k == 1 else k + 1} for k in range(3)]
+    buf = import_dataset(steps, path)
+    assert ends_of(buf) == [(2, "terminated"), (1, "cut short")] and buf.get(buf.ids)["next_obs"].tolist() == [1, 1, 3]
+
+
+def test_a_npy_with_some_of_a_classic_buffers_keys_and_an_object_with_arrays(tmp_path, path):
+    np.save(tmp_path / "a.npy", {"obs": [1, 2], "action": [0, 0], "reward": [1.0, 1.0]})
+    assert len(import_dataset(tmp_path / "a.npy", path)) == 2
+    refused(tmp_path / "a.npy", "seems to be in 'pickle'", format="npy")
+    (tmp_path / "b.pkl").write_bytes(pickle.dumps(argparse.Namespace(**FLAT, pos=8, full=False, space=range(3))))
+    assert len(import_dataset(tmp_path / "b.pkl", tmp_path / "b", trust=True)) == 8
+    (tmp_path / "b.pkl").write_bytes(pickle.dumps(argparse.Namespace()).replace(b"Namespace", b"Nowhere__"))
+    refused(tmp_path / "b.pkl", "needs a class that is not here", trust=True)
+
+
 def test_the_steps_of_a_vector_are_not_taken_for_trajectories(tmp_path, path):
     n = 100 * np.arange(3) + np.arange(4)[:, None]
     steps = [{"obs": samples.obs(k), "reward": samples.reward(k), "done": k == 101} for k in n]
@@ -93,16 +110,17 @@ def test_the_steps_of_a_vector_are_not_taken_for_trajectories(tmp_path, path):
 
 
 def test_infos_facts_and_numbers_that_start_as_integers(tmp_path, path):
+    last = {"obs": [{"x": 1}], "rewards": [0.5], "infos": [{"lives": 2}], "task": "b"}
     first = {
         "obs": [{"x": 1}, {"x": 2}],
         "rewards": [0, 1],
         "infos": [{"lives": 3}, {"lives": 2, "score": 9}],
         "task": "a",
     }
-    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([first] * 40 + [first | {"rewards": [0.5, 1], "task": "b"}]))
+    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([first] * 40 + [last]))
     with pytest.warns(ReplayWarning, match="'infos/score' is left out, because only some steps have it"):
         buf = import_dataset(file, path)
-    assert buf.get(80)["reward"] == 0.5 and buf.get(81)["infos"]["lives"] == 2 and buf.episodes()["task"][-1] == "b"
+    assert buf.get(80)["reward"] == 0.5 and buf.get(79)["infos"]["lives"] == 2 and buf.episodes()["task"][-1] == "b"
     file.write_bytes(pickle.dumps([{"obs": 1, "reward": 0}, {"obs": 2}]))
     refused(file, "only 1 of 2 steps have 'reward'")
     file.write_bytes(pickle.dumps(7))

@@ -50,6 +50,7 @@ class Dataset:
         lambda table: table.set_axis(range(50, 26, -2)),
         pyarrow.table,
         polars.from_pandas,
+        lambda table: polars.from_pandas(table).lazy(),
         lambda table: duckdb.connect().from_arrow(pyarrow.table(table)),
         lambda table: Dataset(),
     ],
@@ -134,6 +135,21 @@ def test_join(tmp_path, path):
             import_dataset(table, tmp_path / "b", join=join)
 
 
+def test_next_observations_are_joined_as_the_observations_are(tmp_path, path):
+    table = TABLE.assign(next_obs_0=TABLE["obs_0"] + 1, next_obs_1=TABLE["obs_1"] - 1)
+    check(import_dataset(table, path, join=JOIN), ENDS)
+    with pytest.warns(ReplayWarning, match="though 'next_obs_0' may have it"):
+        import_dataset(table.drop(columns="next_obs_1"), tmp_path / "b", join=JOIN)
+
+
+def test_two_runs_in_one_table(tmp_path, path):
+    twice = pandas.concat([with_lists()] * 2)
+    with pytest.raises(DatasetError, match="numbers start again in another run.*ends="):
+        import_dataset(twice, path)
+    twice["done"] = twice["episode"].diff(-1) != 0
+    assert import_dataset(twice, path).episodes()["length"].tolist() == [3, 5, 4] * 2
+
+
 def test_every_type_of_column(tmp_path, path):
     n = np.arange(2)
     columns = {
@@ -207,6 +223,7 @@ SAVED = {
     "empty rows": "\n" + HEADER + "\n" + "".join(LINES[:4]) + ",,,,,,\n\n" + "".join(LINES[4:]) + ",,,,,,\n",
     "an empty column": CLEAN.replace("\n", ",\n"),
     "a byte-order mark and Windows' line ends": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "a line of spaces, and two kinds of line ends": HEADER + "  \n" + "".join(LINES).replace("\n", "\r\r\n"),
     "capitals": CLEAN.upper(),
     "words in the header": HEADER.replace("_", " ").title() + "".join(LINES),
     "a repeated header": HEADER + "".join(LINES[:3]) + HEADER + "".join(LINES[3:]),
@@ -241,13 +258,28 @@ def test_marks_for_thousands(tmp_path, path, cells):
     assert import_dataset(tmp_path / "a.csv", path).get(range(3))["x"].tolist() == [-1250.5, 4e6, 0.25]
 
 
-def test_empty_cells_show_a_final_observation(tmp_path, path):
-    (tmp_path / "a.csv").write_text("episode,obs,action,reward\n0,1,0,5\n0,2,1,6\n0,3,,\n1,7,1,8\n1,8,,\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "episode,obs,action,reward\n0,1,0,5\n0,2,1,6\n0,3,,\n1,7,1,8\n1,8,,\n",
+        "episode,obs,action,reward,timeout\n0,1,,,\n0,2,0,5,False\n0,3,1,6,True\n1,7,,,\n1,8,1,8,True\n",
+        "episode,obs,action,reward,timeout\n0,1,0,5,False\n0,2,1,6,True\n0,3,,,\n1,7,1,8,True\n1,8,,,\n",
+        "obs,action,reward,timeout\n1,0,5,0\n2,1,6,1\n3,,,\n7,1,8,1\n8,,,\n",
+    ],
+)
+def test_empty_cells_show_a_row_that_is_no_step(tmp_path, path, text):
+    (tmp_path / "a.csv").write_text(text)
     with pytest.warns(ReplayWarning, match="empty cells"):
         buf = import_dataset(tmp_path / "a.csv", path)
     rows = buf.get(buf.ids)
     assert rows["next_obs"].tolist() == [2, 3, 8] and rows["reward"].tolist() == [5, 6, 8]
-    assert ends_of(buf) == [(2, "truncated"), (1, "truncated")]
+    assert rows["action"].tolist() == [0, 1, 1] and ends_of(buf) == [(2, "truncated"), (1, "truncated")]
+
+
+def test_cells_that_were_printed_from_objects_are_pointed_out(tmp_path, path):
+    (tmp_path / "a.csv").write_text('obs,reward\n"[np.float32(0.5)]",1\n')
+    with pytest.warns(ReplayWarning, match="'obs' is read as text"):
+        import_dataset(tmp_path / "a.csv", path)
 
 
 @pytest.mark.parametrize(
@@ -266,10 +298,9 @@ def test_empty_cells_show_a_final_observation(tmp_path, path):
         ("x,X\n1,2\n", "two columns named 'x'"),
         (HEADER, "no steps"),
         (f"```\n{CLEAN}```\n", "The first such row is '```'"),
-        (HEADER + "  \n" + "".join(LINES), "One has only spaces"),
-        ("x,é\n1,2\n".encode("latin1"), "expected UTF-8"),
+        ("x,é\n1,2\n".encode("latin1"), "not in UTF-8"),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 def test_csv_that_is_ambiguous_or_broken(tmp_path, text, message):
     (file := tmp_path / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())

@@ -4,6 +4,7 @@ In a step, `obs` comes first, then `action`, and then `reward`, the flags and `n
 into rows at different places.
 """
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,11 +23,13 @@ _DESCRIPTIONS = {
     "final-obs": "the last row of an episode has only its final observation",
     "action-before": "a row has the action and the reward that led to its observation",
     "reward-before": "a row has the reward that led to its observation, and the action that was taken at it",
+    "reset-row": "each row is a step, but the one after an end flag, which has the final observation",
 }
 _LAST_STEP = {
     "repeat": "next_obs is the next row's obs, and at the last step its own",
     "drop": "next_obs is the next row's obs, and the last step of each episode is dropped",
 }
+_NEXT_OBS = re.compile(r"(next|new)_?(obs|state)|(obs|observation|state)s?(_|2|_next|_prime)$", re.IGNORECASE)
 _OF_THE_ACTION = ("action", "logprob", "log_prob")
 _OF_THE_REWARD = ("reward", "discount")
 
@@ -53,7 +56,7 @@ class Alignment:
         stated = options.alignment or ("step" if has_next or source.marker else source.alignment)
         self._is_guess = stated is None
         self.name = stated or self._guess(sample)
-        self.is_shifted = self.name != "step"
+        self.is_shifted = self.name not in ("step", "reset-row")
         if self.is_shifted and has_next:
             raise DatasetError(f"got alignment={self.name!r}, but it has next observations, so each row is a step")
 
@@ -74,6 +77,11 @@ class Alignment:
         self.derives_next = bool(self.with_next) and not self.is_shifted
         if options.last_step == "no-next-obs":
             self.with_next = []
+        if self.derives_next and self.with_next and (unused := next(filter(_NEXT_OBS.match, rows), None)):
+            options.warn_once(
+                f"next_obs is made from obs, though {unused!r} may have it. To use that, make it 'next_obs' with "
+                "rename= or join="
+            )
 
     def _guess(self, sample: SourceBlock) -> str:
         """Blank rows alone may be chance, so they count only beside the arrays that Dreamer or dm_env would write."""

@@ -68,6 +68,12 @@ def read_episodes(
         if stops.ndim != 1 or stops.dtype.kind not in "iu" or (np.diff(stops.astype(np.int64), prepend=0) < 0).any():
             raise DatasetError(f"its episode ends are {stops!r:.80}, expected rising integers")
         stops, count = stops.astype(np.int64), int(stops[-1]) if len(stops) else 0
+        lengths = {array.shape[0] for array in arrays.values()}
+        if len(arrays) > 1 and len(lengths) == 1 and count not in lengths:
+            raise DatasetError(
+                f"its last episode ends at {count}, expected {lengths.pop()}, which is how many rows the arrays have: "
+                "either it is cut short, or the ends are not the indices after each last step"
+            )
         _require_lengths(arrays, count, count + len(stops))
         _require_lengths(facts or {}, len(stops))
         if not arrays:

@@ -96,6 +96,8 @@ class Column:
             if must_be_numbers or self._numbers > 3 * self._others:
                 raise DatasetError(f"{message}: mend it, or leave the column out with exclude=[{self.name!r}]")
             options.warn_once(f"{message}, so the whole column is read as text")
+        elif self._kind == "text" and re.match(r"[\w.]*[\[({].*\d", self._odd or "", re.DOTALL):
+            options.warn_once(f"{self.name!r} is read as text, since {self._odd!r:.60} is no plain list of numbers")
         return self
 
     def typed(self, cells: Any) -> Any:

@@ -15,6 +15,8 @@ from .facts import Labeller
 from .images import Images
 from .names import Naming, require_known_names
 from .options import Options
+from .paths import top_level
+from .reset_rows import has_reset_rows, without_reset_rows
 from .source import Source, SourceBlock
 
 Opener = Callable[[contextlib.ExitStack], Source]
@@ -66,6 +68,11 @@ class Conversion:
     def _named(self, block: SourceBlock) -> SourceBlock:
         return block._replace(fields=self.naming.apply(block.fields))
 
+    def _without_resets(self, blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
+        has_next = any(top_level(name) == "next_obs" for name in self.naming.array_names)
+        add_next = not has_next and self.options.last_step != "no-next-obs"
+        return without_reset_rows(blocks, add_next=add_next) if self._has_reset_rows else blocks
+
     def _require_options_used(self) -> None:
         if self.options.episodes is not None and "episodes" not in self.options.used:
             raise DatasetError("got episodes=, but this format does not number its episodes; import all, and then copy")
@@ -78,6 +85,10 @@ class Conversion:
         if not self.naming.fields:
             raise DatasetError("it has no arrays with a row for each step")
         first = self._named(first)
+        self._has_reset_rows = not source.marker and has_reset_rows(first, options)
+        if self._has_reset_rows:
+            options.alignment = "reset-row"
+            first = next(self._without_resets(iter([first])))
         self.ends = Ends(first, source, self.naming, options)
         self.alignment = Alignment(first, source, self.ends, options)
         has_named_episodes = bool(self.ends.order.episode) and not source.marker
@@ -87,7 +98,9 @@ class Conversion:
         add_truncated = self._needs_truncated(first)
         del first
 
-        marked = self.ends.marked(map(self._named, rows), add_truncated, extra_rows=self.alignment.is_shifted)
+        marked = self.ends.marked(
+            self._without_resets(map(self._named, rows)), add_truncated, extra_rows=self.alignment.is_shifted
+        )
         marked = self.ends.require_some_end(marked, derives_next=self.alignment.derives_next)
         yield from (self.ends.tidied(block) for block in self.alignment.steps(marked) if len(block.last))
 
@@ -98,7 +111,7 @@ class Conversion:
         if self.alignment.is_shifted or not self.source.is_quick_to_reread:
             return True
         with contextlib.ExitStack() as stack:
-            rows = map(self._named, self._rows_of(self._open_source(stack), stack))
+            rows = self._without_resets(map(self._named, self._rows_of(self._open_source(stack), stack)))
             return any(block.fields["truncated"].any() for block in self.ends.marked(rows, True, extra_rows=0))
 
 

@@ -9,7 +9,7 @@ from ...schema.field import Array
 from ...schema.meanings import hints_at_ends, is_opposite_of_done, meaning_of
 from ..marker import FLAGS
 from .blocks import next_values, with_next_row
-from .names import Naming, as_flag, own_key
+from .names import Naming, as_flag, is_from_done, own_key
 from .options import Options
 from .order import RowOrder
 from .paths import top_level
@@ -18,6 +18,7 @@ from .source import FOLLOWING, Source, SourceBlock
 D3RLPY_ENDS = "episode_terminals"
 """It flags the last step of every episode, however that ended."""
 _STARTS = ("is_first", "episode_start", "episode_starts", "step_type")
+_ROUNDING = 2e-4  # two copies of an observation may have been written with different numbers of digits
 _LONGEST_UNMARKED = 1000  # the usual time limit: more steps with no end are probably several episodes
 
 
@@ -45,6 +46,7 @@ class Ends:
         numbers = [name for name in single if rows[name].dtype.kind in "biuf"]
         self.flags, self.done, self.starts, self.uses_resets = list[str](), list[str](), None, False
         self._not_done: str | None = None
+        self._sees_resets = False
 
         is_open = not source.episodes and not source.marker and options.ends is None
         has_flags = any(name in FLAGS or name == D3RLPY_ENDS for name in rows)
@@ -63,7 +65,8 @@ class Ends:
                 self.flags = [*(name for name in FLAGS if name in rows), *self.done]
                 if "terminated" not in rows:
                     self._not_done = next(filter(is_opposite_of_done, numbers), None)
-                self.uses_resets = self._shows_resets(sample)
+                self._sees_resets = self._shows_resets(sample)
+                self.uses_resets = self._sees_resets and "truncated" not in rows and not self.done
                 self._warn_of_hints(numbers)
 
     @staticmethod
@@ -77,7 +80,12 @@ class Ends:
         rows = sample.fields
         pairs = [(rows[name], rows.get(f"next_{name}")) for name in rows if top_level(name) == "obs"]
         is_comparable = all(after is not None and after.shape == obs.shape for obs, after in pairs)
-        if not pairs or not is_comparable or self._with_final_obs():
+        if (
+            not pairs
+            or not is_comparable
+            or self._with_final_obs()
+            or "next_obs" not in map(top_level, self._array_names)
+        ):
             return False
         is_inner = ~(self._flagged(rows, len(sample.last)) | sample.last)[:-1]
         if 2 * (_resets(sample, None)[:-1] & is_inner).sum() <= is_inner.sum():
@@ -159,12 +167,20 @@ class Ends:
                 timed_out |= as_flag(name, rows[name])
             if self.uses_resets:
                 timed_out |= _resets(block, next_row) & ~breaks
+            elif self._sees_resets and (_resets(block, next_row) & ~ended & ~breaks).any():
+                self._options.warn_once(
+                    "next_obs is not always the obs of the next row where no flag is set, so some episodes may be "
+                    "joined. If the flags do mark all ends, name them with ends="
+                )
             timed_out &= ~rows.get("terminated", np.zeros(count, bool)) if timed_out.any() else False
             if not self.is_declared:
                 ended |= timed_out
             if limit:
                 at_limit, rows_before = _at_time_limit(ended | breaks, rows_before, limit + extra_rows)
                 timed_out |= at_limit & ~ended
+                if is_from_done(self._array_names) and "truncated" not in rows:  # "done" is set at a time-out too
+                    timed_out |= at_limit
+                    rows["terminated"] = rows["terminated"] & ~at_limit
                 ended |= at_limit
             if add_truncated or limit or ("truncated" in rows and timed_out.any()):
                 rows["truncated"] = rows.get("truncated", False) | timed_out
@@ -248,8 +264,11 @@ def _resets(block: SourceBlock, next_row: SourceBlock | None) -> Array:
         if claimed.dtype.kind == found.dtype.kind == "f":
             narrower = min(claimed.dtype, found.dtype, key=lambda dtype: dtype.itemsize)
             claimed, found = claimed.astype(narrower, copy=False), found.astype(narrower, copy=False)
-        unequal = (claimed != found) & ((claimed == claimed) | (found == found))  # NaN equals NaN here
-        differs |= unequal.reshape(len(differs), -1).any(axis=1)
+        suspects = np.flatnonzero((claimed != found).reshape(len(differs), -1).any(axis=1))
+        if len(suspects) and claimed.dtype.kind == found.dtype.kind == "f":
+            is_close = np.isclose(claimed[suspects], found[suspects], 1e-6, _ROUNDING, equal_nan=True)
+            suspects = suspects[~is_close.reshape(len(suspects), -1).all(axis=1)]
+        differs[suspects] = True
     differs[-1] &= next_row is not None
     return differs
 

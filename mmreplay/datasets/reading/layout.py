@@ -11,15 +11,17 @@ import numpy as np
 
 from ...errors import DatasetError
 from ...schema.meanings import FLAG_MEANINGS
-from ..marker import Marker
-from .arrays import Arrays, count_rows, end_flags, read_episodes, read_run, rows_per_block
+from ...schema.ragged import holds_arrays
+from ..marker import LABEL_PREFIX, Marker
+from .arrays import Arrays, count_rows, end_flags, oldest_first, read_episodes, read_run, rows_per_block
 from .files import origin_of, within
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
 
 STOPS = "episode_ends"
 """The array that has the index after the last step of each episode."""
-_LENGTHS = re.compile(r"(episode|ep|traj|trajectory|path)_?len(gth)?s", re.IGNORECASE)
+_LENGTHS = re.compile(r"(episode|ep|traj|trajectory|path|seq)?_?len(gth)?s", re.IGNORECASE)
+_IS_STEP = ("valid", "attention_mask")
 _AXES_ADVICE = "pass axes='episode-step', 'env-step' or 'step-env' to say what its first two axes are"
 
 
@@ -37,7 +39,7 @@ def array_source(
 ) -> Source:
     """Read files one after another. The first one settles their layout."""
     with ExitStack() as stack, within(origin_of(files[0], dataset)):
-        arrays, values, marker = open_file(files[0], stack)
+        arrays, values, marker = _filled_slots(open_file(files[0], stack))
         stops_name = _stops_name(arrays, options)
         axes = "step" if marker or stops_name else axes_of(arrays, options)
         total = count_rows(arrays, options) if len(files) == 1 and axes == "step" and arrays else None
@@ -47,7 +49,7 @@ def array_source(
             origin = origin_of(file, dataset)
             with ExitStack() as stack:
                 with within(origin):
-                    contents = open_file(file, stack)
+                    contents = _filled_slots(open_file(file, stack))
                     if marker and contents.marker and contents.marker.names != marker.names:
                         raise DatasetError(f"the fields are {list(contents.marker.names)}, unlike in {files[0].name}")
                 if marker and not marker.names:  # the export of a store that never had a step
@@ -72,6 +74,24 @@ def array_source(
     return source
 
 
+def _filled_slots(contents: Contents) -> Contents:
+    """If these are the arrays of a ring buffer, with its cursor as SB3 or Spinning Up name it, its steps in order."""
+    arrays, values, marker = contents
+    capacities = {array.shape[0] for array in arrays.values()}
+    if marker or len(capacities) != 1:
+        return contents
+    capacity = capacities.pop()
+    if {"pos", "full"} <= values.keys():
+        cursor, size = values["pos"], capacity if values["full"] else values["pos"]
+    else:
+        cursor, size = values.get("ptr"), values.get("size")
+    if type(cursor) is not int or type(size) is not int or not 0 <= cursor <= size <= capacity:
+        return contents
+    first = cursor if size == capacity else 0
+    ordered = {name: oldest_first(array, range(first, first + size)) for name, array in arrays.items()}
+    return contents._replace(arrays=ordered)
+
+
 def _stops_name(arrays: Arrays, options: Options) -> str | None:
     """The array that has the ends or the lengths of the episodes, if there is one."""
     for name, array in arrays.items():
@@ -80,7 +100,7 @@ def _stops_name(arrays: Arrays, options: Options) -> str | None:
         others = {other: rows for other, rows in arrays.items() if other != name}
         if name == STOPS and (not others or not _is_step_flag(array, count_rows(others, options))):
             return name
-        if _LENGTHS.fullmatch(name) and array.shape[0] < count_rows(others, options):
+        if _LENGTHS.fullmatch(name) and array.shape[0] < count_rows(others, options) == array.whole().sum():
             return name
     return None
 
@@ -99,8 +119,10 @@ def _with_stops(contents: Contents, name: str, options: Options, origin: str) ->
         stops = stops if name == STOPS else stops.cumsum()
         labels = contents.marker.labels if contents.marker else {}
         facts = {label: arrays.pop(array) for array, label in labels.items() if array in arrays}
-        if len(stops) and len(stops) != stops[-1] and not contents.marker:
-            facts |= {name: arrays.pop(name) for name, array in list(arrays.items()) if array.shape == stops.shape}
+        own = contents.marker.names if contents.marker else ()
+        for other, array in list(arrays.items()) if len(stops) and len(stops) != stops[-1] else ():
+            if array.shape == stops.shape and other not in own:
+                facts[other.removeprefix(LABEL_PREFIX)] = arrays.pop(other)
     yield from read_episodes(arrays, options, stops, facts, origin)
 
 
@@ -111,6 +133,8 @@ def axes_of(arrays: Arrays, options: Options) -> str:
         return options.axes
     meanings = {name: options.meaning(name) for name in arrays}
     reward = next((name for name, meaning in meanings.items() if meaning == "reward"), None)
+    if reward and arrays[reward].shape[0] and _has_arrays(arrays[reward]):
+        return "episode-step"
     if reward is None or len(arrays[reward].shape) < 2 or arrays[reward].shape[1] < 2:
         return "step"
     shape = arrays[reward].shape
@@ -118,7 +142,7 @@ def axes_of(arrays: Arrays, options: Options) -> str:
         is_fact = len(array.shape) == 1 and meanings[name] is None and not _is_flag(name, options)
         if not is_fact and array.shape[:2] not in (shape[:2], (shape[0], shape[1] + 1)):
             return "step"
-    if flags := [name for name in arrays if _is_flag(name, options)]:
+    if flags := [name for name in arrays if _is_flag(name, options) and arrays[name].whole().any()]:
         for name in flags:
             if arrays[name].whole()[:, :-1].any():
                 raise DatasetError(
@@ -142,6 +166,11 @@ def axes_of(arrays: Arrays, options: Options) -> str:
     return "episode-step" if has_episodes else "step"
 
 
+def _has_arrays(array: SourceArray) -> bool:
+    """Whether this is an array of arrays that differ in length."""
+    return len(array.shape) == 1 and holds_arrays(array.read(0, 1))
+
+
 def _is_flag(name: str, options: Options) -> bool:
     return options.meaning(name) in FLAG_MEANINGS
 
@@ -149,7 +178,7 @@ def _is_flag(name: str, options: Options) -> bool:
 def _along_axes(arrays: Arrays, axes: str, options: Options, origin: str, stack: ExitStack) -> Iterator[SourceBlock]:
     """Yield each episode, or the steps of each environment."""
     with within(origin):
-        facts = {name: array.whole() for name, array in arrays.items() if len(array.shape) == 1}
+        facts = {name: one.whole() for name, one in arrays.items() if len(one.shape) == 1 and not _has_arrays(one)}
         if facts and axes != "episode-step":
             name = next(iter(facts))
             raise DatasetError(f"{name!r} has one axis, expected two or more for {axes!r}; exclude=[{name!r}]")
@@ -168,9 +197,10 @@ def _along_axes(arrays: Arrays, axes: str, options: Options, origin: str, stack:
             rows = {name: array.read(lo, min(count, lo + size)) for name, array in arrays.items()}
             for at in range(lo, min(count, lo + size)):
                 run = {name: SourceArray.of(some[at - lo]) for name, some in rows.items()}
-                if axes == "episode-step":
-                    run = _without_padding(run, options)
-                yield from read_run(run, options, {name: values[at] for name, values in facts.items()})
+                own_facts = {name: values[at] for name, values in facts.items()}
+                yield from read_run(
+                    _without_padding(run, own_facts, options) if axes == "episode-step" else run, options, own_facts
+                )
 
 
 def read_trajectory(arrays: Arrays, facts: dict[str, Any], options: Options, origin: str) -> Iterator[SourceBlock]:
@@ -181,17 +211,25 @@ def read_trajectory(arrays: Arrays, facts: dict[str, Any], options: Options, ori
     return read_run(arrays, options, facts, origin)
 
 
-def _without_padding(episode: Arrays, options: Options) -> Arrays:
-    """Cut an episode that fills a row of a fixed length after its first end flag."""
-    flags = [array.whole() for name, array in episode.items() if _is_flag(name, options)]
+def _without_padding(episode: Arrays, facts: dict[str, Any], options: Options) -> Arrays:
+    """Cut an episode that fills a row of a fixed length: at its stated length, or else after its first end flag."""
     count = count_rows(episode, options)
-    length = min([int(flag.reshape(count, -1).all(1).argmax()) + 1 for flag in flags if flag.any()], default=count)
-    if length == count:
-        return episode
-    options.warn_once(
-        "the rows after an episode's first end flag are taken for padding, and left out; axes='env-step' reads them "
-        "as further episodes"
-    )
+    stated = [int(facts.pop(name)) for name in list(facts) if _LENGTHS.fullmatch(name)]
+    for name, array in episode.items():
+        if array.shape == (count,) and (options.renamed(name) or name) in _IS_STEP:
+            stated.append(int(np.count_nonzero(array.whole())))
+        elif array.shape == (count,) and name in ("mask", "masks") and count > 1 and not array.whole()[-2:].any():
+            options.warn_once(f"{name!r} may mark padding, which is read as steps. If it does, rename= it to 'valid'")
+    flags = [array.whole() for name, array in episode.items() if _is_flag(name, options)]
+    flagged = [int(flag.reshape(count, -1).all(1).argmax()) + 1 for flag in flags if flag.any()]
+    length = min(stated or flagged or [count])
+    if not 0 <= length <= count:
+        raise DatasetError(f"an episode has the length {length}, expected at most its {count} rows")
+    if length < count and not stated:
+        options.warn_once(
+            "the rows after an episode's first end flag are taken for padding, and left out; axes='env-step' reads "
+            "them as further episodes"
+        )
     return {name: array.part(0, length + array.shape[0] - count) for name, array in episode.items()}
 
 

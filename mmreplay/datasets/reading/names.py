@@ -17,6 +17,7 @@ from .options import Options
 from .paths import is_within, top_level
 from .source import FOLLOWING, Source
 
+OLD_GYM_FLAG = "TimeLimit.truncated"
 _USUAL_NAMES = {field: words for field, words in SPELLINGS.items() if field != "done"}
 # These can mean other things too, so they count only if the dataset has none of the field's usual names.
 _FALLBACK_NAMES = {
@@ -50,6 +51,10 @@ class Naming:
                 raise DatasetError(f"the arrays {missing} are missing; exclude= imports the rest")
             kept = list(dict.fromkeys([*expected, *kept]))
         self.joins = {field: _members(field, patterns, kept) for field, patterns in options.join.items()}
+        if "obs" in self.joins and "next_obs" not in (*self.joins, *options.rename.values()):
+            following = [f"next_{name}" for name in self.joins["obs"]]
+            if set(following) <= set(kept):
+                self.joins["next_obs"] = following
         members = {name for names in self.joins.values() for name in names}
         kept = [name for name in kept if name not in members]
         if twice := [field for field in self.joins if field in kept]:
@@ -69,6 +74,10 @@ class Naming:
             for suffix in ("", FOLLOWING) if field + FOLLOWING in self.fields else ("",):
                 arrays[field + suffix] = _side_by_side(arrays, [name + suffix for name in names])
         rows = {field: arrays[name] for name, field in self.fields.items()}
+        if source.is_table and "action" in rows and rows["action"].dtype.kind == "f":
+            is_blank = np.isnan(rows["action"]).reshape(len(rows["action"]), -1).all(axis=1)
+            for name in [name for name in FLAGS if name in rows and rows[name].ndim == 1 and is_blank.any()]:
+                rows[name] = np.where(is_blank & (rows[name] != rows[name]), False, rows[name])
         if not source.marker:
             normalize(rows, self.array_names, keep_shapes=source.name_of is not None)
         return rows | {own_key(name): arrays[name] for name in (*source.label_columns, *source.episode_column)}
@@ -109,19 +118,35 @@ def require_known_names(options: Options, *, has_more_parts: bool = False) -> No
 
 def _guessed_renames(options: Options, names: Sequence[str], state_is_obs: bool) -> dict[str, str]:
     """For each usual field that `rename=` does not produce, the array or group whose name stands for it."""
-    free = {top_level(name) for name in names} - options.rename.keys()
-    renames = {}
+    renames = _from_next_group(options, names)
+    free = {top_level(name) for name in names} - options.rename.keys() - renames.keys()
     for field, usual in _USUAL_NAMES.items():
-        if field in options.rename.values():
+        if field in (*options.rename.values(), *renames.values()):
             continue
         found = _spelled_as(usual, free)
         if not found and (state_is_obs or field not in ("obs", "next_obs")):
             found = _spelled_as(_FALLBACK_NAMES.get(field, ()), free)
+        if not found and field == "truncated":
+            found = [name for name in names if name.endswith(f"/{OLD_GYM_FLAG}") and not options.renamed(name)]
         if len(found) > 1:
             raise DatasetError(f"any of {found} could be {field!r}: pick one with rename={{{found[0]!r}: {field!r}}}")
         if found:
             renames[found[0]] = field
     return renames
+
+
+def _from_next_group(options: Options, names: Sequence[str]) -> dict[str, str]:
+    """TorchRL keeps what follows the action in the group "next". Its other flags are from before the action."""
+    if "next/done" not in names or options.renamed("next/done"):
+        return {}
+    tops = {top_level(name) for name in names}
+    renames = {flag: f"was_{flag}" for flag in ("done", *FLAGS) if flag in tops}
+    renames |= {f"next/{name}": name for name in ("reward", *FLAGS)} | {"next/observation": "next_obs"}
+    renames["next/done"] = "done" if "next/terminated" in names else "terminated"
+    taken = options.rename.values()
+    return {
+        old: new for old, new in renames.items() if new not in taken and any(is_within(name, old) for name in names)
+    }
 
 
 def _spelled_as(words: Iterable[str], names: set[str]) -> list[str]:
@@ -187,6 +212,11 @@ def as_flag(name: str, rows: Array) -> Array:
     return flags
 
 
+def is_from_done(array_names: dict[str, str]) -> bool:
+    """Whether `terminated` comes from an array such as "dones"."""
+    return "done" in array_names.get("terminated", "").lower()
+
+
 def normalize(rows: dict[str, Array], array_names: dict[str, str], *, keep_shapes: bool = False) -> None:
     """Change `rows` so that flags are bools, and rewards and integer actions have the shape (N,) instead of (N, 1).
 
@@ -195,7 +225,7 @@ def normalize(rows: dict[str, Array], array_names: dict[str, str], *, keep_shape
     for name in FLAGS:
         if name in rows:
             rows[name] = as_flag(array_names[name], rows[name])
-    if "terminated" in rows and "truncated" in rows and "done" in array_names["terminated"].lower():
+    if "truncated" in rows and is_from_done(array_names):
         rows["terminated"] &= ~rows["truncated"]  # "done" is set at a time-out too
     if keep_shapes:
         return

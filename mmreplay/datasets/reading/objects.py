@@ -12,14 +12,17 @@ from ...schema.field import MAX_DEPTH, MAX_FIELDS
 from ...schema.ragged import as_objects
 from ...schema.values import as_array
 from .layout import Contents
+from .names import OLD_GYM_FLAG
 from .options import Options
 from .source import SourceArray
+
+_STATES = {"state": "obs", "next_state": "next_obs"}
 
 
 def as_dict(value: Any) -> Mapping[Any, Any] | None:
     """The parts of anything that has named parts, such as a dataclass. None for other values."""
     if isinstance(value, Mapping):
-        return value
+        return value if isinstance(value, dict) else dict(value.items())  # a TensorDict iterates over its rows
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return dict(value._asdict())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -43,10 +46,23 @@ def contents_of(value: Any, options: Options) -> Contents:
     """The arrays and single values of a dict, or of a list of steps. The parts of a tuple are named by their places."""
     contents, items = Contents({}, {}), as_list(value)
     if items and as_dict(items[0]) is None:
-        are_steps = isinstance(items[0], tuple | list) and (type(value) is not tuple or type(items[0]) is tuple)
+        are_steps = as_list(items[0]) is not None and (type(value) is not tuple or type(items[0]) is tuple)
         value = [dict(enumerate(item)) for item in items] if are_steps else dict(enumerate(items))
+    if (steps := as_list(value)) and as_dict(steps[0]) is not None:
+        value = _with_terminations(_by_key("", steps, options), options)
     add_value(contents, "", value, options)
     return contents
+
+
+def _with_terminations(columns: dict[Any, list[Any]], options: Options) -> dict[Any, list[Any]]:
+    """Many write None for the next observation of a step that terminates. It becomes the step's own."""
+    keys = {options.meaning(str(key)) or _STATES.get(str(key)): key for key in columns}
+    if "obs" not in keys or "next_obs" not in keys or not any(value is None for value in columns[keys["next_obs"]]):
+        return columns
+    pairs = list(zip(columns[keys["obs"]], columns[keys["next_obs"]], strict=True))
+    filled = {keys["next_obs"]: [own if after is None else after for own, after in pairs]}
+    flags = {} if keys.keys() & {"terminated", "done"} else {"terminated": [after is None for _, after in pairs]}
+    return columns | filled | flags
 
 
 def add_value(contents: Contents, name: str, value: Any, options: Options) -> None:
@@ -79,6 +95,8 @@ def _by_key(name: str, steps: Sequence[Any], options: Options) -> dict[Any, list
             raise DatasetError(f"{name or 'the list'!r} has both dicts and a {type(step).__name__}; see exclude=")
         for key, value in parts.items():
             columns.setdefault(key, []).append(value)
+    if OLD_GYM_FLAG in columns:  # it is there only at a time limit
+        columns[OLD_GYM_FLAG] = [bool((as_dict(step) or {}).get(OLD_GYM_FLAG)) for step in steps]
     for key in [key for key, values in columns.items() if len(values) < len(steps)]:
         path = f"{name}/{key}" if name else str(key)
         if options.wants(path) and "info" in name.lower():

@@ -8,7 +8,7 @@ from ...errors import DatasetError
 from ...schema.meanings import meaning_of
 from .paths import is_within, top_level
 
-ALIGNMENTS = ("step", "final-obs", "action-before", "reward-before")
+ALIGNMENTS = ("step", "final-obs", "action-before", "reward-before", "reset-row")
 AXES = ("step", "episode-step", "env-step", "step-env")
 LAST_STEPS = ("repeat", "drop", "no-next-obs")
 
@@ -63,7 +63,11 @@ class Options:
 
     def meaning(self, name: str) -> str | None:
         """What an array probably stands for, such as "reward", before all names are known."""
-        return meaning_of(top_level(self.renamed(name) or name))
+        name = self.renamed(name) or name
+        if name.startswith("next/"):  # TorchRL's group
+            meaning = meaning_of(top_level(name.removeprefix("next/")))
+            return "next_obs" if meaning == "obs" else meaning
+        return meaning_of(top_level(name))
 
     def pick(self, numbers: Iterable[int]) -> list[int]:
         """Those of the dataset's episodes that are to be imported, in rising order."""

@@ -102,11 +102,12 @@ class RowOrder:
                 names = [self._names[name] for name in self.keys]
                 raise DatasetError(
                     f"the rows of {dict(zip(names, key, strict=True))} are not together: sort the rows by {names}, and "
-                    "then by step. If other columns tell episodes apart, name them with episode_column="
+                    "then by step. If they are in order, and the numbers start again in another run, name the columns "
+                    "that tell episodes apart with episode_column=, or the flags that end them with ends="
                 )
             if block.last[at]:
                 seen.clear()
-            elif self.episode or not is_flagged[at]:  # an environment may well come back after a whole episode
+            elif not is_flagged[at]:  # a number may well come back after a whole episode
                 seen.add(key)
 
 

@@ -1,6 +1,7 @@
 """Files that hold one Python object: a dict of arrays, a list of steps, or a list of trajectories."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from ...errors import DatasetError
 from ...schema.field import Array
 from ...schema.meanings import FLAG_MEANINGS
+from ...schema.values import as_array
 from .files import origin_of, within
 from .layout import Contents, array_source, axes_of, read_trajectory
 from .objects import as_dict, as_list, contents_of, unwrapped
@@ -17,13 +19,18 @@ from .options import Options
 from .source import Source, SourceArray, SourceBlock
 from .tables import is_table, memory_source
 
+_PLAIN = (np.ndarray, list, tuple, deque, dict, int, float, str)
+
 
 def object_source(dataset: Path, files: Sequence[Path], load: Callable[[Path], Any], options: Options) -> Source:
     """Read files one after another, each of them whole. The first one settles their layout."""
 
     @functools.lru_cache(1)
     def loaded(file: Path) -> tuple[Any, dict[str, Any]]:
-        return _without_wrapper(unwrapped(load(file)), options)
+        value = unwrapped(load(file))
+        if as_dict(value) is None and not is_table(value) and hasattr(value, "__dict__") and vars(value):
+            value = {name: part for name, part in vars(value).items() if isinstance(part, _PLAIN)}  # someone's buffer
+        return _without_wrapper(value, options)
 
     with within(origin_of(files[0], dataset)):
         first, notes = loaded(files[0])
@@ -118,14 +125,20 @@ def _has_time_axis(items: Sequence[Any], meaning: str, length: int, options: Opt
         has_matrices = any(np.ndim(part) > 1 for part in _parts_for(items[0], "action", options))
         return observed <= {length} and (has_matrices or meaning != "action")
 
-    def stacked(key: Any) -> SourceArray:
+    def stacked(name: str) -> SourceArray:
         def read(lo: int, hi: int) -> Array:
-            return np.array([_leaves((_parts_of(item) or {})[key])[0] for item in items[lo:hi]])
+            return np.array([as_array(name, _first_values(_named_parts(item)[name])) for item in items[lo:hi]])
 
         return SourceArray((len(items), *read(0, 1).shape[1:]), 1, read)
 
-    usual = {str(key): stacked(key) for key in _parts_of(items[0]) or () if options.meaning(str(key))}
+    usual = {name: stacked(name) for name in _named_parts(items[0]) if options.meaning(name)}
     return axes_of(usual, options) == "episode-step"
+
+
+def _first_values(part: Any) -> Any:
+    """The first array of a group, or for a list of dicts, something of the same length."""
+    items = as_list(part)
+    return np.zeros((len(items), 1)) if items and as_dict(items[0]) is not None else _leaves(part)[0]
 
 
 def _is_list_of_steps(value: Any) -> bool:
@@ -142,9 +155,15 @@ def _parts_of(item: Any) -> Mapping[Any, Any] | None:
     return dict(enumerate(item)) if type(item) in (tuple, list) else as_dict(item)
 
 
+def _named_parts(item: Any) -> dict[str, Any]:
+    """The parts by name, with those of TorchRL's group "next" among them."""
+    parts = {str(key): part for key, part in (_parts_of(item) or {}).items()}
+    return parts | {f"next/{key}": part for key, part in (as_dict(parts.get("next")) or {}).items()}
+
+
 def _parts_for(item: Any, meaning: str, options: Options) -> list[Any]:
     """The values of a dict that have a meaning. A group gives its members."""
-    found = [part for key, part in (_parts_of(item) or {}).items() if options.meaning(str(key)) == meaning]
+    found = [part for name, part in _named_parts(item).items() if options.meaning(name) == meaning]
     return [leaf for part in found for leaf in _leaves(part)]
 
 

@@ -37,7 +37,7 @@ class Table(NamedTuple):
 
 
 def is_table(value: Any) -> bool:
-    return hasattr(value, "__arrow_c_stream__") or (hasattr(value, "with_format") and hasattr(value, "iter"))
+    return any(hasattr(value, name) for name in ("__arrow_c_stream__", "with_format", "collect_schema"))
 
 
 def memory_source(table: Any, options: Options) -> Source:
@@ -45,6 +45,8 @@ def memory_source(table: Any, options: Options) -> Source:
     arrow = require("pyarrow", "datasets")
     if hasattr(table, "with_format"):
         return table_source([Table(table.with_format("arrow").iter(_ROWS_OF_A_DATASET))], options)
+    if hasattr(table, "collect"):  # a lazy table of polars
+        table = table.collect()
     if hasattr(table, "iloc"):  # pandas converts all columns at once, and fails if one of them fits no type
         table = table[[name for name in table.columns if options.wants(str(name))]]
     try:
