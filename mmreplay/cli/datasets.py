@@ -9,6 +9,7 @@ from typing import Any
 
 from ..analysis.summary import printable
 from ..buffer import ReplayBuffer
+from ..datasets.finding import noting_pointers
 from ..datasets.formats import READERS
 from ..datasets.load import import_dataset, open_dataset, reading_options
 from ..datasets.plan import plan_of
@@ -31,7 +32,7 @@ _MOST_EPISODES = 10**7
 def import_(args: Namespace) -> None:
     options = {name: getattr(args, name) for name in _READING_FLAGS if getattr(args, name) is not None}
     if args.dry_run:
-        with contextlib.ExitStack() as stack:
+        with noting_pointers(args.source), contextlib.ExitStack() as stack:
             schema = store_options(args)["schema"]
             plan = plan_of(open_dataset(args.source, args.format, reading_options(**options), schema, stack))
         if args.json:

@@ -26,7 +26,7 @@ _RESEND_DELAY = 0.01  # seconds, for the finalizer to return
 
 _KEYWORDS_WITH_FLAGS = (
     "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split|ends|history|"
-    "join|episodes|episode_column|alignment|axes|fps"
+    "join|episodes|episode_column|alignment|axes|fps|last_step"
 )
 # Such a keyword in a message of the library, with its value if that is Python's syntax: True, a list or a dict.
 _KEYWORD = re.compile(rf"\b({_KEYWORDS_WITH_FLAGS})=(True|\[[^]]*]|\{{[^}}]*}})?")

@@ -36,25 +36,27 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 
     def blocks() -> Iterator[SourceBlock]:
         for chain in _chains(chunks):
-            for name in chain:
-                file = files[0].with_name(name)
+            for chunk in chain:
+                file, length = files[0].with_name(chunk[0]), int(chunk["length"])
                 with ExitStack() as opened:
                     with within(origin_of(file, path)):
                         arrays = open_npz(file, opened, options).arrays
+                    # Some versions save a chunk at its full size, with whatever was in memory after its rows.
+                    arrays = {name: array.part(0, min(length, array.shape[0])) for name, array in arrays.items()}
                     for block in read_run(arrays, options, origin=origin_of(file, path)):
-                        yield block if name == chain[-1] else block._replace(last=np.zeros_like(block.last))
+                        yield block if chunk is chain[-1] else block._replace(last=np.zeros_like(block.last))
 
     return Source(blocks(), breaks="the end of each environment's chunks", alignment="reward-before")
 
 
-def _chains(chunks: list[re.Match[str]]) -> Iterator[list[str]]:
-    """The names of consecutive chunks. One that was saved again as it grew counts once."""
+def _chains(chunks: list[re.Match[str]]) -> Iterator[list[re.Match[str]]]:
+    """The runs of consecutive chunks. One that was saved again as it grew counts once."""
     longest = {chunk["own"]: chunk for chunk in sorted(chunks, key=lambda chunk: (int(chunk["length"]), chunk["next"]))}
     followers = {chunk["next"] for chunk in longest.values()}
     for first in sorted(longest.values(), key=lambda chunk: (chunk["own"] in followers, chunk[0])):
         chain, own = [], first["own"]
         while own in longest:
-            chain.append(longest[own][0])
+            chain.append(longest[own])
             own = longest.pop(own)["next"]
         if chain:
             yield chain

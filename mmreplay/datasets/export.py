@@ -165,11 +165,6 @@ class Export:
         if self.labels:
             warn(f"the labels {self.labels} are left out, since {format} has no place for them. The other formats have")
 
-    def quantiles(self, fields: list[str], fractions: list[float]) -> dict[str, Array]:
-        """Those quantiles of each field, over the steps to export."""
-        found = self._buf.subset(self.table["first_id"]).stats(fields, quantiles=fractions)
-        return {name: np.asarray(found[name].quantiles) for name in fields}
-
     def require(self, format: str, *needed: str) -> None:
         """Raise `DatasetError` unless the store has each of these fields or groups. `format` is for the message."""
         present = {top_level(name) for name in self.schema}

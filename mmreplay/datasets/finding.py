@@ -1,14 +1,19 @@
 """Finding the dataset that a path stands for, and its format."""
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import DatasetError
 from ..schema.field import BOOKKEEPING
 from .formats import FORMATS, READERS
-from .reading.files import explained
+from .reading.files import explained, starts_with
 
 _SPECIAL = [format.name for format in FORMATS if not format.is_general]
+_LFS_POINTER = b"version https://git-lfs"
+_MOST_FILES = 100_000
 _GENERAL = [format.name for format in FORMATS if format.is_general]
 
 
@@ -39,6 +44,19 @@ def true_format(source: Path) -> str | None:
     return found[1] if found else None
 
 
+@contextlib.contextmanager
+def noting_pointers(source: object) -> Iterator[None]:
+    """If an error names a file that Git LFS has not fetched, say so."""
+    try:
+        yield
+    except DatasetError as error:
+        path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+        for file in itertools.chain([path], itertools.islice(path.rglob("*"), _MOST_FILES)) if path else ():
+            if file.name in str(error) and os.access(file, os.R_OK) and starts_with(file, _LFS_POINTER):
+                raise DatasetError(f"{file} is only a pointer of Git LFS: fetch it with `git lfs pull`") from None
+        raise
+
+
 def wrong_format(source: Path, named: str, found: str) -> str:
     return f"{source} is not in the format {named!r}, but seems to be in {found!r}: name that one, or omit format="
 
@@ -61,7 +79,7 @@ def _general(source: Path) -> tuple[Path, str] | None:
         raise DatasetError(
             f"{source} holds files of the formats {found}: pass the path of one, or name it with format="
         )
-    return (source, found[0]) if found else None
+    return (source, found[0]) if found else _search(source, _GENERAL)
 
 
 def _detect(path: Path, formats: Sequence[str]) -> str | None:

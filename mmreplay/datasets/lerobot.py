@@ -100,10 +100,11 @@ def _require_files(root: Path, episodes: dict[int, Episode], numbers: list[int],
     absent = next((name for number in numbers for name in missing(number)), None)
     if absent or len(episodes) < (total or 0):
         problem = f"{absent} is missing" if absent else f"it lists only {len(episodes)} of its {total} episodes"
-        whole = as_ranges(number for number in episodes if not missing(number))
-        raise DatasetError(
-            f"{problem}. For a partial download, name some of its whole episodes with episodes=: {whole}"
-        )
+        whole = [number for number in episodes if not missing(number)]
+        advice = [f"name some of its whole episodes with episodes=: {as_ranges(whole)}"] if whole else []
+        videos = [(key, name) for number in numbers for key, (name, _) in episodes[number].videos.items()]
+        advice += [f"leave the camera out with exclude=[{key!r}]" for key, name in videos if name == absent][:1]
+        raise DatasetError(f"{problem}. For a partial download, {', or '.join(advice) or 'fetch at least one episode'}")
 
 
 def _field_name(name: str, names: list[str]) -> str:
@@ -113,6 +114,8 @@ def _field_name(name: str, names: list[str]) -> str:
             rest = name.removeprefix(prefix)
             is_nested = any(name.startswith(f"{other}.") for other in names)  # no field can be a group too
             return group + rest.replace(".", "/", 1 if is_nested else -1)
+    if name == "is_terminal" and "next.done" not in names:  # as in datasets that were converted from RLDS
+        return "terminated"
     return FIELD_NAMES.get(name, name)
 
 

@@ -21,7 +21,7 @@ from . import parquet
 from .export import Export
 from .lerobot import COUNTERS, FIELD_NAMES, GROUPS, INFO, MARKER_FILE
 from .lerobot_meta import OWN_COLUMNS
-from .lerobot_stats import FRACTIONS, Colours, Moments
+from .lerobot_stats import Colours, Moments
 from .marker import Marker
 from .reading.paths import top_level
 
@@ -66,6 +66,16 @@ def _marker(export: Export) -> Marker:
     if any(top_level(name) == "next_obs" and _is_camera(field) for name, field in schema.items()):
         warn("next_obs is left out, because LeRobot's policies would take its cameras for inputs")
         export.schema = schema = {name: field for name, field in schema.items() if top_level(name) != "next_obs"}
+    if not _task_field(export) and "task" not in export.labels:
+        warn("the store has no text field or label 'task', so the task of each episode is empty")
+    for name, field in schema.items():
+        shape = kind_of(field).shape
+        if (
+            kind_of(field).dtype == np.uint8
+            and sum(side >= _LEAST_SIDE for side in shape) > 1
+            and not _is_camera(field)
+        ):
+            warn(f"field {name!r} has the shape {shape}, so it is written as numbers. A video needs (H, W, 3)")
     usual = {field: name for name, field in FIELD_NAMES.items()} | (
         {} if "terminated" in schema else {"done": "next.done"}
     )
@@ -73,7 +83,7 @@ def _marker(export: Export) -> Marker:
 
     def name_of(field: str) -> str:
         top, _, rest = field.partition("/")
-        if (field in COUNTERS and not is_from_lerobot) or (field == "task" and not _has_task_field(export)):
+        if (field in COUNTERS and not is_from_lerobot) or (field == "task" and _task_field(export) != "task"):
             return f"source.{field}"
         if _is_camera(schema[field]) and top == "obs" and not rest.startswith("image"):
             return f"observation.images.{rest.replace('/', '.') or 'main'}"
@@ -84,8 +94,11 @@ def _marker(export: Export) -> Marker:
     return export.marker(name_of, label_prefix="", not_for_labels=OWN_COLUMNS)
 
 
-def _has_task_field(export: Export) -> bool:
-    return "task" in export.schema and export.schema["task"].text and export.schema["task"].shape == ()
+def _task_field(export: Export) -> str | None:
+    """The field that has the task's text. The second name is that of RLDS, and gives way to a label."""
+    names = ["task"] if "task" in export.labels else ["task", "language_instruction"]
+    fields = {name: export.schema.get(name, Field()) for name in names}
+    return next((name for name, field in fields.items() if field.text and field.shape == ()), None)
 
 
 class _Series:
@@ -158,10 +171,9 @@ class _Writer:
             self._end_episode()
 
     def _counters(self, part: Block) -> dict[str, Array]:
-        """The task is the field of that name, or else the label."""
         count, export = len(part.last), self._export
-        if _has_task_field(export):
-            texts = part.fields["task"].tolist()
+        if name := _task_field(export):
+            texts = part.fields[name].tolist()
         else:
             texts = [str(export.table["task"][self._episode]) if "task" in export.labels else ""] * count
         self._episode_tasks |= dict.fromkeys(texts)
@@ -210,15 +222,6 @@ class _Writer:
         tasks = require("pandas", "datasets").DataFrame({"task_index": self._tasks.values()}, index=list(self._tasks))
         tasks.to_parquet(self._root / "meta/tasks.parquet")  # LeRobot reads the text from the index of a pandas table
         stats = {name: totals.to_json() for name, totals in self._totals.items()}
-        numbers = {
-            name: field
-            for name, field in self._marker.names.items()
-            if name in stats and name not in (*COUNTERS, *self._videos)
-        }
-        quantiles = self._export.quantiles(list(numbers.values()), list(FRACTIONS.values())) if numbers else {}
-        for name, field in numbers.items():
-            values = quantiles[field].astype(float).reshape(len(FRACTIONS), *np.shape(stats[name]["min"]))
-            stats[name] |= dict(zip(FRACTIONS, values.tolist(), strict=True))
         (self._root / "meta/stats.json").write_text(json.dumps(stats, indent=4))
         info = {
             "codebase_version": "v3.0",

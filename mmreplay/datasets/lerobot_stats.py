@@ -8,14 +8,16 @@ from ..schema.field import Array
 
 FRACTIONS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _LEVELS = np.arange(256) / 255
+_SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 1 << 20, 200
 _PIXELS_ALONG_A_SIDE = 100  # about so many are looked at
 
 
 class Moments:
-    """The least, greatest and mean value and the spread of each element of a feature."""
+    """The least, greatest and mean value and the spread of each element of a feature, and quantiles of a sample."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count, self._rng = 0, np.random.default_rng(0)
+        self._sample, self._sampled, self._share = list[Array](), 0, 1.0
 
     def add(self, rows: Array) -> None:
         rows = rows.astype(float).reshape(len(rows), *(rows.shape[1:] or (1,)))
@@ -31,14 +33,28 @@ class Moments:
         self._mean: Array = mean
         self._squares: Array = squares
         self.count += len(rows)
+        self._add_to_sample(rows)
+
+    def _add_to_sample(self, rows: Array) -> None:
+        """Each row has the same chance to be in the sample. That chance is halved whenever the sample is full."""
+        kept = rows[self._rng.random(len(rows)) < self._share]
+        self._sample += [kept] if len(kept) else []
+        self._sampled += len(kept)
+        while self._sampled > max(_LEAST_SAMPLE_ROWS, _SAMPLE_VALUES // rows[0].size):
+            self._sample = [np.concatenate(self._sample)[self._rng.random(self._sampled) < 0.5]]
+            self._sampled, self._share = len(self._sample[0]), self._share / 2
 
     def to_json(self) -> dict[str, Any]:
         values = {"min": self._least, "max": self._most, "mean": self._mean, "std": np.sqrt(self._squares / self.count)}
+        with np.errstate(invalid="ignore"):
+            values |= zip(
+                FRACTIONS, np.quantile(np.concatenate(self._sample), [*FRACTIONS.values()], axis=0), strict=True
+            )
         return {name: value.tolist() for name, value in values.items()} | {"count": [self.count]}
 
 
 class Colours:
-    """The same for a camera, and its quantiles: for each channel, from 0 to 1, in the shape (3, 1, 1)."""
+    """The same for a camera: for each channel, from 0 to 1, in the shape (3, 1, 1)."""
 
     def __init__(self) -> None:
         self.count, self._pixels = 0, np.zeros((3, 256), np.int64)

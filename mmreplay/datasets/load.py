@@ -18,7 +18,7 @@ from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
 from ..schema.field import declare, nest, whole_number
 from ..store.zarr_json import RESERVED_ATTRS
-from .finding import find_dataset, true_format, wrong_format
+from .finding import find_dataset, noting_pointers, true_format, wrong_format
 from .formats import READERS
 from .reading.conversion import Conversion
 from .reading.files import explained
@@ -144,7 +144,7 @@ def import_dataset(
         trust=trust,
     )
     local_text(path)  # refuses a URL now, before any time is spent on reading the source
-    with contextlib.ExitStack() as stack:
+    with noting_pointers(source), contextlib.ExitStack() as stack:
         name, file, _, dataset = open_dataset(source, format, options, schema or {}, stack)
         settings = {"schema": dataset.schema, "capacity": capacity, "split": split, "ends": dataset.flags}
         buf = stack.enter_context(new_store(path, [file] if file else [], overwrite, **settings))

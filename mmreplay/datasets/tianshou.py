@@ -51,7 +51,9 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
                 steps |= contents_of({name: ordered}, options).arrays
             yield from read_run(steps, options)
 
-    return Source(blocks(), sum(len(span) for _, span in rings), breaks="the newest step of each ring")
+    return Source(
+        blocks(), sum(len(span) for _, span in rings), breaks="the newest step of each ring", omits_flags=True
+    )
 
 
 def _rings(file: Any, options: Options) -> Iterator[tuple[range, range]]:

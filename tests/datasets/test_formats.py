@@ -116,6 +116,7 @@ def test_d3rlpy_2(tmp_path, path, tuples):
     ("rings", "expected"),
     [
         ([[1, 2, 3, 4]], [[1, 2], [3, 4]]),
+        ([[3, 4, 5, 25, 26]], [[3, 4, 5], [25, 26]]),
         ([range(1, 11)], [[1, 2], [3, 4, 5, 6, 7, 8, 9, 10]]),
         ([range(1, 15)], [[5, 6, 7, 8, 9, 10, 11, 12], [13, 14]]),
         ([[3, 4], [], range(101, 114)], [[3, 4], list(range(104, 113)), [113]]),
@@ -147,6 +148,14 @@ def test_dreamer_and_drq(tmp_path, path, kind):
         )
     _, rows = check(import_dataset(root, path), ENDS)
     assert not rows.keys() & {"is_first", "is_last", "next_reward", "next_discount"}
+
+
+def test_a_chunk_that_was_saved_at_its_full_size(tmp_path, path):
+    root = samples.dreamer(tmp_path / "replay", "chunks")
+    for file in root.glob("*-[12].npz"):
+        with np.load(file) as arrays:
+            np.savez(file, **{name: np.concatenate([rows, np.ones_like(rows)]) for name, rows in dict(arrays).items()})
+    check(import_dataset(root, path), ENDS)
 
 
 def test_a_run_of_chunks_that_stops_within_an_episode(tmp_path, path):

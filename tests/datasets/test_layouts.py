@@ -100,6 +100,9 @@ def test_flags_for_both_kinds_of_end_are_believed(tmp_path, path):
     arrays = STEPS | {"next_obs": samples.obs(N + 1 + (N == 101)), "terminals": TERMINAL, "timeouts": LAST & ~TERMINAL}
     with pytest.warns(ReplayWarning, match="not always the obs of the next row"):
         assert [end for _, end in ends_of(import_dataset(write(tmp_path / "a.h5", arrays), path))] == ENDS
+    split = import_dataset(tmp_path / "a.h5", tmp_path / "b", ends=["terminals", "timeouts", "next_obs"])
+    assert ends_of(split)[1:3] == [(2, "truncated"), (3, "terminated")]
+    refused(write(tmp_path / "b.h5", STEPS), "has no next observations", ends="next_obs")
 
 
 def test_done_at_the_time_limit_is_a_time_out(tmp_path, path):

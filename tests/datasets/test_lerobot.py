@@ -8,7 +8,7 @@ import pytest
 import samples
 
 from mmreplay import Field, ReplayBuffer, export_dataset, import_dataset
-from mmreplay.datasets import lerobot_export
+from mmreplay.datasets import lerobot_export, lerobot_stats
 from mmreplay.errors import DatasetError, ReplayWarning
 from mmreplay.schema.field import flatten
 
@@ -50,7 +50,7 @@ def test_a_partial_download(tmp_path, path, version):
     root = samples.lerobot(tmp_path / "set", version)
     video = max(root.glob("videos/**/*.mp4"))
     video.unlink()
-    refused(root, f"{video.name} is missing.*episodes=: 0-1")
+    refused(root, f"{video.name} is missing.*episodes=: 0-1, or .*exclude=\\[{CAMERA!r}")
     refused(root, f"{video.name} is missing", episodes=[1, 2])
     refused(root, "episodes= has 7, expected only some of 0-2", episodes=7)
     n, rows = check(import_dataset(root, path, episodes=[1]), "terminated", obs="obs/state", final=None, episodes=[1])
@@ -83,6 +83,8 @@ def test_damage_is_named(tmp_path):
     refused(root, r"episode_000001.mp4, there is no frame at 0.100 s: the next one is at 0.200")
     video.write_bytes(sound[:900])
     refused(root, r"episode_000001.mp4, it is damaged or cut short")
+    video.write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    refused(root, "episode_000001.mp4 is only a pointer of Git LFS")
     video.write_bytes(sound)
     data = root / "data/chunk-001/episode_000002.parquet"
     pyarrow.parquet.write_table(pyarrow.parquet.read_table(data)[:-1], data)
@@ -153,7 +155,23 @@ def test_an_export_has_what_lerobot_reads(tmp_path, path, monkeypatch):
         assert np.allclose(stats["action"][name], value(samples.action(n), axis=0))
         colours = value(samples.colour(n) / 255, axis=0)[:, None, None]
         assert np.allclose(stats["observation.images.top"][name], colours, atol=0.02)
-    assert np.allclose(stats["next.reward"]["q50"], [np.median(samples.reward(n))], atol=1)
+    assert stats["next.reward"]["q50"] == [np.median(samples.reward(n))]
+    assert pandas.read_parquet(root / "meta/episodes")["stats/next.reward/q50"][1] == [102.5]
+
+
+def test_quantiles_come_from_a_bounded_and_even_sample(monkeypatch):
+    monkeypatch.setattr(lerobot_stats, "_SAMPLE_VALUES", 2000)
+    moments = lerobot_stats.Moments()
+    for rows in np.split(np.arange(100_000), 100):
+        moments.add(rows)
+    assert sum(map(len, moments._sample)) <= 2000 and abs(moments.to_json()["q10"][0] - 10_000) < 2000
+
+
+def test_the_instruction_of_rlds_is_the_task_of_an_export(tmp_path, path):
+    buf = import_dataset(samples.rlds(tmp_path / "toy"), path, rename={"instruction": "language_instruction"})
+    with pytest.warns(ReplayWarning, match="next_obs is left out"):
+        root = export_dataset(buf, tmp_path / "set", "lerobot", fps=5)
+    assert pandas.read_parquet(root / "meta/tasks.parquet").index.tolist() == ["plie la serviette é"]
 
 
 def test_what_came_from_lerobot_goes_back_with_the_same_features(tmp_path, path):
@@ -171,10 +189,13 @@ def test_what_an_export_cannot_do(tmp_path, path):
     buf, frames = ReplayBuffer(path), samples.frames(np.arange(3))
     with pytest.raises(DatasetError, match="no steps"):
         export_dataset(buf, tmp_path / "a", "lerobot", fps=5)
-    buf.extend(obs=frames[:-1], next_obs=frames[1:], action=[0, 1])
-    with pytest.warns(ReplayWarning, match="pass fps="), pytest.warns(ReplayWarning, match="next_obs is left out"):
+    buf.extend(obs=frames[:-1], next_obs=frames[1:], action=[0, 1], grey=frames[1:, ..., 0])
+    with pytest.warns(ReplayWarning) as caught:
         root = export_dataset(buf, tmp_path / "a", "lerobot")
-    assert list(import_dataset(root, tmp_path / "back").schema) == ["obs", "action"]
+    for told in ("pass fps=", "next_obs is left out", "task of each episode is empty", "'grey' has the shape (32, 48)"):
+        assert any(told in str(warning.message) for warning in caught)
+    with pytest.warns(ReplayWarning, match="drops nothing"):
+        assert list(import_dataset(root, tmp_path / "back", last_step="drop").schema) == ["obs", "action", "grey"]
     with pytest.raises(ValueError, match="only for 'lerobot'"):
         export_dataset(buf, tmp_path / "a.npz", fps=5)
     buf.add_field("z", 1j)

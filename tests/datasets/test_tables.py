@@ -2,6 +2,7 @@ import datetime
 import decimal
 import gzip
 
+import av
 import duckdb
 import numpy as np
 import pandas
@@ -178,6 +179,21 @@ def test_every_type_of_column(tmp_path, path):
     assert rows["blob"].tolist() == [b"\0", b""] and (rows["mask"] == samples.frames(n)).all()
     assert_frames(rows["photo"], n)
     assert buf.schema["photo"].codec == "jpeg" and buf.episodes()["success"].tolist() == [True]
+
+
+def test_a_colour_png_of_16_bits(path):
+    pixels = np.random.default_rng(0).integers(0, 2**16, (4, 6, 3), np.uint16)
+    encoder = av.CodecContext.create("png", "w")
+    encoder.height, encoder.width, encoder.pix_fmt = 4, 6, "rgb48be"
+    [packet] = encoder.encode(av.VideoFrame.from_ndarray(pixels, "rgb48be"))
+    assert import_dataset(pyarrow.table({"image": [bytes(packet)]}), path).get(0)["image"].tolist() == pixels.tolist()
+
+
+def test_a_folder_with_a_table_for_each_split(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / "set" / split).mkdir(parents=True)
+        TABLE.to_feather(tmp_path / "set" / split / "data.arrow")
+    refused(tmp_path / "set", r"several datasets, \['test', 'train'\]")
 
 
 def test_nulls(tmp_path, path):

@@ -77,6 +77,8 @@ class Alignment:
         self.derives_next = bool(self.with_next) and not self.is_shifted
         if options.last_step == "no-next-obs":
             self.with_next = []
+        if options.last_step == "drop" and not self.derives_next and not source.final_flag:
+            options.warn_once("last_step='drop' drops nothing, since no next_obs has to be made up for this dataset")
         if self.derives_next and self.with_next and (unused := next(filter(_NEXT_OBS.match, rows), None)):
             options.warn_once(
                 f"next_obs is made from obs, though {unused!r} may have it. To use that, make it 'next_obs' with "

@@ -53,7 +53,10 @@ class Ends:
         self.order = RowOrder(rows, source, naming, options, guess=is_open and (source.is_table or not has_flags))
         self.is_declared = bool(source.episodes or self.order.episode) and options.ends is None
         if options.ends is not None:
-            self.flags = [self._field_for(name, naming) for name in options.ends]
+            self.flags = [self._field_for(name, naming) for name in options.ends if name != "next_obs"]
+            self.uses_resets = "next_obs" in options.ends
+            if self.uses_resets and not self._can_compare(rows):
+                raise DatasetError("ends= names 'next_obs', but it has no next observations in the form of its obs")
         elif source.marker and not source.episodes:
             self.flags = [name for name in FLAGS if name in rows]
         elif is_open and D3RLPY_ENDS in rows:
@@ -66,7 +69,7 @@ class Ends:
                 if "terminated" not in rows:
                     self._not_done = next(filter(is_opposite_of_done, numbers), None)
                 self._sees_resets = self._shows_resets(sample)
-                self.uses_resets = self._sees_resets and "truncated" not in rows and not self.done
+                self.uses_resets = self._sees_resets and (source.omits_flags or not ("truncated" in rows or self.done))
                 self._warn_of_hints(numbers)
 
     @staticmethod
@@ -75,17 +78,16 @@ class Ends:
             raise DatasetError(f"ends= names {name!r}, expected some of {list(naming.array_names)!r:.2000}")
         return naming.fields.get(name, name)
 
+    def _can_compare(self, rows: dict[str, Array]) -> bool:
+        """Whether the dataset has a `next_obs` of its own, for each part of `obs`."""
+        names = [name for name in rows if top_level(name) == "obs"]
+        is_own = all(f"next_{name}" in self._array_names for name in names) and not self._with_final_obs()
+        return bool(names) and is_own and all(rows[f"next_{name}"].shape == rows[name].shape for name in names)
+
     def _shows_resets(self, sample: SourceBlock) -> bool:
         """Whether most steps lead to the next row. If not, the rows may be shuffled, or `next_obs` may be scaled."""
         rows = sample.fields
-        pairs = [(rows[name], rows.get(f"next_{name}")) for name in rows if top_level(name) == "obs"]
-        is_comparable = all(after is not None and after.shape == obs.shape for obs, after in pairs)
-        if (
-            not pairs
-            or not is_comparable
-            or self._with_final_obs()
-            or "next_obs" not in map(top_level, self._array_names)
-        ):
+        if not self._can_compare(rows):
             return False
         is_inner = ~(self._flagged(rows, len(sample.last)) | sample.last)[:-1]
         if 2 * (_resets(sample, None)[:-1] & is_inner).sum() <= is_inner.sum():
@@ -170,7 +172,7 @@ class Ends:
             elif self._sees_resets and (_resets(block, next_row) & ~ended & ~breaks).any():
                 self._options.warn_once(
                     "next_obs is not always the obs of the next row where no flag is set, so some episodes may be "
-                    "joined. If the flags do mark all ends, name them with ends="
+                    "joined. Name the flags with ends=, and also 'next_obs' if episodes are to end there"
                 )
             timed_out &= ~rows.get("terminated", np.zeros(count, bool)) if timed_out.any() else False
             if not self.is_declared:

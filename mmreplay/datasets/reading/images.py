@@ -21,7 +21,8 @@ from ...schema.ragged import as_objects
 from .files import within
 from .source import SourceArray, SourceBlock
 
-_MAGICS = (jpeg.MAGIC, b"\x89PNG\r\n\x1a\n", b"II*\0\x08\0\0\0")
+_PNG = b"\x89PNG\r\n\x1a\n"
+_MAGICS = (jpeg.MAGIC, _PNG, b"II*\0\x08\0\0\0")
 _FORMATS = ["JPEG", "PNG", "TIFF"]
 _THREADS = min(16, os.cpu_count() or 1)
 
@@ -58,8 +59,17 @@ def pixels_of(image: Any, reformatter: Any = None) -> Array:
     """Decode a file, or convert a frame of a video."""
     if not isinstance(image, bytes):
         return np.asarray((reformatter or _reformatter()).reformat(image, format="rgb24").to_ndarray())
+    if image.startswith(_PNG) and image[24:25] == b"\x10" and image[25:26] != b"\0":
+        return _deep_colours(image)
     opened = require("PIL.Image", "datasets").open(io.BytesIO(image), formats=_FORMATS)
     return np.asarray(opened.convert("RGB") if opened.mode == "P" else opened)
+
+
+def _deep_colours(png: bytes) -> Array:
+    """Decode a colour PNG of 16 bits a channel, of which Pillow would keep only 8."""
+    av = require("av", "video")
+    [frame] = av.CodecContext.create("png", "r").decode(av.Packet(png))
+    return np.asarray(frame.to_ndarray(), np.uint16)
 
 
 def field_for(first: Any, codec: str | None, *, is_chosen: bool) -> Field:

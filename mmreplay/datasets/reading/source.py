@@ -84,6 +84,8 @@ class Source:
     """Whether an episode goes on past such a break, if the arrays show that it does."""
     flags_may_repeat: bool = True
     """With `episodes`: whether end flags are known to be set within episodes too, so that no warning is due."""
+    omits_flags: bool = False
+    """Whether an environment may have been reset with no flag, even though there are flags for both kinds of end."""
     finished: bool = False
     """Whether an episode that no flag ends counts as "finished", and not as "cut short"."""
     episode_column: Sequence[str] = ()

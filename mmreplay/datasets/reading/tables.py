@@ -43,6 +43,8 @@ def is_table(value: Any) -> bool:
 def memory_source(table: Any, options: Options) -> Source:
     """Read a table that speaks Arrow's protocol, or a dataset of Hugging Face, which does not."""
     arrow = require("pyarrow", "datasets")
+    if isinstance(table, Mapping):
+        raise DatasetError(f"it has the splits {list(table)}: pass one of them")
     if hasattr(table, "with_format"):
         return table_source([Table(table.with_format("arrow").iter(_ROWS_OF_A_DATASET))], options)
     if hasattr(table, "collect"):  # a lazy table of polars
