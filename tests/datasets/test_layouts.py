@@ -266,6 +266,9 @@ def test_a_time_limit_counts_steps_and_not_rows(tmp_path, path):
     file = write(tmp_path / "a.npz", {"obs": np.arange(8), "action": np.arange(8)})
     buf = import_dataset(file, path, alignment="final-obs", episode_length=3)
     assert ends_of(buf) == [(3, "truncated")] * 2 and buf.get(buf.ids)["next_obs"].tolist() == [1, 2, 3, 5, 6, 7]
+    arrays = {"obs": np.arange(8), "over": np.arange(8) % 4 // 3 * 1.0}
+    flagged = import_dataset(arrays, tmp_path / "b", alignment="final-obs", ends="over")
+    assert flagged.get(flagged.ids)["over"].tolist() == [0, 0, 1] * 2
 
 
 @pytest.mark.parametrize("link", ["hard", "soft", "group"])

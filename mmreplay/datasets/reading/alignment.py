@@ -145,7 +145,8 @@ class Alignment:
                 self._check_unused_rows(block, first, is_final)
                 rows |= {name: _within_episode(name, block, next_row) for name in self.from_next_row}
                 for name in [name for name in self._flags if name in rows]:
-                    rows[name] = np.where(ends_next, _within_episode(name, block, next_row) | rows[name], rows[name])
+                    takes_next = ends_next.reshape(-1, *[1] * (rows[name].ndim - 1)) & (rows[name] == 0)
+                    rows[name] = np.where(takes_next, _within_episode(name, block, next_row), rows[name])
                 self._complete_flags(rows, ends_next)
             if self._options.last_step == "drop" and self.with_next and (self.derives_next or self._source.final_flag):
                 rows["truncated"] = ends_next & ~rows["terminated"] if self.is_shifted else ends_next

@@ -174,7 +174,8 @@ class Ends:
                     "next_obs is not always the obs of the next row where no flag is set, so some episodes may be "
                     "joined. Name the flags with ends=, and also 'next_obs' if episodes are to end there"
                 )
-            timed_out &= ~rows.get("terminated", np.zeros(count, bool)) if timed_out.any() else False
+            if timed_out.any() and "terminated" in rows:
+                timed_out &= ~as_flag("terminated", rows["terminated"])
             if not self.is_declared:
                 ended |= timed_out
             if limit:
