@@ -363,5 +363,10 @@ def table(lengths: Sequence[int] = LENGTHS) -> Any:
     """A log with a column for each number. The second episode terminates."""
     n = np.concatenate([numbers(episode, length) for episode, length in enumerate(lengths)])
     columns = {"episode": np.repeat(range(len(lengths)), lengths), "obs_0": n * 1.0, "obs_1": n * -1.0}
-    columns |= {"action_0": n + 0.25, "action_1": n + 0.25, "reward": n + 0.5, "done": n == 100 + lengths[1] - 1}
+    columns |= {
+        "action_0": n + 0.25,
+        "action_1": n + 0.25,
+        "reward": n + 0.5,
+        "done": np.arange(len(n)) == sum(lengths[:2]) - 1,
+    }
     return pandas.DataFrame(columns)
