@@ -98,7 +98,7 @@ def _rows(path: Path) -> Iterator[tuple[list[str], list[Any]]]:
 
 
 def _find_header(columns: list[list[str]]) -> tuple[int, list[str]]:
-    """The last row with no number before the first that has one. A spreadsheet pads a title to the full width."""
+    """The row above the numbers that is mostly filled. A spreadsheet pads a title with empty cells."""
     rows = [list(row) for row in zip(*columns, strict=True)]
     filled = [sum(map(bool, row)) for row in rows]
     is_wide = [2 * count > max(filled) for count in filled]
@@ -133,12 +133,11 @@ def _require_one_column(lines: list[str]) -> None:
 
 
 def _is_data(row: list[str]) -> bool:
-    """Columns may well be named by numbers, as pandas does for an array, but not all of them."""
+    """Whether a row has numbers. In a header, pandas names the columns of an array 0, 1, 2 and so on."""
     numbers = [cell for cell in row if is_number(cell)]
-    is_numbered = (
-        len(numbers) > 1 and len(numbers) < sum(map(bool, row)) and numbers == list(map(str, range(len(numbers))))
-    )
-    return bool(numbers) and not (is_numbered and len(numbers) > 2)
+    has_words = len(numbers) < sum(map(bool, row))
+    is_numbered = len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
+    return bool(numbers) and not (has_words and is_numbered)
 
 
 def _cells(path: Path) -> Iterator[Any]:

@@ -8,11 +8,11 @@ import pickle
 import numpy as np
 import pytest
 import samples
+import torch
 
 from mmreplay import import_dataset
 from mmreplay.errors import ReplayWarning
 
-from ..helpers import python
 from .checks import check, ends_of, refused
 from .test_import import Touch
 
@@ -163,27 +163,17 @@ def test_a_folder_of_arrays_and_a_file_of_records(tmp_path, path):
 
 
 def test_torch(tmp_path):
-    """In a process of its own, since the tests that fork are slow once torch is loaded."""
-    python("import sys; from tests.datasets.test_objects import with_torch; with_torch(sys.argv[1])", tmp_path)
-
-
-def with_torch(folder):
-    from pathlib import Path
-
-    import torch
-
-    folder = Path(folder)
     tensors = [{name: torch.tensor(rows) for name, rows in one.items()} for one in TRAJECTORIES]
-    torch.save(tensors, folder / "list.pt")
-    check(import_dataset(folder / "list.pt", folder / "a"), ENDS)
+    torch.save(tensors, tmp_path / "list.pt")
+    check(import_dataset(tmp_path / "list.pt", tmp_path / "a"), ENDS)
     flat = {name: torch.tensor(rows, requires_grad=name == "actions") for name, rows in FLAT.items()}
-    torch.save(flat | {"value": torch.ones(12, dtype=torch.bfloat16), "epoch": torch.tensor(3)}, folder / "flat.pth")
-    buf = import_dataset(folder / "flat.pth", folder / "b")
+    torch.save(flat | {"value": torch.ones(12, dtype=torch.bfloat16), "epoch": torch.tensor(3)}, tmp_path / "flat.pth")
+    buf = import_dataset(tmp_path / "flat.pth", tmp_path / "b")
     check(buf, ["truncated", "terminated", "cut short"])
     assert buf.attrs["epoch"] == 3 and buf.get(0)["value"] == 1
-    torch.save({"obs": torch.ones(4, 5, 3), "reward": torch.ones(4, 5)}, folder / "axes.pt")
-    assert ends_of(import_dataset(folder / "axes.pt", folder / "c")) == [(5, "finished")] * 4
-    torch.save({"obs": Touch(folder / "ran")}, folder / "code.pt")
-    refused(folder / "code.pt", "trust=True")
-    (folder / "cut.pt").write_bytes((folder / "list.pt").read_bytes()[:-99])
-    refused(folder / "cut.pt", "cut.pt: it is damaged or cut short")
+    torch.save({"obs": torch.ones(4, 5, 3), "reward": torch.ones(4, 5)}, tmp_path / "axes.pt")
+    assert ends_of(import_dataset(tmp_path / "axes.pt", tmp_path / "c")) == [(5, "finished")] * 4
+    torch.save({"obs": Touch(tmp_path / "ran")}, tmp_path / "code.pt")
+    refused(tmp_path / "code.pt", "trust=True")
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "list.pt").read_bytes()[:-99])
+    refused(tmp_path / "cut.pt", "cut.pt: it is damaged or cut short")

@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import gzip
+import tempfile
 
 import av
 import duckdb
@@ -253,6 +254,13 @@ def test_csv_as_people_save_it(tmp_path, path, form):
     buf = import_dataset(file, path, join={"obs": "Obs_*", "action": "action_?"})
     check(buf, ENDS, final=False)
     assert_same(buf.get(buf.ids), import_dataset(TABLE, tmp_path / "b", join=JOIN).get(buf.ids))
+
+
+def test_a_full_disk_is_not_called_damage(tmp_path, path, monkeypatch):
+    (tmp_path / "a.csv").write_text(CLEAN)
+    monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda mode, **_: open("/dev/full", mode))  # noqa: SIM115
+    with pytest.raises(OSError, match="No space left"):
+        import_dataset(tmp_path / "a.csv", path)
 
 
 def test_csv_with_lists_text_and_an_index(tmp_path, path):

@@ -54,7 +54,7 @@ class Column:
         given = compute.unique(cells)
         values = given.filter(compute.invert(_matches(given, _MISSING)))
         self._has_gaps |= len(values) < len(given)
-        self.is_empty &= given.to_pylist() in ([], [""]) if len(given) < 2 else False
+        self.is_empty &= not any(given[:2].to_pylist())
         if not len(values):
             return
         self._kinds = [kind for kind in self._kinds if compute.all(_matches(values, _KINDS[kind])).as_py()]

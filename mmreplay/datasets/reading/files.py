@@ -1,6 +1,7 @@
 """Finding a dataset's files, and naming them in errors."""
 
 import contextlib
+import errno
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from ...errors import DatasetError, SchemaError
 
 ZIP_MAGIC = b"PK\x03\x04"
+_NOT_THE_DATASETS_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 
 
 def natural_order(path: Path | str) -> list[Any]:
@@ -83,7 +85,7 @@ def explained(prefix: str, *, damage: bool = True) -> Iterator[None]:
     except (ImportError, PermissionError, Warning):
         raise
     except Exception as error:
-        if not damage:
+        if not damage or (isinstance(error, OSError) and error.errno in _NOT_THE_DATASETS_FAULT):
             raise
         if isinstance(error, FileNotFoundError):
             raise DatasetError(f"{prefix}a file is missing ({error})") from None
