@@ -99,7 +99,8 @@ def add_commands(subparsers: Any) -> None:
         positionals={"source": "the file or folder of the dataset to read"},
         has_output=True,
     )
-    add("output", nargs="?", metavar="OUTPUT", help=NEW_STORE_HELP)
+    # With nargs="?", argparse would take OUTPUT for omitted as soon as a flag follows SOURCE.
+    add("output", metavar="OUTPUT", help=f"{NEW_STORE_HELP}; a dry run needs none").required = False
     add("--dry-run", action="store_true", help="write nothing, and print the format, fields, ends and alignment found")
     add_new_store_flags(add)
     add("--format", choices=READERS, metavar="NAME", help=f"one of {', '.join(READERS)} (default: detected)")

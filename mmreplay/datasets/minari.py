@@ -109,7 +109,8 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 def _labels(facts: Facts, marker: Marker | None) -> Facts:
     """Those facts that the table of episodes does not have anyway. Seeds are text, since most have 64 bits."""
     names = marker.labels if marker else {}
-    kept = {name: value for name, value in facts.items() if name not in OWN_FACTS and not name.startswith("rewards_")}
+    own = {name for name in facts if name in OWN_FACTS or name.startswith("rewards_")} - names.keys()
+    kept = {name: value for name, value in facts.items() if name not in own}
     seed = {} if facts.get("seed") is None else {"seed": str(facts["seed"])}
     return {names.get(name, name): value for name, value in (kept | seed).items()}
 

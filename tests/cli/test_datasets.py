@@ -30,6 +30,11 @@ def test_the_options_for_a_table(command, tmp_path):
     assert ReplayBuffer(tmp_path / "out").episodes()["length"].tolist() == [3, 5, 4]
 
 
+def test_flags_may_stand_between_the_source_and_the_output(command, tmp_path):
+    samples.imitation(tmp_path / "a.npz")
+    assert command("import", "a.npz", "--format", "imitation", "--json", "out")["steps"] == 12
+
+
 def test_lerobot_in_and_out(command, tmp_path):
     max(samples.lerobot(tmp_path / "set", 2).glob("data/*/*")).unlink()
     assert "with --episodes: 0-1" in command("import", "set", "out", status=2)
