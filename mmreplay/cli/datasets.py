@@ -57,7 +57,7 @@ def _print_plan(plan: dict[str, Any]) -> None:
     if plan["notes"]:
         lines.append(f"Notes: {', '.join(plan['notes'])}")
     lines += [f"Left out: {name}, because {reason}" for name, reason in plan["left_out"].items()]
-    print(*map(printable, lines), "Only the first rows were read, and nothing was written.", sep="\n")
+    print(*map(printable, lines), "This is judged by the first rows, and nothing was written.", sep="\n")
 
 
 def export(args: Namespace) -> None:
