@@ -1,6 +1,7 @@
 """Reading a whole store in the order of its ids, a block at a time, so that memory stays bounded."""
 
 import collections
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -31,6 +32,11 @@ class Block(NamedTuple):
     def cut(self, part: slice | Array) -> "Block":
         """The block of the steps that `part` picks."""
         return Block({name: rows[part] for name, rows in self.fields.items()}, self.last[part])
+
+    def by_episode(self) -> Iterator["Block"]:
+        """The block in parts, each of which has steps of only one episode."""
+        edges = [0, *(np.flatnonzero(self.last[:-1]) + 1).tolist(), len(self.last)]
+        return (self.cut(slice(lo, hi)) for lo, hi in itertools.pairwise(edges))
 
 
 def block_rows(bytes_of_a_step: int) -> int:

@@ -210,12 +210,16 @@ def load_npy(path: Path, trust: bool) -> Any:
         return unpickle(file, trust).item()
 
 
+def npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """Read the start of a .npy file: the shape, whether the order is Fortran's, and the dtype."""
+    npy = np.lib.format
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    return read_header(file)
+
+
 def holds_one_object(file: IO[bytes]) -> bool:
     """Read a .npy header, and say whether a single pickled object follows. Raises `ValueError` on a bad header."""
-    npy: Any = np.lib.format
-    version = npy.read_magic(file)
-    read_header = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
+    shape, _, dtype = npy_header(file)
     return bool(dtype.hasobject) and shape in ((), (1,))
 
 

@@ -54,9 +54,10 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     if path.is_dir():
         group = zarr.open_group(zarr.storage.LocalStore(path, read_only=True), mode="r", use_consolidated=False)
     else:
-        root = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), _group_in_zip(path) or "")
+        inner = _group_in_zip(path)
+        root = zipfile.Path(stack.enter_context(zipfile.ZipFile(path)), inner or "")
         archive = stack.enter_context(zarr.storage.ZipStore(path, mode="r"))
-        group = zarr.open_group(archive, path=_group_in_zip(path), mode="r", use_consolidated=False)
+        group = zarr.open_group(archive, path=inner, mode="r", use_consolidated=False)
 
     def opened(key: str, name: str) -> SourceArray:
         _require_codecs(name, root / key)

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +47,8 @@ def write(export: Export, path: Path) -> None:
     with ExitStack() as stack:
         writer = _Writer(export, marker, path, fps, stack)
         for block in export.blocks(list(marker.names.values())):
-            edges = [0, *(np.flatnonzero(block.last[:-1]) + 1).tolist(), len(block.last)]
-            for lo, hi in pairwise(edges):
-                writer.add(block.cut(slice(lo, hi)))
+            for part in block.by_episode():
+                writer.add(part)
     writer.write_meta()
     (path / MARKER_FILE).write_text(marker.dumps())
 

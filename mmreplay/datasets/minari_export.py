@@ -4,7 +4,6 @@ import json
 import os
 import re
 import string
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -117,9 +116,8 @@ class _EpisodeWriter:
         self._expected_obs: dict[str, Array] = {}  # the `next_obs` of the last step that was written
 
     def write(self, block: Block) -> None:
-        edges = [0, *(np.flatnonzero(block.last[:-1]) + 1).tolist(), len(block.last)]
-        for lo, hi in pairwise(edges):
-            self._write_part(block.cut(slice(lo, hi)))
+        for part in block.by_episode():
+            self._write_part(part)
 
     def _write_part(self, part: Block) -> None:
         """Write steps that all belong to the current episode."""

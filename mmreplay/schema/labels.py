@@ -19,7 +19,7 @@ HISTORY_COLUMNS = ("whole", "stream", "time")
 
 _RESERVED = ("first_id", "last_id", "length", "return", "end", "expired", *HISTORY_COLUMNS, "where")
 _TYPE_OF_KIND = {dtype.kind: name for name, dtype in DTYPES.items()}
-_LARGEST_EXACT = 1 << 53
+LARGEST_EXACT = 1 << 53
 
 
 def check_label_name(name: object) -> str:
@@ -62,7 +62,7 @@ def _typed(name: str, values: Array) -> Array:
         return values
     if values.dtype.kind not in "iuf":
         raise _wrong_value(name, values[0])
-    if values.dtype.kind != "f" and max(-int(values.min()), int(values.max())) > _LARGEST_EXACT:
+    if values.dtype.kind != "f" and max(-int(values.min()), int(values.max())) > LARGEST_EXACT:
         raise _too_large(name, max(values.tolist(), key=abs))
     return cast(name, values, DTYPES["number"])
 
@@ -77,7 +77,7 @@ def _unboxed(name: str, values: Array) -> Array:
             raise _wrong_value(name, item)
         if not isinstance(item, expected) or isinstance(item, bool) != (expected is bool):
             raise SchemaError(f"label {name!r} got both {first!r:.40} and {item!r:.40}, expected values of one type")
-        if isinstance(item, int) and abs(item) > _LARGEST_EXACT:
+        if isinstance(item, int) and abs(item) > LARGEST_EXACT:
             raise _too_large(name, item)
     if expected is not str:
         return np.array(items, bool if expected is bool else float)

@@ -190,7 +190,9 @@ def test_other_formats_carry_jpeg_and_bfloat16_as_plain_numbers_and_refuse_the_r
 
 def labelled(path):
     buf = ReplayBuffer(path)
-    for at, labels in enumerate([{"id": 1.5, "task": "plie é", "rewards_seen": 2}, {}, {"success": True, "obs": "<b>", "seed": 7}]):
+    for at, labels in enumerate(
+        [{"id": 1.5, "task": "plie é", "rewards_seen": 2}, {}, {"success": True, "obs": "<b>", "seed": 7}]
+    ):
         buf.extend(obs=[at, at + 0.5], action=[0, 1], reward=[0.0, 1.0], terminated=[False, at == 1])
         buf.end_episode(**labels)
     return buf

@@ -12,7 +12,7 @@ import numpy as np
 from ...errors import DatasetError
 from ...schema.field import Array
 from ..marker import FLAGS
-from .blocks import joined, next_values, with_next_row
+from .blocks import next_within_run, with_next_row
 from .ends import Ends
 from .options import Options
 from .paths import top_level
@@ -137,16 +137,16 @@ class Alignment:
         for block, next_row in with_next_row(blocks):
             rows = {name: some for name, some in block.fields.items() if name not in self._spent}
             for name in self.with_next:
-                rows[f"next_{name}"] = _within_episode(name, block, next_row)
+                rows[f"next_{name}"] = next_within_run(name, block, next_row)
             is_final = self._final_rows(block)
             ends_next = np.append(is_final[1:], next_row is not None and self._final_rows(next_row)[0]) & ~block.last
             if self.is_shifted:
                 first = np.append(starts_episode, block.last[:-1])
                 self._check_unused_rows(block, first, is_final)
-                rows |= {name: _within_episode(name, block, next_row) for name in self.from_next_row}
+                rows |= {name: next_within_run(name, block, next_row) for name in self.from_next_row}
                 for name in [name for name in self._flags if name in rows]:
                     takes_next = ends_next.reshape(-1, *[1] * (rows[name].ndim - 1)) & (rows[name] == 0)
-                    rows[name] = np.where(takes_next, _within_episode(name, block, next_row), rows[name])
+                    rows[name] = np.where(takes_next, next_within_run(name, block, next_row), rows[name])
                 self._complete_flags(rows, ends_next)
             if self._options.last_step == "drop" and self.with_next and (self.derives_next or self._source.final_flag):
                 rows["truncated"] = ends_next & ~rows["terminated"] if self.is_shifted else ends_next
@@ -192,16 +192,6 @@ class Alignment:
                     f"alignment={self.name!r} drops them without a warning",
                     "alignment",
                 )
-
-
-def _within_episode(name: str, block: SourceBlock, next_row: SourceBlock | None) -> Array:
-    """For each row, the value of the next one. The last row of an episode gets its own."""
-    rows = block.fields[name]
-    following = next_values(name, block, None if block.last[-1] else next_row)
-    if following.shape != rows.shape:  # the next block has rows of another length
-        rows = joined([rows, following])[: len(rows)]
-    following[block.last] = rows[block.last]
-    return following
 
 
 def _blank(rows: dict[str, Array], group: str, like: Array) -> Array:

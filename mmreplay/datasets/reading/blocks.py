@@ -123,3 +123,13 @@ def next_values(name: str, block: SourceBlock, next_row: SourceBlock | None) -> 
     """A new array that has, for each row, the value of the row after it. The very last row gets its own."""
     rows = block.fields[name]
     return joined([rows[1:], rows[-1:] if next_row is None else next_row.fields[name]])
+
+
+def next_within_run(name: str, block: SourceBlock, next_row: SourceBlock | None) -> Array:
+    """For each row, the value of the next one. A row that `last` marks gets its own."""
+    rows = block.fields[name]
+    following = next_values(name, block, None if block.last[-1] else next_row)
+    if following.shape != rows.shape:  # the next block has rows of another length
+        rows = joined([rows, following])[: len(rows)]
+    following[block.last] = rows[block.last]
+    return following

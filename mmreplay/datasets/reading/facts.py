@@ -9,14 +9,13 @@ import numpy as np
 from ...buffer import Internals, ReplayBuffer
 from ...errors import DatasetError, SchemaError
 from ...schema.field import Array
-from ...schema.labels import HIDDEN, as_labels, check_label_name
+from ...schema.labels import HIDDEN, LARGEST_EXACT, as_labels, check_label_name
 from ...store.log.labels import FINISHED, Entries
 from .names import own_key
 from .options import Options
 from .source import Source, SourceBlock
 
 _LONGEST_TEXT = 4096  # labels are kept in memory, and shown in tables
-_LARGEST_EXACT = 1 << 53
 _TABLE_COLUMNS = {"success": "success", "is_success": "success", "task": "task"}
 
 
@@ -65,7 +64,7 @@ class Labeller:
             value = value.item() if value.size == 1 else value.tolist()
         if isinstance(value, bytes):
             value = value.decode(errors="backslashreplace")
-        if isinstance(value, int) and abs(value) > _LARGEST_EXACT:
+        if isinstance(value, int) and abs(value) > LARGEST_EXACT:
             value = str(value)
         if value is not None and not isinstance(value, bool | int | float | str):
             value = json.dumps(value, default=str)

@@ -84,8 +84,7 @@ def _walk(
 ) -> Iterator[tuple[str, Any]]:
     for key in sorted(group):
         name = name_of(f"{above}{key}")
-        if options.excludes(name):
-            options.wants(name)
+        if not options.wants(name):
             continue
         link = group.get(key, getlink=True)
         if hasattr(link, "filename"):
@@ -94,7 +93,6 @@ def _walk(
         if node is None and hasattr(link, "path"):
             raise DatasetError(f"{name!r} is a link to {link.path!r}, which is missing; exclude=[{name!r}] skips it")
         node = group[key] if node is None else node  # which raises the library's own error
-        options.wants(name)
         yield name, node
         if is_group(node) and node.id not in ancestors:
             if len(ancestors) > MAX_DEPTH:
@@ -107,9 +105,9 @@ def contents_of(group: Any, options: Options) -> tuple[Arrays, dict[str, Any]]:
     arrays, values = {}, attributes(group)
     for name, dataset in datasets_in(group, options).items():
         if dataset.shape:
-            raw = _column(name, dataset, dataset)
+            raw = _undecoded(name, dataset)
             files = as_files(raw)
-            arrays[name] = column(name, dataset) if files is raw else files
+            arrays[name] = _with_text(raw, dataset) if files is raw else files
         else:
             values[name] = value_of(dataset)
     return arrays, values
@@ -134,12 +132,18 @@ def _plain(value: Any) -> Any:
 
 def column(name: str, dataset: Any) -> SourceArray:
     """A `SourceArray` that reads an `h5py.Dataset`. Strings are read as str."""
-    return _column(name, dataset, dataset.asstr("utf-8") if _h5py().check_string_dtype(dataset.dtype) else dataset)
+    return _with_text(_undecoded(name, dataset), dataset)
 
 
-def _column(name: str, dataset: Any, rows: Any) -> SourceArray:
+def _undecoded(name: str, dataset: Any) -> SourceArray:
     _require_filters(name, dataset)
-    return SourceArray(dataset.shape, dataset.dtype.itemsize, lambda lo, hi: rows[lo:hi])
+    return SourceArray(dataset.shape, dataset.dtype.itemsize, lambda lo, hi: dataset[lo:hi])
+
+
+def _with_text(array: SourceArray, dataset: Any) -> SourceArray:
+    if not _h5py().check_string_dtype(dataset.dtype):
+        return array
+    return array._replace(read=lambda lo, hi: dataset.asstr("utf-8")[lo:hi])
 
 
 def _require_filters(name: str, dataset: Any) -> None:

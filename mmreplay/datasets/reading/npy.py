@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from ...classic._pickles import unpickle
+from ...classic._pickles import npy_header, unpickle
 from ...errors import DatasetError
 from ...schema.field import Array
 from ..marker import MARKER, Marker
@@ -41,12 +41,7 @@ def holds_objects(path: Path) -> bool:
     if not starts_with(path, npy.MAGIC_PREFIX):
         return False
     with open(path, "rb") as file, within(path.name):
-        return _header(file)[2].hasobject
-
-
-def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    return read_header(file)
+        return npy_header(file)[2].hasobject
 
 
 def open_npz(path: Path, stack: ExitStack, options: Options) -> Contents:
@@ -74,7 +69,7 @@ def open_npy(name: str, file: IO[bytes], trust: bool) -> SourceArray | Array:
 
     If the file is compressed, going back decompresses it from its start.
     """
-    shape, fortran_order, dtype = _header(file)
+    shape, fortran_order, dtype = npy_header(file)
     data_offset = file.tell()
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     if dtype.hasobject:

@@ -101,7 +101,7 @@ def _by_key(name: str, steps: Sequence[Any], options: Options) -> dict[Any, list
         path = f"{name}/{key}" if name else str(key)
         if options.wants(path) and "info" in name.lower():
             options.leave_out(path, "only some steps have it")
-        elif options.wants(path) and len(columns[key]) < len(steps):
+        elif options.wants(path):
             raise DatasetError(
                 f"only {len(columns[key])} of {len(steps)} steps have {path!r}; exclude=[{path!r}] imports the rest"
             )

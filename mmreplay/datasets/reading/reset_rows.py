@@ -6,7 +6,7 @@ import numpy as np
 
 from ...schema.field import Array
 from ..marker import FLAGS
-from .blocks import next_values, with_next_row
+from .blocks import next_within_run, with_next_row
 from .options import Options
 from .paths import top_level
 from .source import SourceBlock
@@ -41,8 +41,7 @@ def without_reset_rows(blocks: Iterator[SourceBlock], *, add_next: bool) -> Iter
     for block, next_row in with_next_row(blocks):
         rows, flagged = dict(block.fields), _flagged(block)
         for name in [name for name in rows if add_next and top_level(name) == "obs"]:
-            following = rows[f"next_{name}"] = next_values(name, block, next_row)
-            following[block.last] = rows[name][block.last]
+            rows[f"next_{name}"] = next_within_run(name, block, next_row)
         is_reset, follows_flag = np.append(follows_flag, flagged[:-1]), bool(flagged[-1])
         if not is_reset.all():
             yield block._replace(fields=rows).cut(~is_reset)
