@@ -75,5 +75,7 @@ class Disk:
         changed = np.flatnonzero(before != data)
         for some in np.split(changed, np.flatnonzero(np.diff(changed // PAGE)) + 1):
             if rng.random() < loss:
-                data[some] = before[some] if rng.random() < 0.5 else rng.integers(0, 256, len(some))
+                # A whole page is drawn, because how many bytes have changed depends on times and tokens, and would
+                # shift all later draws.
+                data[some] = before[some] if rng.random() < 0.5 else rng.integers(0, 256, PAGE)[some % PAGE]
         target.write_bytes(data.tobytes())

@@ -11,6 +11,7 @@ import zarr
 from mmreplay import Field, ReplayBuffer, errors
 from mmreplay.store import labelling, meta
 from mmreplay.store.store import Store
+from mmreplay.store.system.folder import Folder
 
 from ..helpers import in_child
 from ..mounts import disk, fill
@@ -64,9 +65,11 @@ def prepare(folder, snapshot=False):
     return buf
 
 
-def state_of(buf):
+def state_of(buf, synced=np.inf):
+    """A mutable field has no checksum, so a power cut may garble it in the steps from `synced` on."""
     table, batch = buf.episodes(history=True), buf.get(buf.ids)
-    assert buf.verify() == len(buf) and (batch["reward"] == batch.ids).all() and np.all(batch.get("old", 7) == 7)
+    assert buf.verify() == len(buf) and (batch["reward"] == batch.ids).all()
+    assert "old" not in batch or (batch["old"][batch.ids < synced] == 7).all()
     assert "new" not in batch or (batch["new"]["x"] == batch.ids).all()
     assert table["return"].sum() == sum(range(buf.stop)) and not table["stream"].any()
     found = {"start": buf.start, "stop": buf.stop, "capacity": buf.capacity, "fields": len(buf.schema)}
@@ -74,12 +77,12 @@ def state_of(buf):
     return found | {"length": table["length"].tolist(), "note": table["note"].tolist(), "scored": scored}
 
 
-def assert_usable(path, allowed):
+def assert_usable(path, allowed, synced=np.inf):
     """It reads the same read-only as after its repair, has no stray files, and gives new episodes no old labels."""
     with ReplayBuffer(path, mode="r") as reader:
-        assert (found := state_of(reader)) in allowed
+        assert (found := state_of(reader, synced)) in allowed
     with ReplayBuffer(path) as buf:
-        assert state_of(buf) == found
+        assert state_of(buf, synced) == found
         tops = {name.split("/")[0] for name in buf.schema} | {"_mmreplay"}
         assert {entry.name for entry in path.iterdir() if entry.is_dir()} == tops
         assert set(zarr.open_group(path, mode="r")) == tops and len(list(path.glob("_mmreplay/control/labels.*"))) == 1
@@ -141,7 +144,8 @@ def test_a_power_cut_at_each_point(fast, name):
     in_between = [flushed, BEFORE | {"note": ["a", "", ""]}] if name == "flush" else []
     assert images
     for after in images:
-        assert_usable(after / "store", [BEFORE, BEFORE | change, *in_between])
+        synced = meta.load(Folder(str(after / "store"))).stop if name == "flush" else np.inf
+        assert_usable(after / "store", [BEFORE, BEFORE | change, *in_between], synced)
     assert_usable(fast / "done/store", [BEFORE | change])
 
 
