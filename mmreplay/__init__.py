@@ -17,11 +17,13 @@ from .buffer import ReplayBuffer
 from .bulk.copying import copy, merge
 from .mix import Mix
 from .prioritized import Prioritized
+from .rate_limit import RateLimit
 from .sampling.draw import Draw, Selector, View
 from .sampling.epochs import Epochs
 from .sampling.hindsight import Hindsight
 from .sampling.nstep import NStep
 from .sampling.offsets import Offsets
+from .sampling.queue import Queue
 from .sampling.selectors import Episodes, Newest
 from .sampling.steps import Steps
 from .sampling.window import Window
@@ -65,6 +67,8 @@ __all__ = [
     "Offsets",
     "Prefetcher",
     "Prioritized",
+    "Queue",
+    "RateLimit",
     "ReplayBuffer",
     "Selector",
     "Steps",

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -23,13 +22,15 @@ from .attrs import Attrs
 from .batch import Batch
 from .bulk import added
 from .errors import DamageError, SchemaError
+from .rate_limit import RateLimit, require_room
 from .sampling import episodes
 from .sampling.choices import NO_CHOICES
-from .sampling.draw import View
+from .sampling.draw import Selector, View
 from .sampling.members import members_of
 from .sampling.sampler import Sampler
-from .sampling.steps import Steps
+from .sampling.steps import Steps, reader_of
 from .sampling.table import history_rows
+from .sampling.waiting import sample_within_limit
 from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, select, step_count, whole_number
 from .schema.labels import as_labels
 from .schema.values import as_ids, conform_update, without_padding
@@ -82,6 +83,9 @@ class ReplayBuffer(StepSource):
         "a" creates the store or resumes it, "x" only creates it, "r+" only resumes it, and "r" opens it read-only.
     seed : int, optional
         Seeds the buffer's own random stream.
+    limit : RateLimit, optional
+        Makes this buffer's writes and samples keep in step with those of all others that have the limit. Such a call
+        raises `TimeoutError` if it has waited for the limit's `timeout`.
 
     Raises
     ------
@@ -92,7 +96,10 @@ class ReplayBuffer(StepSource):
     NotAStoreError
         If the path holds something else.
     SchemaError
-        If `capacity`, `split`, `schema`, `ends` or `history` differs from the store's.
+        If `capacity`, `split`, `schema`, `ends` or `history` differs from the store's, or `limit` from that of another
+        open buffer.
+    ValueError
+        If the limit's `min_steps` is more than the capacity.
     FormatVersionError
         If a newer release wrote the store.
     BusyError
@@ -112,6 +119,7 @@ class ReplayBuffer(StepSource):
         history: bool | None = None,
         mode: Literal["a", "r", "r+", "x"] = "a",
         seed: int | None = None,
+        limit: RateLimit | None = None,
     ) -> None:
         if mode not in MODES:
             raise ValueError(f"got mode={mode!r}, expected one of {MODES}")
@@ -123,10 +131,12 @@ class ReplayBuffer(StepSource):
         capacity = None if capacity is None else step_count(capacity, "capacity")
         if not isinstance(history, bool | np.bool | None):
             raise TypeError(f"got history={history!r}, expected True, False or None")
+        if not isinstance(limit, RateLimit | None):
+            raise TypeError(f"got limit={limit!r}, expected None or a RateLimit, such as RateLimit(samples_per_step=8)")
         wanted = Meta(
             capacity, split, end_names(ends), declare(schema or {}), history=HistoryState() if history else None
         )
-        self._start(Store(absolute(path), mode, wanted), seed)
+        self._start(Store(absolute(path), mode, wanted, limit=limit), seed)
         if history is not None and history != self.history:
             self.close()
             fact = 'keeps none, and mode="r" cannot start one' if history else "keeps one, for good"
@@ -362,30 +372,6 @@ class ReplayBuffer(StepSource):
         where = ids if isinstance(ids, range) else as_ids(ids)
         return self._sampler.read(lambda steps: steps.links(where))
 
-    def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
-        """Block until enough steps are live.
-
-        Parameters
-        ----------
-        min_steps : int
-            How many to wait for.
-        timeout : float, optional
-            The most seconds to wait. By default there is no limit.
-
-        Returns
-        -------
-        int
-            How many steps are live.
-
-        Raises
-        ------
-        TimeoutError
-            If the time is up.
-        ValueError
-            If `min_steps` is more than the capacity.
-        """
-        return wait_for(self, self.path, min_steps, timeout, 0.005)
-
     # What is there
 
     def _state(self) -> tuple[Meta, int, int]:
@@ -459,6 +445,16 @@ class ReplayBuffer(StepSource):
     def num_writers(self) -> int:
         """How many handles, in all processes, have the store open to write."""
         return self._store.count_writers()
+
+    @property
+    def limit(self) -> RateLimit | None:
+        """The rate limit that this buffer was opened with."""
+        return self._store.limit
+
+    @property
+    def lead(self) -> float | None:
+        """How many ids the learners are behind under the rate limit, or if negative, ahead. None without a limit."""
+        return self._sampler.read(lambda _: self._store.lead().value) if self.limit else None
 
     @property
     def closed(self) -> bool:
@@ -649,6 +645,7 @@ class ReplayBuffer(StepSource):
             If any other handle has this store open for writing.
         """
         capacity = None if capacity is None else step_count(capacity, "capacity")
+        require_room(self.limit, capacity)
         with changing(self._store, "resize()") as change:
             change.resize(capacity)
 
@@ -695,7 +692,8 @@ class ReplayBuffer(StepSource):
         return summary.as_html(self)
 
     def _reduce(self, sender: int | None = None) -> tuple[Any, ...]:
-        return _reopen, (type(self), self._store.path, self._store.writable, *self._sampler.seeds.child(), sender)
+        arguments = type(self), self._store.path, self._store.writable, *self._sampler.seeds.child(), sender
+        return _reopen, (*arguments, self.limit) if self.limit else arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduce(os.getpid())
@@ -715,6 +713,33 @@ class Internals:
     def draw(self, action: Callable[[Steps], T]) -> T:
         """`read`, with the steps as a selector is given them, so that hidden ones and a subset count."""
         return self._buffer._sampler.read(action, None, self._choices)
+
+    def sample_undoably(
+        self,
+        size: int,
+        replace: bool,
+        fields: tuple[str, ...] | None,
+        selector: Selector | None,
+        view: View | None,
+        rng: np.random.Generator | None,
+    ) -> tuple[Batch, Callable[[], None]]:
+        """`sample`, and a function that gives the batch's ids back to the rate limit and the selector."""
+        sampler = self._buffer._sampler
+        undo: list[Callable[[], None]] = []
+
+        def sample(steps: Steps) -> Batch:
+            batch = sampler.sample(steps, size, replace, fields, selector, view, None)
+            undo[:] = reader_of(steps).undo
+            return batch
+
+        def give_back() -> None:
+            with self._buffer._store.reader.lock:
+                while undo:
+                    undo.pop()()
+
+        if sampler.is_limited:
+            return sample_within_limit(sampler, self._choices, size, selector, sample, rng), give_back
+        return sampler.read(sample, rng, self._choices), give_back
 
     def keep(self, ids: range) -> Array | None:
         """See `bulk.blocks.Keep`."""
@@ -786,10 +811,16 @@ def buffer_of(source: StepSource) -> ReplayBuffer:
 
 
 def _reopen(
-    cls: type[ReplayBuffer], path: str, writable: bool, entropy: Any, key: tuple[int, ...], sender: int | None
+    cls: type[ReplayBuffer],
+    path: str,
+    writable: bool,
+    entropy: Any,
+    key: tuple[int, ...],
+    sender: int | None,
+    limit: RateLimit | None = None,
 ) -> ReplayBuffer:
     buffer = cls.__new__(cls)
-    ReplayBuffer.__init__(buffer, path, mode="r+" if writable else "r")
+    ReplayBuffer.__init__(buffer, path, mode="r+" if writable else "r", limit=limit)
     buffer._sampler.seeds = Seeds(entropy, key if sender in (None, os.getpid()) else (*key, 0, os.getpid()))
     return buffer
 
@@ -804,15 +835,3 @@ def open_for_salvage(path: str | os.PathLike[str]) -> ReplayBuffer:
     buffer = ReplayBuffer.__new__(ReplayBuffer)
     buffer._start(Store(absolute(path), "r", Meta(), salvage=True), None)
     return buffer
-
-
-def wait_for(buffer: Any, name: object, min_steps: int, timeout: float | None, pause: float) -> int:
-    """`wait`, for any buffer with a length and a capacity. It looks every `pause` seconds."""
-    if whole_number(min_steps, "min_steps", 0) > (buffer.capacity or min_steps):
-        raise ValueError(f"got min_steps={min_steps}, which a capacity of {buffer.capacity} can never hold")
-    began = time.monotonic()
-    while (live := len(buffer)) < min_steps:
-        if timeout is not None and time.monotonic() - began >= timeout:
-            raise TimeoutError(f"after {timeout} s, {name} has {live} of the {min_steps} steps waited for")
-        time.sleep(pause)
-    return live

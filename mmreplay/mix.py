@@ -1,19 +1,21 @@
 """Batches from several buffers at fixed shares."""
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._util.prefetch import Prefetcher, batches
 from .batch import Batch, join, shuffled_positions
-from .buffer import Internals
+from .buffer import Internals, buffer_of
 from .errors import NotEnoughStepsError, SchemaError
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
+from .sampling.queue import Queue
 from .sampling.whole import WholeEpisodes
 from .schema.field import Array, Names, as_names, flatten, whole_number
-from .subset import StepSource
+from .subset import StepSource, next_batch, when_ready
 
 
 class Mix:
@@ -101,14 +103,32 @@ class Mix:
         SchemaError
             If the buffers differ in a field.
         """
+        return self._sample(batch_size, False, replace=replace, fields=fields, view=view, rng=rng)
+
+    def _sample(
+        self,
+        batch_size: int,
+        waits: bool,
+        /,
+        *,
+        replace: bool = True,
+        fields: Names = None,
+        view: View | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Batch:
+        """`waits` says whether to wait for the ids of a queue."""
         due = self._owed + self._shares * whole_number(batch_size, "batch_size")
         counts = self._rounded(due, batch_size)
-        states = [(one, one.state_dict()) for one in self.selectors if isinstance(one, Epochs)]
+        undo: list[Callable[[], None]] = [
+            functools.partial(one.load_state_dict, one.state_dict())
+            for one in self.selectors
+            if isinstance(one, Epochs)
+        ]
         try:
-            batch = self._gather(counts, replace, as_names(fields), view, rng)
+            batch = self._gather(counts, replace, as_names(fields), view, rng, waits, undo)
         except BaseException:  # a batch that is not returned uses up no steps
-            for epochs, state in states:
-                epochs.load_state_dict(state)
+            while undo:
+                undo.pop()()
             raise
         self._owed = due - counts
         return batch
@@ -153,13 +173,22 @@ class Mix:
         names: tuple[str, ...] | None,
         view: View | None,
         rng: np.random.Generator | None,
+        waits: bool,
+        undo: list[Callable[[], None]],
     ) -> Batch:
-        options: dict[str, Any] = {"replace": replace, "fields": names, "view": view}
+        def sample(buffer: StepSource, size: int, selector: Selector | None, rng: np.random.Generator | None) -> Batch:
+            is_shared = isinstance(buffer, StepSource) and (isinstance(selector, Queue) or buffer_of(buffer).limit)
+            if not is_shared:  # with other processes
+                return buffer.sample(size, replace=replace, fields=names, selector=selector, view=view, rng=rng)
+            draw = functools.partial(Internals(buffer).sample_undoably, size, replace, names, selector, view, rng)
+            part, give_back = when_ready(buffer, size, selector, view, draw) if waits else draw()
+            undo.append(give_back)
+            return part
+
         parts, streams = [], self._streams() if rng is None else [rng] * len(self.buffers)
         for source in np.flatnonzero(counts).tolist():
-            buffer, selector = self.buffers[source], self.selectors[source]
             try:
-                part = buffer.sample(counts[source], selector=selector, rng=streams[source], **options)
+                part = sample(self.buffers[source], counts.item(source), self.selectors[source], streams[source])
             except (NotEnoughStepsError, SchemaError) as error:
                 raise type(error)(f"buffer {source} of the mix: {error}") from None
             part.source = np.full(len(part.ids), source)
@@ -196,6 +225,13 @@ class Mix:
         Returns
         -------
         Prefetcher
-            An iterator of batches. If a `sample` raises, so does the iterator.
+            An iterator of batches. If a `sample` raises, so does the iterator. It waits for the ids of a `Queue`.
         """
-        return batches(self.sample, batch_size, count, prefetch, options)
+        return batches(functools.partial(next_batch_of, self), batch_size, count, prefetch, options)
+
+
+def next_batch_of(source: Any, size: int, **options: Any) -> Batch:
+    """`sample` of a buffer of any kind or a mix, for an iterator. It waits for the ids of a queue."""
+    if isinstance(source, Mix) and any(isinstance(one, Queue) for one in source.selectors):
+        return source._sample(size, True, **options)
+    return next_batch(source, size, **options)

@@ -1,8 +1,10 @@
 """Subsets of a buffer's episodes, and the ways of reading that they share with the buffer."""
 
+import functools
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -13,10 +15,14 @@ from .analysis.stats import FieldStats, stats
 from .batch import Batch
 from .bulk.arrow import record_batches
 from .bulk.readable import Readable
+from .errors import NotEnoughStepsError
 from .sampling.choices import Choice, Choices, Listed, Rule, Side
 from .sampling.draw import Selector, View
 from .sampling.episodes import one_axis_each
+from .sampling.queue import Queue
 from .sampling.sampler import Sampler
+from .sampling.steps import Steps
+from .sampling.waiting import sample_within_limit, wait_for_ids
 from .sampling.whole import WholeEpisodes
 from .schema.field import Array, Field, Names, as_names, whole_number
 from .schema.values import as_ids
@@ -24,6 +30,8 @@ from .schema.values import as_ids
 if TYPE_CHECKING:
     import pandas
     import pyarrow
+
+T = TypeVar("T")
 
 
 class StepSource:
@@ -77,13 +85,19 @@ class StepSource:
             If the live steps cannot fill the request.
         SchemaError
             If a field is unknown, or `out` has another form or is given for a ragged field.
+        TimeoutError
+            If the buffer's `RateLimit` has kept the call waiting for its `timeout`.
         """
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number(batch_size, "batch_size")
         sampler, names = self._sampler, as_names(fields)
-        return sampler.read(
-            lambda steps: sampler.sample(steps, batch_size, replace, names, selector, view, out), rng, self._choices
-        )
+
+        def sample(steps: Steps) -> Batch:
+            return sampler.sample(steps, batch_size, replace, names, selector, view, out)
+
+        if sampler.is_limited:
+            return sample_within_limit(sampler, self._choices, batch_size, selector, sample, rng)
+        return sampler.read(sample, rng, self._choices)
 
     def sample_episodes(
         self,
@@ -144,9 +158,47 @@ class StepSource:
         Returns
         -------
         Prefetcher
-            An iterator of batches. If a `sample` raises, so does the iterator.
+            An iterator of batches. If a `sample` raises, so does the iterator. It waits for the ids of a `Queue`.
         """
-        return batches(self.sample, batch_size, count, prefetch, options)
+        return batches(functools.partial(next_batch, self), batch_size, count, prefetch, options)
+
+    def wait(
+        self,
+        min_steps: int = 1,
+        timeout: float | None = None,
+        *,
+        view: View | None = None,
+        selector: Queue | None = None,
+    ) -> int:
+        """Block until enough steps are live, or can be drawn with a view, or are ready in a queue.
+
+        Parameters
+        ----------
+        min_steps : int
+            How many to wait for.
+        timeout : float, optional
+            The most seconds to wait. By default there is no limit.
+        view : View, optional
+            Only the steps count that are not hidden, and at which this view fits.
+        selector : Queue, optional
+            Only the ids count that this queue can give now, with that view. None is taken.
+
+        Returns
+        -------
+        int
+            How many steps count. With a view, or a queue that passes steps over, it may stop counting once there are
+            enough.
+
+        Raises
+        ------
+        TimeoutError
+            If the time is up.
+        ValueError
+            If `min_steps` is more than the capacity.
+        TypeError
+            If `selector` is not a `Queue`.
+        """
+        return wait_for_ids(self._sampler, self._choices, min_steps, timeout, view, selector)
 
     def episodes(self, *, reward: str | None = None, hidden: bool = False, history: bool = False) -> dict[str, Array]:
         """List the episodes that have a live step, in the order of their starts.
@@ -349,3 +401,23 @@ class Subset(StepSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Subset, (self.buffer, self._choices)
+
+
+def when_ready(source: StepSource, size: int, selector: object, view: View | None, sample: Callable[[], T]) -> T:
+    """Call `sample`, which draws so from `source`, and wait if a queue has too few ids. This is for iterators."""
+    began = time.monotonic()
+    while True:
+        try:
+            return sample()
+        except NotEnoughStepsError:
+            if not isinstance(selector, Queue) or selector.fallback:
+                raise
+        timeout = selector.timeout and max(0, round(selector.timeout - (time.monotonic() - began), 2))
+        source.wait(size, timeout, view=view, selector=selector)
+
+
+def next_batch(source: StepSource, size: int, **options: Any) -> Batch:
+    """`source.sample`, which waits for a queue."""
+    return when_ready(
+        source, size, options.get("selector"), options.get("view"), lambda: source.sample(size, **options)
+    )

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "mmreplay"
 # From the bottom up. A module may import from its own line and those above it. The longest match counts.
 LAYERS = [
     "kernel",
-    "errors _util schema batch",
+    "errors _util schema batch rate_limit",
     "store",
     "sampling",
     "attrs writer bulk.readable bulk.blocks bulk.added bulk.arrow",

@@ -101,7 +101,7 @@ def own_methods(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("mmreplay")]
     exempt = {key for base in cls.__mro__ if base not in ours for key in vars(base)}
     if cls.__name__ not in ("Selector", "View", "Draw", "Steps"):
-        exempt |= {"select", "read", "fits", "fitting_ids"}
+        exempt |= {"select", "read", "fits", "fitting_ids", "is_complete"}
     keys = {key for base in ours for key in vars(base) if key[0] != "_"} - exempt
     return sorted(key for key in keys if inspect.isroutine(getattr(cls, key)))
 

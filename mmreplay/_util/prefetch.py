@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from ..schema.field import whole_number
+from .waiting import give_up_when
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class _Line(Generic[T]):
 
     def fill(self, make: Callable[[], T], count: int | None, depth: int) -> None:
         made = 0
+        give_up_when(lambda: self.done)  # or `close` would wait for as long as a rate limit or a queue does
         try:
             while made != count:
                 with self.lock:

@@ -11,6 +11,9 @@ from typing import Any, NoReturn
 from ..analysis.summary import describe, disk_rows, format_bytes, headline, printable
 from ..buffer import ReplayBuffer
 from ..errors import Damage, DamageError
+from ..store.lead import describe_limit
+from ..store.queues import places
+from ..store.system.folder import Folder
 from .arguments import FIELDS_FLAG, STORE_HELP, add_command, positive
 from .printing import format_table, print_json, print_result
 
@@ -19,14 +22,42 @@ _NONFINITE_IDS_SHOWN = 5
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
+def _facts(buf: ReplayBuffer) -> dict[str, Any]:
+    facts, root = describe(buf), Folder(str(buf.path))
+    queues = {}
+    for name, stored in places(root).items():
+        place = stored.after_expiry(facts["start"])
+        unread = len(place.held_back) + max(0, facts["stop"] - place.cursor)
+        queues[name] = {"given": place.given, "unread": unread, "missed": place.missed}
+    return {**facts, "limit": describe_limit(root), "queues": queues}
+
+
+def _limit_text(limit: dict[str, Any]) -> str:
+    waiting = [
+        f"{'process' if len(pids) == 1 else 'processes'} {', '.join(map(str, pids))} to {verb}"
+        for verb in ("write", "sample")
+        if (pids := limit[f"waiting_to_{verb}"])
+    ]
+    return (
+        f"rate limit: {limit['samples_per_step']:g} samples a step after {limit['min_steps']:,} steps; "
+        f"lead {limit['lead']:,.10g}, slack {limit['slack']:,.10g}\nwaiting: {'; '.join(waiting) or 'nobody'}"
+    )
+
+
 def _info_text(buf: ReplayBuffer, facts: dict[str, Any]) -> str:
-    rate = f"; {facts['steps_per_second']:,.0f} steps a second" if "steps_per_second" in facts else ""
+    rates = [(facts.get(f"{what}_per_second"), what) for what in ("steps", "samples")]
+    rate = "".join(f"; {count:,.0f} {what} a second" for count, what in rates if count is not None)
     header = (
         f"{printable(buf.path)}\n{headline(buf)}{rate}\n"
         f"split {buf.split:,}; {format_bytes(facts['bytes'])} on disk; writers alive: {facts['writers']}; "
         f"history: {'kept' if facts['history'] else 'not kept'}"
     )
+    if facts["limit"]:
+        header += f"\n{_limit_text(facts['limit'])}"
     paragraphs = [header, format_table(["field", "a row", "encoding", "on disk"], disk_rows(facts))]
+    if facts["queues"]:
+        rows = [[name, *counts.values()] for name, counts in facts["queues"].items()]
+        paragraphs.append(format_table(["queue", "given", "unread", "missed"], rows))
     if facts["labels"]:
         paragraphs.append(format_table(["label", "type"], facts["labels"].items()))
     if facts["attrs"]:
@@ -35,18 +66,18 @@ def _info_text(buf: ReplayBuffer, facts: dict[str, Any]) -> str:
 
 
 def _watch(args: Namespace, buf: ReplayBuffer) -> NoReturn:
-    """Print the description of a store and its rate of new steps at intervals, until Ctrl-C."""
-    previous_stop = describe(buf)["stop"]
-    previous_time = time.monotonic()
+    """Print the description of a store and its rates of new steps and samples at intervals, until Ctrl-C."""
+    previous, previous_time = _facts(buf), time.monotonic()
     separator = _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
     while True:
         time.sleep(args.interval)
-        facts = describe(buf)
-        now = time.monotonic()
-        new_steps = max(0, facts["stop"] - previous_stop)  # a restore can move `stop` back
-        facts["steps_per_second"] = new_steps / (now - previous_time)
-        previous_stop = facts["stop"]
-        previous_time = now
+        facts, now = _facts(buf), time.monotonic()
+        # A restore can move `stop` back, and a new limit the count of samples. Only a limit counts samples.
+        facts["steps_per_second"] = max(0, facts["stop"] - previous["stop"]) / (now - previous_time)
+        if facts["limit"]:
+            before = previous["limit"]["sampled"] if previous["limit"] else 0
+            facts["samples_per_second"] = max(0, facts["limit"]["sampled"] - before) / (now - previous_time)
+        previous, previous_time = facts, now
         if args.json:
             print_json(facts)
         else:
@@ -58,9 +89,9 @@ def info(args: Namespace) -> None:
         if args.watch:
             _watch(args, buf)
         elif args.json:
-            print_json(describe(buf))
+            print_json(_facts(buf))
         else:
-            print(_info_text(buf, describe(buf)))
+            print(_info_text(buf, _facts(buf)))
 
 
 def stats(args: Namespace) -> None:
@@ -119,12 +150,12 @@ def add_commands(subparsers: Any) -> None:
     add = add_command(
         subparsers,
         info,
-        "show a store's steps, fields, labels, notes and size on disk",
+        "show a store's steps, fields, labels, notes, size on disk, rate limit and queues",
         "runs/a",
         "runs/a --watch",
         positionals={"store": STORE_HELP},
     )
-    add("--watch", action="store_true", help="keep refreshing, and show the new steps per second, until Ctrl-C")
+    add("--watch", action="store_true", help="keep refreshing, and show steps and samples a second, until Ctrl-C")
     add(
         "--interval",
         type=positive(float),

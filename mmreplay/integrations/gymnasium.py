@@ -146,7 +146,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             elif self._info:
                 step["info"] = self._step_infos.plain(info)
             self.last_id = self._writer.add(step)
-        except Exception:
+        except BaseException:
             self._cut_episode()  # the environment has moved on, so the episode would have a gap
             raise
         return result
@@ -323,7 +323,7 @@ class RecordVector(gymnasium.vector.VectorWrapper):
                 restarted[list(finals)] = True
                 step["info"] = self._step_infos.rows(infos, stepped, restarted)
             self.last_ids = self._writer.add(step, where=None if skipped is None else ~skipped)
-        except Exception:
+        except BaseException:
             self._cut_episodes()  # the environments have moved on, so the episodes would have a gap
             raise
         return result

@@ -11,6 +11,7 @@ from .._util.prefetch import Prefetcher
 from .._util.warn import warn
 from ..batch import Batch
 from ..errors import SchemaError
+from ..mix import next_batch_of
 from ..schema.field import flatten
 
 if TYPE_CHECKING:
@@ -78,11 +79,11 @@ def batches(
     Returns
     -------
     Prefetcher
-        An iterator of batches. It raises what `sample` or `to_device` raises.
+        An iterator of batches. It raises what `sample` or `to_device` raises, and waits for the ids of a `Queue`.
     """
 
     def sample(size: int, **options: Any) -> Batch:
-        return to_device(buffer.sample(size, **options), device)
+        return to_device(next_batch_of(buffer, size, **options), device)
 
     return prefetching.batches(sample, batch_size, count, prefetch, options)
 

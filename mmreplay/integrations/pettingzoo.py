@@ -139,7 +139,7 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
         self._obs, self.last_ids = None, {}
         try:
             self._obs = self._record(steps, *result)
-        except Exception:
+        except BaseException:
             self._cut_episodes()  # the environment has moved on, so the episodes would have a gap
             raise
         return result

@@ -52,6 +52,10 @@ class View(Protocol):
 
     If it fits only at steps whose position in their episode is a multiple of some integer, an attribute `stride` with
     that integer makes drawing quicker.
+
+    A view that reads later steps should have `is_complete(steps, ids)` for a `Queue`. It returns a mask of the ids at
+    which steps to come can change neither what the view reads nor whether it fits. Without it, a queue gives an id as
+    soon as the view fits there, and passes it over if its episode ends first.
     """
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:

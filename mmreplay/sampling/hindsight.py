@@ -11,6 +11,7 @@ from ..schema.field import Array, nest, select
 from ..schema.meanings import find_field, find_reward
 from ..schema.plain import checked_rows
 from ..schema.values import as_ids
+from .ahead import have_ended
 from .steps import Steps
 
 GoalFunction = Callable[[Array, Array, dict[str, Any]], Any]
@@ -61,6 +62,9 @@ class Hindsight:
             raise ValueError(f"got strategy={self.strategy!r}, expected 'future' or 'final'")
         if not 0 <= self.probability <= 1:
             raise ValueError(f"got probability={self.probability}, expected 0 to 1")
+
+    def is_complete(self, steps: Steps, ids: Array) -> Array:
+        return have_ended(steps, ids)
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
         achieved, desired = f"{self.next_obs}/achieved_goal", [f"{o}/desired_goal" for o in (self.obs, self.next_obs)]

@@ -11,7 +11,7 @@ from ..schema.flags import Flags
 from ..schema.meanings import find_reward
 from ..schema.rewards import return_width, rewards_to_sum
 from ..store.encodings.column import distinct
-from ..store.log.labels import Entries
+from ..store.log.labels import FINISHED, Entries
 from ..store.log.parts import OPEN, Parts, merged, no_parts
 from ..store.reader import Reader
 from .choices import Rule
@@ -45,6 +45,18 @@ class Judge:
 
     def has(self, episodes: Array) -> Array:
         return self._verdicts.get(episodes)
+
+    def may_change(self, episodes: Array) -> Array:
+        """A mask of the episodes that are yet to be judged, or to get the labels that their writers give at the end."""
+        rows = self._rows.pick(slice(self._count))
+        if not self._count:
+            return np.ones(len(episodes), bool)
+        places = rows.first_ids.searchsorted(episodes).clip(max=self._count - 1)
+        may_change: Array = (rows.first_ids[places] != episodes) | (rows.end_codes[places] == OPEN)
+        if self.labels.types and (unlabelled := ~may_change & ~self.labels.get(FINISHED, episodes)).any():
+            may_be_labelled = self._steps.is_open(rows.last_ids[places[unlabelled]], across_episodes=True)
+            may_change[unlabelled] = may_be_labelled | (not self._reader.has_all_labels())
+        return may_change
 
     def catch_up(self, thorough: bool) -> Array:
         """Returns the episodes whose verdicts have changed. Unless it is `thorough`, it may miss a writer's death."""

@@ -119,6 +119,17 @@ class Members:
             found &= test(episodes)
         return found
 
+    @property
+    def has_rule(self) -> bool:
+        return bool(self._judges)
+
+    def may_join(self, ids: Array) -> Array:
+        """Given steps that are no members: a mask of those that a rule may still take, later labels aside."""
+        if not (self._judges and len(ids)):
+            return np.zeros(len(ids), bool)
+        episodes = self.all_steps.links(ids)["episode"]
+        return functools.reduce(np.logical_or, (judge.may_change(episodes) for judge in self._judges))
+
     def mask(self, ids: Array | range) -> Array:
         """A mask of the members among live ids, which have one axis."""
         if isinstance(ids, range):

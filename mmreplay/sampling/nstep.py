@@ -16,6 +16,7 @@ from ..schema.kinds import kind_of
 from ..schema.meanings import hints_at_ends, is_next, is_opposite_of_done, tells_of_an_end
 from ..schema.rewards import reward_fields
 from ..schema.values import as_ids
+from .ahead import has_all_ahead
 from .steps import Steps
 from .walks import stretches
 
@@ -119,6 +120,9 @@ class NStep:
         if not fit.all():
             fit[~fit] = _terminate(steps, as_ids(ids)[~fit], flags)
         return fit
+
+    def is_complete(self, steps: Steps, ids: Array) -> Array:
+        return has_all_ahead(steps, ids, self.n if self.next else self.n - 1)
 
     def _plan(self, steps: Steps, fields: tuple[str, ...]) -> _Plan:
         schema, known = steps.schema, list(steps.schema)

@@ -11,6 +11,7 @@ from ..batch import MASKS, Rows
 from ..schema.field import Array, flatten, select
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
+from .ahead import has_all_ahead
 from .steps import Steps
 from .walks import stretches
 
@@ -63,6 +64,9 @@ class Offsets:
 
     def __repr__(self) -> str:
         return f"Offsets({dict(self.offsets)}, fill={self.fill!r})"
+
+    def is_complete(self, steps: Steps, ids: Array) -> Array:
+        return has_all_ahead(steps, ids, max((int(np.max(offsets)) for _, offsets in self.offsets), default=0))
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> Rows:
         plan = steps.cached((self, fields), lambda: self._plan(steps, fields))

@@ -50,6 +50,7 @@ class Sampler:
 
     def __init__(self, store: Store, seeds: Seeds) -> None:
         self._store, self.seeds = store, seeds
+        self.path, self.is_limited, self.lead = store.path, store.limit is not None, store.lead
         self._generation: object = None
         self._selections: dict[Fields, _Selection] = {}
         self._members: weakref.WeakKeyDictionary[Choices, Members] = weakref.WeakKeyDictionary()

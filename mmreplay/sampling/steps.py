@@ -191,24 +191,28 @@ class Steps:
         hints = self._hints(ids)
         return np.where((hints < 0) | (hints >= self.stop), -1, hints)
 
-    def is_open(self, ids: Array) -> Array:
+    def is_open(self, ids: Array, *, across_episodes: bool = False) -> Array:
         """Find the steps from which a running writer may still go on.
 
         Parameters
         ----------
         ids : array of int
             Live ids, in one axis.
+        across_episodes : bool
+            Whether to count a step after which `end_episode` was called. The store then no longer knows whose step it
+            is, so it counts while any writer is running.
 
         Returns
         -------
         ndarray
             A bool for each id.
         """
-        hints, tokens = self._hints(ids), self._reader.tokens()
-        if not tokens:
-            return np.zeros(len(hints), bool)
+        tokens = self._require_current().tokens()  # first, so that the hints of a writer who is gone are its last
+        hints = self._hints(ids)
         is_newest = np.isin(-hints, tokens)  # a negative hint -T marks the newest step of the writer whose token is T
-        is_going_on: Array = (hints >= self.stop) & (hints < self._reader.frontier())
+        is_going_on: Array = (hints >= self.stop) & (hints < self._reader.frontier(has_writers=bool(tokens)))
+        if across_episodes and tokens:
+            is_going_on |= hints == 0
         return is_newest | is_going_on
 
     def _hints(self, ids: Array) -> Array:
@@ -358,3 +362,8 @@ class Steps:
         wrong = most if self.start <= least < self.stop else least
         why = "has expired" if 0 <= wrong < self.start else "has not been given out"
         raise NotLiveError(f"id {wrong} {why}: the live ids of {self.path} are range({self.start}, {self.stop})")
+
+
+def reader_of(steps: Steps) -> Reader:
+    """The store behind the steps, for what keeps files in it or waits for it to change."""
+    return steps._require_current()

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..batch import Rows
 from ..schema.field import Array
-from ..schema.flags import Flags
 from ..schema.kinds import kind_of
-from .episodes import are_open
+from .ahead import have_ended
 from .steps import Steps
 from .walks import reach
 
@@ -25,10 +22,13 @@ class WholeEpisodes:
 
     def fits(self, steps: Steps, ids: Array) -> Array:
         fit: Array = steps.links(ids)["position"] == 0
-        if fit.any():
-            first_ids, places = np.unique(ids[fit], return_inverse=True)
-            fit[fit] = _have_ended(steps, first_ids)[places]
+        fit[fit] = have_ended(steps, ids[fit])
         return fit
+
+    def is_complete(self, steps: Steps, ids: Array) -> Array:
+        complete: Array = steps.links(ids)["position"] > 0
+        complete[~complete] = have_ended(steps, ids[~complete])
+        return complete
 
     def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> Rows:
         lengths = reach(steps, ids, len(steps), False)[0] + 1
@@ -40,16 +40,3 @@ class WholeEpisodes:
             padded[valid] = rows[name]
             rows[name] = padded
         return rows, {"step_ids": step_ids, "valid": valid, "episode_length": lengths}
-
-
-def _have_ended(steps: Steps, first_ids: Array) -> Array:
-    """An open episode may be very long, so it is followed only from where an earlier call has left it."""
-    newest_of: dict[int, int] = steps.cached(WholeEpisodes, dict)
-    flags = steps.cached((WholeEpisodes, Flags), lambda: Flags(steps.schema, steps.ends))
-    known = np.array([newest_of.pop(first, first) for first in first_ids.tolist()])
-    _, lasts = reach(steps, known, len(steps), False)
-    is_open = are_open(steps, lasts, flags)
-    for first in [first for first in newest_of if first < steps.start]:
-        del newest_of[first]
-    newest_of.update(zip(first_ids[is_open].tolist(), lasts[is_open].tolist(), strict=True))
-    return ~is_open

@@ -9,6 +9,7 @@ import numpy as np
 from ..schema.field import Array, as_names, select, whole_number
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
+from .ahead import has_all_ahead
 from .steps import Steps
 from .walks import FEW_LINKS, reach, stretches
 
@@ -75,6 +76,12 @@ class Window:
         fit = self._are_on_stride(steps, ids)
         fit[fit] = self._have_room(steps, as_ids(ids)[fit])
         return fit
+
+    def is_complete(self, steps: Steps, ids: Array) -> Array:
+        starts = self._are_on_stride(steps, ids)
+        complete, ahead = ~starts, self.length - self.before - 1
+        complete[starts] = has_all_ahead(steps, as_ids(ids)[starts], ahead, across_episodes=self.across_episodes)
+        return complete
 
     def _are_on_stride(self, steps: Steps, ids: Array) -> Array:
         on_stride: Array = steps.links(ids)["position"] % self.stride == 0

@@ -392,7 +392,7 @@ def whole_number(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def step_count(value: Any, name: str) -> int:
+def step_count(value: Any, name: str, least: int = 1) -> int:
     """`whole_number`, for a capacity or a split, which people often write as a float such as 1e6."""
     is_whole_float = isinstance(value, float | np.floating) and float(value).is_integer()
-    return whole_number(int(value) if is_whole_float else value, name)
+    return whole_number(int(value) if is_whole_float else value, name, least)

@@ -46,7 +46,7 @@ class Appender:
         self, root: Folder, meta: Meta, page: SharedPage, lock: AppendLock, pace: Callable[[int], None]
     ) -> None:
         self.layout, self.meta = Layout(root, meta), meta
-        self.is_retired = False
+        self.is_retired = self._is_limited = False
         self._page, self._lock, self._pace = page, lock, pace
         self._cursor, self._intent = page.cursor_cell, page.intent_cell
         self._epoch, self._priority = page.writer_epoch_cell, page.max_priority_cell
@@ -86,6 +86,8 @@ class Appender:
                 if self.layout.varying:
                     self._measure(rows, count, frames or [])
                 lock.acquire()
+                if self._is_limited and not self._admit(cursor[0], count):
+                    return -1
                 first = cursor[0]
                 if first >= self._reserved or self._intent[0] != first or self._epoch[0] != self._known_epoch:
                     self._prepare(first)
@@ -115,6 +117,10 @@ class Appender:
                 except BaseException:
                     lock.release()
                     raise
+
+    def _admit(self, first: int, count: int) -> bool:
+        """Asked under the lock if `_is_limited`. If it says no, `append` stores nothing, and returns -1."""
+        return True
 
     def _measure(self, rows: list[Any], count: int, frames: list[StepFrames]) -> None:
         """Keep `step_bytes` true, and see to it that large rows do not go unpaced until the chunk is full."""

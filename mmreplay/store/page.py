@@ -59,15 +59,16 @@ def reload_readers_of(file: File) -> None:
         file.write(random_int64().to_bytes(8, "little"), _READER_EPOCH * 8)
 
 
-def _allocate(file: File, root: Folder) -> None:
-    if file.size() != _FILE_BYTES:
+def allocate_for_map(file: File, root: Folder, size: int) -> None:
+    """Give a small file all of its space, so that writes through a map of it need none."""
+    if file.size() != size:
         if root.filesystem.local and not root.filesystem.takes_mapped_writes:
             disable_copy_on_write(file.fd)
-        file.resize(_FILE_BYTES)
+        file.resize(size)
     try:
-        file.allocate(0, _FILE_BYTES)
+        file.allocate(0, size)
     except OSError as error:  # a full XFS or btrfs refuses even if the file already has all of its space
-        if error.errno not in NO_ROOM or os.fstat(file.fd).st_blocks * 512 < _FILE_BYTES:
+        if error.errno not in NO_ROOM or os.fstat(file.fd).st_blocks * 512 < size:
             raise
 
 
@@ -85,7 +86,7 @@ class SharedPage:
         if writable or (mapped and root.stat(PAGE_FILE)):
             with root.open_or_create(PAGE_FILE) if writable else root.open(PAGE_FILE) as file:
                 if writable:
-                    _allocate(file, root)
+                    allocate_for_map(file, root, _FILE_BYTES)
                 if file.size() == _FILE_BYTES:
                     memory = map_file(file.fd, _FILE_BYTES, writable=writable, is_chunk=False)
                     self._inode = os.fstat(file.fd).st_ino

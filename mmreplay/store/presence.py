@@ -113,6 +113,12 @@ def writers(root: Folder) -> list[Peer]:
     return [peer for peer in peers(root) if peer.seems_alive]
 
 
+def require_same_host(root: Folder, what: str) -> None:
+    """Raise `BusyError` if another host is writing, whose locks and maps this one does not share."""
+    if any(not peer.same_host for peer in writers(root)):
+        raise BusyError(f"{what} works within one host, but another host is writing to {root.path}; run this there")
+
+
 def last_seen(found: list[Peer]) -> float:
     """The time of the newest heartbeat of these writers, dead or alive. If there are none, the time now."""
     return max((peer.touched for peer in found), default=time.time())

@@ -158,9 +158,19 @@ class Reader:
         """A value that changes when a writer ends an episode without a flag, or leaves."""
         return self.page.cuts_cell[0]
 
-    def frontier(self) -> int:
+    def frontier(self, *, has_writers: bool) -> int:
         """The id after the newest that a writer has stored, or is storing just now. It may be past `stop`."""
-        return max(self.page.intent, self.page.cursor) if self._following else self.stop
+        if not self._following:
+            return self.stop
+        return max(self.page.intent, self.page.cursor) if has_writers else self.page.cursor
+
+    def has_all_labels(self) -> bool:
+        """Whether no label has been set since the last `refresh`."""
+        return not self._following or self.page.label_cursor == self._label_word
+
+    def was_replaced(self) -> bool:
+        """Whether ids may have come to stand for other steps during this read, which will then be run again."""
+        return (epoch := self.page.reader_epoch) != self._epoch and not self._maps_are_valid(epoch)
 
     def tokens(self) -> list[int]:
         """The tokens of the running writers."""

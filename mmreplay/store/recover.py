@@ -8,11 +8,13 @@ from . import meta as metafile
 from .commit import commit
 from .incoming import current, discard_staging, install
 from .layout import Layout
+from .lead import reset_lead
 from .log import labels
 from .log.state import LabelState, file_and_rows
 from .meta import Meta
 from .page import SharedPage
 from .presence import Peer, home, last_seen
+from .queues import reset_queues
 from .reserve import using_reserve
 from .strays import remove_strays
 from .system.folder import Folder
@@ -52,6 +54,10 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
     if stop != page.cursor or label_cursor != page.label_cursor:
         changed = True
         page.reload_readers()  # now, before any row is removed that a reader may know of
+    if stop < page.cursor:  # the tail is lost, and its ids will be given out again
+        start_afresh(root, meta.start_at(stop))
+    else:  # a power cut may have lost the cursor along with the tail
+        reset_queues(root, meta.start_at(stop), only_past=stop)
     intent = stop
     unshare.log_files(root, meta)
     if meta.labels:
@@ -67,6 +73,12 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
     return page, commit(root, page, written_at=last_seen(dead))
 
 
+def start_afresh(root: Folder, start: int) -> None:
+    """Reset the rate limit's lead, and the queues to the oldest live id. Tell readers to reload first."""
+    reset_lead(root)
+    reset_queues(root, start)
+
+
 def _trim_labels(root: Folder, state: LabelState, cursor: int, *, rewrite: bool) -> None:
     labels.remove_files(root, but=state.file)
     rows = file_and_rows(cursor)[1]
@@ -75,6 +87,7 @@ def _trim_labels(root: Folder, state: LabelState, cursor: int, *, rewrite: bool)
 
 def _install_incoming(root: Folder, page: SharedPage) -> None:
     page.reload_readers()
+    start_afresh(root, metafile.load(current(root)).start)  # first, so that no kill can skip it
     install(root)
     meta = metafile.load(root)
     page.cursor, page.label_cursor = meta.stop, meta.labels.cursor if meta.labels else 0

@@ -15,6 +15,8 @@ from . import meta as metafile
 from .append import Appender
 from .commit import commit, raise_if_failed
 from .layout import PRIORITY, Layout, fix_schema
+from .lead import Membership
+from .limited import LimitedAppender
 from .locks import APPEND_LOCK, AppendLock, CommitLock
 from .meta import META, Meta
 from .page import PAGE_FILE, SharedPage
@@ -39,12 +41,18 @@ class Session:
     """Joins the store's writers, and recovers the store if it is the first. Create it under `commit_lock`.
 
     `wake` wakes the background thread. `prepare` is called before anything else, once no other host can be writing.
+    With a `membership`, appends keep to that rate limit.
     """
 
     def __init__(
-        self, root: Folder, commit_lock: CommitLock, wake: Callable[[], None], prepare: Callable[[], None] | None = None
+        self,
+        root: Folder,
+        commit_lock: CommitLock,
+        wake: Callable[[], None],
+        membership: Membership | None,
+        prepare: Callable[[], None] | None = None,
     ) -> None:
-        self.root, self.commit_lock, self._wake = root, commit_lock, wake
+        self.root, self.commit_lock, self._wake, self._membership = root, commit_lock, wake, membership
         self.threadless = False
         """Set if no background thread could be started, so that the calls that write must also commit."""
         self._appender: Appender | None = None
@@ -97,8 +105,10 @@ class Session:
 
         with self.lock.mutex:
             if self._appender is None:
+                lead = self._membership and self._membership.lead(self.root)
                 self.meta = self.commit(change=fixed)
-                appender = Appender(self.root, self.meta, self.page, self.lock, self._pace)
+                parts = self.root, self.meta, self.page, self.lock, self._pace
+                appender = LimitedAppender(*parts, lead) if lead else Appender(*parts)
                 appender.use_maps(self.may_map)
                 self._appender = appender
             return self._appender
@@ -118,6 +128,8 @@ class Session:
             self._checked_at = now
         if self._short_of_space:
             self.page.make_writable()
+            if self._membership:
+                self._membership.lead(self.root).make_writable()
         self.lock.check_at = 0 if self._short_of_space else self._checked_at + CHECK_SECONDS
 
     def require_ours(self) -> None:

@@ -10,15 +10,18 @@ from typing import ClassVar
 
 from .._util.wakeup import Wakeup
 from ..errors import BusyError, ClosedError, ReadOnlyError, StoreExistsError, StoreNotFoundError
+from ..rate_limit import RateLimit, require_room
 from . import meta as metafile
 from . import opening, snapshot
 from .encodings.column import ChunkWriter
 from .incoming import current, replacing
 from .labelling import Tidier
+from .lead import Lead, Membership
 from .locks import AppendLock, CommitLock
 from .meta import Meta
 from .presence import writers
 from .reader import Reader
+from .recover import start_afresh
 from .session import COMMIT_SECONDS, Session
 from .system.folder import Folder
 from .system.maps import Region
@@ -34,8 +37,12 @@ class Store:
 
     _all: ClassVar["weakref.WeakSet[Store]"] = weakref.WeakSet()
 
-    def __init__(self, path: str, mode: str, wanted: Meta, *, salvage: bool = False) -> None:
+    def __init__(
+        self, path: str, mode: str, wanted: Meta, *, limit: RateLimit | None = None, salvage: bool = False
+    ) -> None:
         self.path, self.writable, self.closed, self._salvage = path, mode != "r", False, salvage
+        self.limit = limit
+        require_room(limit, wanted.capacity)
         if not (exists := opening.is_store(path)) and mode in ("r", "r+"):
             raise StoreNotFoundError(f"there is no store at {path}, and mode={mode!r} does not create one")
         self._reset(Folder(path) if exists else opening.make_root(path))
@@ -49,6 +56,9 @@ class Store:
                     self._adds_declarations(mode, wanted)
                 lock = CommitLock(self.root)
                 lock.run(lambda: self._open(lock, mode, wanted))
+            if limit:
+                require_room(limit, (self.session or self.reader).meta.capacity)
+                self.lead()
         except BaseException:
             if self.session:
                 self.session.leave()
@@ -61,6 +71,7 @@ class Store:
         """This also runs in a forked child, which lacks the parent's threads and locks, and joins when it writes."""
         self.reader = Reader(root, salvage=self._salvage, by_path=not self.writable)
         self.session: Session | None = None
+        self._membership = Membership(self.limit) if self.limit else None
         self.background_started = self._threadless = False
         self._mutex, self._wakeup, self._label_tidier = threading.RLock(), Wakeup(), Tidier()
         if self.closed:
@@ -69,6 +80,11 @@ class Store:
     @property
     def root(self) -> Folder:
         return self.reader.root
+
+    def lead(self) -> Lead:
+        """Only for a handle that has a limit."""
+        assert self._membership is not None
+        return self._membership.lead(self.reader.root)
 
     def _adds_declarations(self, mode: str, wanted: Meta) -> bool:
         """Whether `wanted` declares more than the store has. Raises if it contradicts the store."""
@@ -88,7 +104,7 @@ class Store:
             else:
                 opening.create(self.root, wanted)
 
-        self.session = Session(self.root, lock, self._wakeup.wake, create_or_compare)
+        self.session = Session(self.root, lock, self._wakeup.wake, self._membership, create_or_compare)
         if declares_more:
             self.session.commit_locked(change=lambda meta: opening.agree(self.path, meta, wanted))
 
@@ -109,7 +125,7 @@ class Store:
             return self.session
 
     def _join(self, lock: CommitLock) -> None:
-        self.session = Session(self.root, lock, self._wakeup.wake)
+        self.session = Session(self.root, lock, self._wakeup.wake, self._membership)
 
     def require_open(self) -> None:
         if self.closed:
@@ -166,6 +182,8 @@ class Store:
             if session:
                 session.finish()
         finally:
+            if self._membership:
+                self._membership.leave()
             if not interrupted:  # otherwise a signal handler is closing, and the interrupted call needs the folder
                 self.root.close()
 
@@ -178,9 +196,10 @@ class Store:
     def clear(self) -> None:
         def expire(session: Session) -> None:
             try:
-                session.commit_locked(change=lambda meta: replace(meta, start=meta.stop))
+                meta = session.commit_locked(change=lambda meta: replace(meta, start=meta.stop))
             finally:
                 self._leave(session)
+            start_afresh(self.root, meta.start)
 
         self._alone("clear()", expire)
 

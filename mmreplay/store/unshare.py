@@ -19,11 +19,11 @@ from .reserve import RESERVE
 from .system.folder import Folder
 
 
-def _is_shared(root: Folder, name: str) -> bool:
+def is_shared(root: Folder, name: str) -> bool:
     return (status := root.stat(name)) is not None and status.st_nlink > 1
 
 
-def _replace_by_copy(root: Folder, name: str) -> None:
+def replace_by_copy(root: Folder, name: str) -> None:
     with root.open(name) as file, root.creating(name) as copy:
         file.copy_to(copy, file.size(), sparse=True)
         copy.sync()
@@ -32,18 +32,18 @@ def _replace_by_copy(root: Folder, name: str) -> None:
 
 def control_files(root: Folder) -> None:
     for name in (APPEND_LOCK, RESERVE):
-        if _is_shared(root, name):
+        if is_shared(root, name):
             root.remove(name)
-    if _is_shared(root, PAGE_FILE):
+    if is_shared(root, PAGE_FILE):
         with root.open(PAGE_FILE, os.O_RDWR) as old:
-            _replace_by_copy(root, PAGE_FILE)
+            replace_by_copy(root, PAGE_FILE)
             reload_readers_of(old)  # this sends our readers to the new file, and does no harm to the other store's
 
 
 def log_files(root: Folder, meta: Meta) -> None:
     for file, _ in committed_files(root, meta):
-        if _is_shared(root, file.name):
-            _replace_by_copy(root, file.name)
+        if is_shared(root, file.name):
+            replace_by_copy(root, file.name)
 
 
 def chunks(layout: Layout, start: int, stop: int) -> bool:
@@ -59,7 +59,7 @@ def chunks(layout: Layout, start: int, stop: int) -> bool:
         if (before := root.stat(name)) is None:
             continue
         if before.st_nlink > 1:
-            _replace_by_copy(root, name)
+            replace_by_copy(root, name)
             replaced = True
         elif root.filesystem.overlay:
             with root.open(name, os.O_RDWR) as file:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental import io_callback
 
-from mmreplay import Batch, Field, Mix, NStep, Offsets, Prioritized, ReplayBuffer, Window, errors
+from mmreplay import Batch, Field, Mix, NStep, Offsets, Prioritized, Queue, ReplayBuffer, Window, errors
 from mmreplay.integrations.jax import batches, to_device
 
 from ..helpers import assert_same, create, steps
@@ -125,3 +125,10 @@ def test_writing_from_inside_a_scan(path):
     jax.effects_barrier()
     episodes = [buf.episode(first)["t"].tolist() for first in buf.episodes()["first_id"]]
     assert sorted(episodes) == [[0, 1, 2], [3, 4, 5], [6, 7], [100, 101, 102], [103, 104, 105, 106], [107]]
+
+
+def test_batches_wait_for_a_queue(buf):
+    with batches(buf, 40, selector=Queue(buf, "learner")) as waiting:
+        assert next(waiting).ids.tolist() == list(range(40))
+        buf.extend(steps(range(50, 80)))
+        assert next(waiting).ids.tolist() == list(range(40, 80))

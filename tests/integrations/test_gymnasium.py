@@ -8,7 +8,7 @@ import release
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 
-from mmreplay import Field, ReplayBuffer
+from mmreplay import Field, RateLimit, ReplayBuffer
 from mmreplay.errors import ReplayWarning, SchemaError
 from mmreplay.integrations.gymnasium import Record, RecordVector
 
@@ -276,3 +276,20 @@ def test_labels_go_to_the_episode_that_the_environment_has_just_ended(path, mode
     ended = table["end"] == "terminated"
     assert ended.sum() > 15 and set(table["end"][~ended]) == {"open"} and set(table["who"][~ended]) == {""}
     assert (table["last"] == table["last_id"])[ended].all() and set(table["who"][ended]) == {"vector", "single"}
+
+
+@pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
+def test_a_step_that_gave_up_waiting_for_a_limit_leaves_no_gap(path, monkeypatch, error):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    buf = ReplayBuffer(path, limit=RateLimit(1, 1, 0, timeout=0))
+    env = Record(gymnasium.make("CartPole-v1"), buf)
+    env.reset(seed=0), env.step(0), env.step(1)
+    if error is KeyboardInterrupt:
+        monkeypatch.setattr(buf._store.lead(), "note_waiting", interrupt)
+    with pytest.raises(error):
+        env.step(0)
+    buf.sample(8)
+    env.step(1)
+    assert buf.episodes()["length"].tolist() == [2, 1]

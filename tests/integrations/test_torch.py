@@ -1,5 +1,8 @@
 import copy
+import multiprocessing
+import os
 import pickle
+import select
 import warnings
 from itertools import chain
 
@@ -8,12 +11,13 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mmreplay import Epochs, Field, Mix, Offsets, Prioritized, ReplayBuffer, Window
+from mmreplay import Epochs, Field, Mix, Offsets, Prioritized, Queue, RateLimit, ReplayBuffer, Window
 from mmreplay.errors import ReplayWarning
 from mmreplay.integrations.torch import EpochDataset, ReplayDataset, sample, shards, to_tensors
 from mmreplay.integrations.torch import tensors as integration
 
-from ..helpers import assert_same, create, finish, start, steps
+from ..helpers import assert_same, create, finish, start, steps, until
+from ..in_step.waiters import is_waiting
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 FORK = {"multiprocessing_context": "fork"}  # importing TorchRL makes the default spawn, which is slow
@@ -283,3 +287,40 @@ def test_tensors_and_array_likes(path):
         buf.add(x=value)
     buf.extend(x=[tracked])
     assert buf.get(buf.ids)["x"].tolist() == [[1, 2], [3, 4], [5, 6], [7, 8], [9, 11], [1, 2]]
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_workers_wait_for_a_queue_and_keep_to_a_limit(path, mixed):
+    def act():
+        for n in range(400):
+            buf.add(steps(n))
+
+    buf = ReplayBuffer(path, limit=RateLimit(1, 0, 8, 60))
+    queue, actor = Queue(buf, "learner", timeout=60), start(act)
+    source, options = (Mix([buf], selectors=[queue]), {}) if mixed else (buf, {"selector": queue})
+    loader = DataLoader(ReplayDataset(source, 20, count=20, **options), None, num_workers=2, **FORK)
+    assert sorted(n for item in loader for n in item["n"].tolist()) == list(range(400))
+    finish(actor)
+    assert buf.lead == 0
+
+
+def test_an_epoch_counts_each_step_once_towards_a_limit(path):
+    buf = ReplayBuffer(path, limit=RateLimit(2, 0, 1000))
+    buf.extend(steps(range(101)))
+    assert len(list(DataLoader(EpochDataset(buf, 8), None, num_workers=2, **FORK))) == 14 and buf.lead == 101
+
+
+def test_a_waiting_worker_ends_when_its_trainer_is_killed(path):
+    def train():
+        next(iter(DataLoader(ReplayDataset(buf, 8), None, num_workers=1, **FORK)))
+
+    buf = ReplayBuffer(path, limit=RateLimit(1))
+    watched, held = os.pipe()
+    trainer = multiprocessing.get_context("fork").Process(target=train)
+    trainer.start(), os.close(held)
+    try:
+        until(lambda: is_waiting(path, "sample"))
+    finally:
+        trainer.kill()
+    assert select.select([watched], [], [], 60)[0]  # the pipe closes once the worker has gone too
+    os.close(watched)

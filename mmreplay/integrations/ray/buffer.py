@@ -5,6 +5,7 @@ import contextlib
 import os
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
@@ -15,12 +16,13 @@ import ray
 
 from ..._util.paths import local_text
 from ..._util.prefetch import Prefetcher
+from ..._util.waiting import attempts
 from ...batch import Batch
-from ...buffer import wait_for
 from ...errors import ClosedError, NotLiveError, ReplayError
 from ...prioritized import Prioritized, priorities_of
 from ...sampling.draw import View
 from ...sampling.sampler import require_protocols, unravel
+from ...sampling.waiting import require_capacity
 from ...sampling.whole import WholeEpisodes
 from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, nest, step_count, whole_number
 from ...schema.values import as_ids, conform_update, without_padding
@@ -79,6 +81,8 @@ class ShardedReplayBuffer:
         How many seconds a call waits for a shard.
     seed : int, optional
         Seeds the draws of this handle, but not those of its copies.
+    limit : None
+        A `RateLimit` is refused with `NotImplementedError`.
 
     Raises
     ------
@@ -111,7 +115,13 @@ class ShardedReplayBuffer:
         resource: str = "CPU",
         timeout: float = 30.0,
         seed: int | None = None,
+        limit: None = None,
     ) -> None:
+        if limit is not None:
+            raise NotImplementedError(
+                f"got limit={limit!r}, but a rate limit is kept in the memory of one host, so a sharded buffer has "
+                "none. Omit it, or use a ReplayBuffer"
+            )
         root = local_text(root, "a folder on the nodes' disks")
         if mode not in ("a", "r+", "x"):
             raise ValueError(f"got mode={mode!r}, expected 'a', 'r+' or 'x'")
@@ -520,7 +530,9 @@ class ShardedReplayBuffer:
             raise NotLiveError(f"id {invalid[0]} belongs to none of the {self.shards} shards of {self._root}")
         return local_ids, {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
 
-    def wait(self, min_steps: int = 1, timeout: float | None = None) -> int:
+    def wait(
+        self, min_steps: int = 1, timeout: float | None = None, *, view: None = None, selector: None = None
+    ) -> int:
         """Block until enough steps are live on the shards that are not away.
 
         Parameters
@@ -529,6 +541,8 @@ class ShardedReplayBuffer:
             How many to wait for.
         timeout : float, optional
             The most seconds to wait. By default there is no limit.
+        view, selector : None
+            Any other value is refused with `NotImplementedError`.
 
         Returns
         -------
@@ -542,7 +556,17 @@ class ShardedReplayBuffer:
         ValueError
             If `min_steps` is more than the capacity.
         """
-        return wait_for(self, self._root, min_steps, timeout, _POLL_SECONDS)
+        if view is not None or selector is not None:
+            raise NotImplementedError(
+                f"got view={view!r} and selector={selector!r}, but a sharded buffer waits only for live steps. Omit "
+                "both, and try `sample` again if it raises NotEnoughStepsError"
+            )
+        require_capacity(min_steps, self.capacity)
+        for _ in attempts(timeout, lambda: True):
+            if (live := len(self)) >= min_steps:
+                return live
+            time.sleep(_POLL_SECONDS)
+        raise TimeoutError(f"after {timeout} s, {self._root} has {live} of the {min_steps} steps waited for")
 
     # What is there
 

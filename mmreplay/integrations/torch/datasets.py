@@ -1,6 +1,8 @@
 """Datasets for PyTorch's DataLoader."""
 
+import functools
 import itertools
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._util.waiting import give_up_when
 from ...batch import Batch
 from ...buffer import ReplayBuffer, buffer_of
-from ...mix import Mix
+from ...mix import Mix, next_batch_of
 from ...sampling.epochs import Epochs
 from ...schema.field import step_count, whole_number
 from ...subset import StepSource
@@ -95,6 +98,9 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def _begin_pass(self) -> Pass:
         self._require_valid_rank()
+        if torch.utils.data.get_worker_info():  # torch looks for the death of a worker's parent only between batches
+            parent = os.getppid()
+            give_up_when(lambda: os.getppid() != parent)
         return self._passes.begin(self._group(), self._plan)
 
     def _plan(self, epoch: int, num_workers: int) -> Plan:
@@ -119,7 +125,7 @@ class ReplayDataset(_Dataset):
     """An iterable dataset of batches that are drawn at random. Use it with `DataLoader(batch_size=None)`.
 
     Each item is a plain dict of tensors, with the fields and the attributes of a batch, as `Batch.to_dict` makes it.
-    Each rank, worker and pass draws its own random numbers.
+    Each rank, worker and pass draws its own random numbers. With a `Queue` as the selector, each waits for its ids.
 
     Parameters
     ----------
@@ -169,7 +175,8 @@ class ReplayDataset(_Dataset):
         epoch, plan, worker, num_workers = self._begin_pass()
         rng = np.random.default_rng([self.seed, epoch, self.rank, worker, *(ids.stop for ids in plan.ids)])
         batch_numbers = itertools.count() if self._count is None else range(worker, self._count, num_workers)
-        return (self._as_item(self.buffer.sample(self.batch_size, rng=rng, **self._options)) for _ in batch_numbers)
+        sample = functools.partial(next_batch_of, self.buffer, self.batch_size, rng=rng, **self._options)
+        return (self._as_item(sample()) for _ in batch_numbers)
 
 
 class EpochDataset(_Dataset):

@@ -9,10 +9,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from .files import File
-from .folder import Folder
+from .folder import CONTROL, Folder
+
+T = TypeVar("T")
 
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
@@ -49,6 +51,18 @@ class LockFile(File):
     def lock(self, *, shared: bool = False, wait: bool = True) -> None:
         """Without `wait`, it raises `BlockingIOError` if another descriptor has a lock that is in the way."""
         fcntl.flock(self.fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+
+    def run(self, action: Callable[..., T], *arguments: object, wait: bool = True) -> T:
+        """Call `action` under the lock. `store/locks.py` says why this is no context manager."""
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return action(*arguments)
+        finally:
+            try:
+                self.unlock()
+            except BaseException:
+                self.unlock()
+                raise
 
     def is_locked(self, *, shared: bool = True) -> bool:
         """Whether another descriptor has a lock that rules out such a lock. If not, this one now has it."""
@@ -109,3 +123,18 @@ def needing_flock(root: Folder) -> Iterator[None]:
             'flock or localflock, and NFS with a lock manager or the option nolock; mode="r" works as it is'
         )
         raise OSError(error.errno, message, root.path) from None
+
+
+@contextlib.contextmanager
+def needing_permission(root: Folder, what: str) -> Iterator[None]:
+    """Explain why even a read-only handle has to write to the store's folder."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise
+        message = (
+            f'{what} keeps a file in this folder, so it needs write permission there even with mode="r" '
+            f"({error.strerror}). Grant that, or read without it"
+        )
+        raise PermissionError(error.errno, message, root.locate(CONTROL)) from None

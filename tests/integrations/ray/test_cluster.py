@@ -14,7 +14,7 @@ import pytest
 import ray
 
 import mmreplay
-from mmreplay import Field, Newest, NStep, Offsets, Prioritized, ReplayBuffer, Window
+from mmreplay import Field, Newest, NStep, Offsets, Prioritized, Queue, RateLimit, ReplayBuffer, Window
 from mmreplay.errors import (
     ClosedError,
     NotEnoughStepsError,
@@ -206,6 +206,13 @@ def beginnings():
             with pytest.raises(NotImplementedError, match="success"):
                 writer.end_episode(success=True)
         assert buf.sample(99, view=Window(8))["n"].min() >= 100
+        for call, named in [
+            (lambda: Queue(buf, "learner"), "a Queue needs the ids of one store"),
+            (lambda: buf.wait(1, view=Window(8)), r"view=Window\(8\)"),
+            (lambda: ShardedReplayBuffer("unused", limit=RateLimit(8)), "got limit=RateLimit"),
+        ]:
+            with pytest.raises(NotImplementedError, match=named):
+                call()
         with pytest.raises(ClosedError):
             writer.end_episode()
 
