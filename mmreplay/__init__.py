@@ -26,6 +26,7 @@ from .sampling.offsets import Offsets
 from .sampling.queue import Queue
 from .sampling.selectors import Episodes, Newest
 from .sampling.steps import Steps
+from .sampling.whole import WholeEpisodes
 from .sampling.window import Window
 from .schema.field import Field
 from .subset import Subset
@@ -75,6 +76,7 @@ __all__ = [
     "Subset",
     "VectorWriter",
     "View",
+    "WholeEpisodes",
     "Window",
     "Writer",
     "copy",

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
 import numpy as np
 import numpy.typing as npt
 
+from . import checkpoints
 from ._util.paths import absolute
 from ._util.progress import bar
 from ._util.seeds import Seeds
@@ -21,6 +22,7 @@ from .analysis.lazy import to_xarray
 from .attrs import Attrs
 from .batch import Batch
 from .bulk import added
+from .checkpoints import StorageOptions
 from .errors import DamageError, SchemaError
 from .rate_limit import RateLimit, require_room
 from .sampling import episodes
@@ -35,6 +37,7 @@ from .schema.field import Array, Field, Names, as_names, declare, end_names, fla
 from .schema.labels import as_labels
 from .schema.values import as_ids, conform_update, without_padding
 from .store import labelling
+from .store.bucket.client import Bucket, locate
 from .store.changing import changing
 from .store.damage import describe
 from .store.layout import PRIORITY, default_split
@@ -512,49 +515,134 @@ class ReplayBuffer(StepSource):
         """
         self._store.flush()
 
-    def snapshot(self, path: str | os.PathLike[str], *, overwrite: bool = False, verify: bool = True) -> None:
-        """Save the live steps as an independent store. If this fails, `path` stays as it was.
+    def snapshot(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        verify: bool = True,
+        storage_options: StorageOptions = None,
+        progress: bool | None = None,
+    ) -> None:
+        """Save the live steps as an independent store. If this fails, `path` has the old snapshot or the new one.
 
         Parameters
         ----------
         path : str or path
-            Where to put it. An earlier snapshot of this store is brought up to date.
+            Where to put it: a folder, or with the extra `buckets` a URL of `s3://`, `gs://` or `az://`. An earlier
+            snapshot of this store is brought up to date.
         overwrite : bool
-            Whether to replace any other store that is there.
+            Whether to replace any other store that is there, or in a bucket any objects that are in the way.
         verify : bool
             Whether to check the chunks that are copied, and those that would replace an earlier store's.
+        storage_options : dict, optional
+            For a bucket: keywords of `obstore.store.from_url`, such as `endpoint` or `region`.
+        progress : bool or None
+            Whether an upload shows a progress bar. None shows one only on a terminal.
 
         Raises
         ------
         StoreExistsError
-            If another store is at `path`, and `overwrite` is false.
+            If another store is at `path`, or anything else in a bucket, and `overwrite` is false.
         BusyError
-            If the store at `path` is open for writing.
+            If the store at `path` is open for writing, or another process is uploading there.
         DamageError
             If the check finds damage.
+        OSError
+            If the bucket is missing, refuses the credentials, or cannot be reached.
         """
-        self._store.snapshot(absolute(path), overwrite=overwrite, verify=verify)
+        self._store.snapshot(locate(path, storage_options), overwrite=overwrite, verify=verify, progress=progress)
 
-    def restore(self, path: str | os.PathLike[str], *, verify: bool = True) -> None:
+    def restore(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        verify: bool = True,
+        storage_options: StorageOptions = None,
+        progress: bool | None = None,
+    ) -> None:
         """Make this store a copy of another: its steps and ids, and its capacity, split and schema.
 
         Parameters
         ----------
         path : str or path
-            The other store, usually a snapshot. It is not changed.
+            The other store, usually a snapshot, in a folder or a bucket. It is not changed.
         verify : bool
             Whether to check all of its steps first.
+        storage_options, progress
+            As for `snapshot`.
 
         Raises
         ------
         StoreNotFoundError
-            If there is no store at `path`.
+            If there is no store at `path`, or no such bucket.
         BusyError
             If any other handle has this store open for writing.
         DamageError
             If the check finds damage. Nothing is changed.
+        OSError
+            If the bucket refuses the credentials, or cannot be reached. Nothing is changed.
         """
-        self._store.restore(absolute(path), verify=verify)
+        self._store.restore(locate(path, storage_options), verify=verify, progress=progress)
+
+    def state_dict(
+        self,
+        *,
+        keep: int | None = None,
+        to: str | os.PathLike[str] | None = None,
+        storage_options: StorageOptions = None,
+        progress: bool | None = None,
+    ) -> dict[str, Any]:
+        """Take a checkpoint: a new snapshot, and a small dict to save with the model.
+
+        Parameters
+        ----------
+        keep : int, optional
+            How many of this store's checkpoints to keep in that place, the new one included. By default, all. With
+            1, a kill before the dict is saved leaves no checkpoint that can be loaded.
+        to : str or path, optional
+            The folder or the URL in which to put the snapshot. By default, `<path>.checkpoints`.
+        storage_options, progress
+            As for `snapshot`. The options are not saved.
+
+        Returns
+        -------
+        dict
+            The snapshot's "folder", "name" and "ids", the random state, the lead of the rate limit and the places of
+            the queues, as plain values.
+
+        Raises
+        ------
+        DamageError, OSError
+            As `snapshot` does. No older checkpoint is deleted then.
+        """
+        return checkpoints.save_state(self._store, self._sampler, to, keep, storage_options, progress)
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, storage_options: StorageOptions = None, progress: bool | None = None
+    ) -> None:
+        """Go back to a checkpoint, in one atomic step. The same calls then draw the same batches as they did after it.
+
+        Episodes that were open are cut short. If the store has steps, fields or labels that the checkpoint lacks, it is
+        first saved in `<path>.checkpoints`, and a warning says where. A read-only buffer takes only the random state.
+
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned, on this or another machine.
+        storage_options, progress
+            As for `snapshot`.
+
+        Raises
+        ------
+        StoreNotFoundError
+            If the checkpoint has been deleted.
+        ReadOnlyError
+            If the buffer is read-only, and the store does not have the checkpoint's ids.
+        BusyError, DamageError, OSError
+            As `restore` does. Nothing is changed.
+        """
+        checkpoints.load_state(self._store, self._sampler, state, storage_options, progress)
 
     def clear(self) -> None:
         """Expire every step. The schema stays, and ids go on from `stop`.
@@ -723,13 +811,14 @@ class Internals:
         view: View | None,
         rng: np.random.Generator | None,
     ) -> tuple[Batch, Callable[[], None]]:
-        """`sample`, and a function that gives the batch's ids back to the rate limit and the selector."""
-        sampler = self._buffer._sampler
+        """`sample` with a rate limit or a queue, and a function that gives the batch's ids back to those."""
+        sampler, request = self._buffer._sampler, (size, replace, fields, selector, view, None)
         undo: list[Callable[[], None]] = []
 
-        def sample(steps: Steps) -> Batch:
-            batch = sampler.sample(steps, size, replace, fields, selector, view, None)
-            undo[:] = reader_of(steps).undo
+        def sample(steps: Steps, *request: Any) -> Batch:
+            nonlocal undo
+            batch = sampler.sample(steps, *request)
+            undo = reader_of(steps).undo  # the reader starts a new list once this read has succeeded
             return batch
 
         def give_back() -> None:
@@ -738,8 +827,8 @@ class Internals:
                     undo.pop()()
 
         if sampler.is_limited:
-            return sample_within_limit(sampler, self._choices, size, selector, sample, rng), give_back
-        return sampler.read(sample, rng, self._choices), give_back
+            return sample_within_limit(sampler, self._choices, sample, request, rng), give_back
+        return sampler.read(lambda steps: sample(steps, *request), rng, self._choices), give_back
 
     def keep(self, ids: range) -> Array | None:
         """See `bulk.blocks.Keep`."""
@@ -791,6 +880,21 @@ class Internals:
         """The seed of that stream, which is random unless one was given."""
         seed: Hashable = self._buffer._sampler.seeds.entropy
         return seed
+
+    def save_random_state(self) -> str:
+        return self._buffer._sampler.save_random_state()
+
+    def load_random_state(self, state: str) -> None:
+        self._buffer._sampler.load_random_state(state)
+
+    def snapshot(self, place: str | Bucket, *, overwrite: bool) -> range:
+        """`ReplayBuffer.snapshot`, which returns the snapshot's ids."""
+        meta = self._buffer._store.snapshot(place, overwrite=overwrite, progress=None)
+        return range(meta.start, meta.stop)
+
+    def go_back(self, checkpoint: str | os.PathLike[str]) -> str | None:
+        """See `checkpoints.go_back`."""
+        return checkpoints.go_back(self._buffer._store, absolute(checkpoint))
 
     def meta(self) -> Meta:
         """The store's metadata."""

@@ -1,14 +1,15 @@
 """Batches from several buffers at fixed shares."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from ._util.prefetch import Prefetcher, batches
 from .batch import Batch, join, shuffled_positions
 from .buffer import Internals, buffer_of
+from .checkpoints import require_keys
 from .errors import NotEnoughStepsError, SchemaError
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
@@ -157,6 +158,37 @@ class Mix:
         """
         return self.sample(whole_number(count, "count"), replace=replace, fields=fields, view=WholeEpisodes(), rng=rng)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Save what the next batches depend on, except the steps: take a checkpoint of each buffer that changes too.
+
+        Returns
+        -------
+        dict
+            The shares and their remainders, the state of each selector that has one, and each buffer's random state,
+            as plain values.
+        """
+        random = [Internals(one).save_random_state() if isinstance(one, StepSource) else None for one in self.buffers]
+        return {**own_state(self), "random": random}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a saved state.
+
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned.
+
+        Raises
+        ------
+        ValueError
+            If it is of a mix with another number of buffers, or with other kinds of selectors.
+        """
+        require_keys(state, ("shares", "owed", "selectors", "random"), "Mix")
+        load_own_state(self, state)
+        for buffer, random in zip(self.buffers, state["random"], strict=True):
+            if random is not None and isinstance(buffer, StepSource):
+                Internals(buffer).load_random_state(random)
+
     def _rounded(self, due: Array, total: int) -> Array:
         """Whole numbers of rows that sum to `total`, as close as they can be to those that are due."""
         counts: Array = np.floor(np.maximum(due, 0)).astype(int)
@@ -228,6 +260,25 @@ class Mix:
             An iterator of batches. If a `sample` raises, so does the iterator. It waits for the ids of a `Queue`.
         """
         return batches(functools.partial(next_batch_of, self), batch_size, count, prefetch, options)
+
+
+def own_state(mix: Mix) -> dict[str, Any]:
+    """`Mix.state_dict` without the buffers' random states. It leaves their caches alone, so it is cheap."""
+    selectors = [getattr(one, "state_dict", lambda: None)() for one in mix.selectors]
+    return {"shares": mix._shares.tolist(), "owed": mix._owed.tolist(), "selectors": selectors}
+
+
+def load_own_state(mix: Mix, state: Mapping[str, Any]) -> None:
+    saved, found = ([one and sorted(one) for one in some["selectors"]] for some in (state, own_state(mix)))
+    if saved != found:
+        raise ValueError(
+            f"got the state of a mix of {len(saved)} buffers whose selectors keep {saved}, expected {len(found)} "
+            f"whose selectors keep {found}; make the mix as it was when it was saved"
+        )
+    for selector, selector_state in zip(mix.selectors, state["selectors"], strict=True):
+        if selector_state is not None:
+            cast(Epochs, selector).load_state_dict(selector_state)
+    mix._shares, mix._owed = np.array(state["shares"], float), np.array(state["owed"], float)
 
 
 def next_batch_of(source: Any, size: int, **options: Any) -> Batch:

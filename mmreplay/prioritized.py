@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
 
 from .buffer import Internals
+from .checkpoints import require_keys
 from .errors import NotEnoughStepsError
 from .kernel.tree import weights_of
 from .sampling.draw import Draw, View, identity
@@ -136,6 +138,33 @@ class Prioritized:
             The sum.
         """
         return priorities_of(self.buffer).total_mass(self, view)
+
+    def state_dict(self) -> dict[str, float]:
+        """Save the settings. The priorities are in the store, and so in the buffer's own checkpoint.
+
+        Returns
+        -------
+        dict of float
+            "alpha", "beta" and "eps".
+        """
+        return {"alpha": self._alpha, "beta": self._beta, "eps": self._eps}
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        """Take the saved settings in place of those that this selector was made with.
+
+        Parameters
+        ----------
+        state : dict of float
+            What `state_dict` returned.
+
+        Raises
+        ------
+        ValueError
+            If it lacks a key, or a value is out of range. Nothing is changed.
+        """
+        require_keys(state, ("alpha", "beta", "eps"), "Prioritized")
+        loaded = Prioritized(self.buffer, state["alpha"], state["beta"], state["eps"])
+        self._alpha, self._beta, self._eps = loaded.alpha, loaded.beta, loaded.eps
 
     def select(self, draw: Draw) -> Array:
         steps = draw.steps

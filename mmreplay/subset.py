@@ -21,7 +21,6 @@ from .sampling.draw import Selector, View
 from .sampling.episodes import one_axis_each
 from .sampling.queue import Queue
 from .sampling.sampler import Sampler
-from .sampling.steps import Steps
 from .sampling.waiting import sample_within_limit, wait_for_ids
 from .sampling.whole import WholeEpisodes
 from .schema.field import Array, Field, Names, as_names, whole_number
@@ -91,13 +90,12 @@ class StepSource:
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole_number(batch_size, "batch_size")
         sampler, names = self._sampler, as_names(fields)
-
-        def sample(steps: Steps) -> Batch:
-            return sampler.sample(steps, batch_size, replace, names, selector, view, out)
-
         if sampler.is_limited:
-            return sample_within_limit(sampler, self._choices, batch_size, selector, sample, rng)
-        return sampler.read(sample, rng, self._choices)
+            request = batch_size, replace, names, selector, view, out
+            return sample_within_limit(sampler, self._choices, sampler.sample, request, rng)
+        return sampler.read(
+            lambda steps: sampler.sample(steps, batch_size, replace, names, selector, view, out), rng, self._choices
+        )
 
     def sample_episodes(
         self,
@@ -410,10 +408,12 @@ def when_ready(source: StepSource, size: int, selector: object, view: View | Non
         try:
             return sample()
         except NotEnoughStepsError:
-            if not isinstance(selector, Queue) or selector.fallback:
+            if not isinstance(selector, Queue) or size > (selector.buffer.capacity or size):
                 raise
-        timeout = selector.timeout and max(0, round(selector.timeout - (time.monotonic() - began), 2))
-        source.wait(size, timeout, view=view, selector=selector)
+        limit = source._whole().limit
+        timeout = limit.timeout if limit and selector.timeout is None else selector.timeout
+        left = timeout and max(0, round(timeout - (time.monotonic() - began), 2))
+        source.wait(size, left, view=view, selector=None if selector.fallback else selector)
 
 
 def next_batch(source: StepSource, size: int, **options: Any) -> Batch:

@@ -1,4 +1,4 @@
-"""Keeps tests and benchmarks on this machine, Ray included, and starts a local Ray cluster."""
+"""Keeps tests and benchmarks on this machine, and starts a local Ray cluster or S3 server."""
 
 import atexit
 import contextlib
@@ -8,13 +8,17 @@ import os
 import shutil
 import socket
 import struct
+import subprocess
 import sys
 import tempfile
+import time
+import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 _CLONE_NEWNET, _SIOCSIFFLAGS, _IFF_UP = 0x40000000, 0x8914, 1
+S3_KEY, S3_SECRET = "dummy-key", "dummy-secret"
 
 
 def enter() -> None:
@@ -28,6 +32,11 @@ def enter() -> None:
     atexit.register(lambda: owner == os.getpid() and shutil.rmtree(home, ignore_errors=True))
     os.environ.update(MMREPLAY_OFFLINE="1", HOME=str(home), RAY_TMPDIR=str(home), RAY_USAGE_STATS_ENABLED="0")
     os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")  # which keeps it on loopback
+    # Without keys, an S3 client asks a cloud metadata address for some. With the user's own, it could reach a bucket.
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        del os.environ[name]
+    os.environ.update(AWS_ACCESS_KEY_ID=S3_KEY, AWS_SECRET_ACCESS_KEY=S3_SECRET, AWS_EC2_METADATA_DISABLED="true")
+    os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", MINIO_UPDATE="off")
     if sys.platform == "linux" and ctypes.CDLL(None).unshare(_CLONE_NEWNET) == 0:
         with socket.socket() as control:
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
@@ -69,3 +78,36 @@ def ray_cluster(folder: Path, *names: str) -> Iterator[LocalCluster]:
     finally:
         ray.shutdown()
         cluster._cluster.shutdown()
+
+
+def find_minio() -> str | None:
+    """The scripts install it into the virtual environment, if they can."""
+    return shutil.which("minio", path=f"{sys.prefix}/minio/bin") or shutil.which("minio")
+
+
+@contextlib.contextmanager
+def s3_server(folder: Path, *buckets: str) -> Iterator[str]:
+    """Run MinIO on loopback, with its objects in `folder`. Yields its endpoint."""
+    enter()
+    for bucket in buckets:
+        (folder / bucket).mkdir(parents=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    settings = {"MINIO_ROOT_USER": S3_KEY, "MINIO_ROOT_PASSWORD": S3_SECRET, "MINIO_BROWSER": "off"}
+    command = [find_minio() or "minio", "server", "--quiet", "--address", address, str(folder)]
+    with subprocess.Popen(command, env={**os.environ, **settings}, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not _answers(f"http://{address}/minio/health/cluster"):
+                if server.poll() is not None:
+                    raise RuntimeError(f"MinIO ended with the status {server.returncode}")
+                time.sleep(0.05)
+            yield f"http://{address}"
+        finally:
+            server.kill()
+
+
+def _answers(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), direct.open(url, timeout=5):
+        return True
+    return False

@@ -21,6 +21,12 @@ def test_examples_run(page, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
+def test_only_known_kinds_of_python_examples_exist():
+    """Those marked "python s3" run in tests/buckets, which has a server."""
+    marked = {(page.name, mark) for page in PAGES for mark in re.findall(r"^```python(.+)", page.read_text(), re.M)}
+    assert marked == {("checkpoints.md", " s3")}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", EXAMPLE.sub("", page.read_text())):

@@ -14,7 +14,7 @@ LAYERS = [
     "errors _util schema batch rate_limit",
     "store",
     "sampling",
-    "attrs writer bulk.readable bulk.blocks bulk.added bulk.arrow",
+    "attrs checkpoints writer bulk.readable bulk.blocks bulk.added bulk.arrow",
     "analysis.lazy analysis.quantiles analysis.stats analysis.summary",
     "subset buffer prioritized mix",
     "bulk",

@@ -150,7 +150,9 @@ def test_a_url_is_refused_before_anything_is_written(tmp_path, monkeypatch, url)
     buf = ReplayBuffer("store")
     buf.extend(obs=[1, 2])
     export_dataset(buf, "in.npz")
-    calls = [ReplayBuffer, buf.snapshot, buf.restore, lambda to: import_dataset(to, "out")]
+    calls = [ReplayBuffer, lambda to: import_dataset(to, "out")]
+    if isinstance(url, Path):  # which has lost a slash; as text, these two take a URL
+        calls += [buf.snapshot, buf.restore]
     calls += [lambda to, call=call: call(buf, to) for call in (export_dataset, copy)]
     for call in [*calls, lambda to: merge([buf], to), lambda to: import_dataset("in.npz", to)]:
         with pytest.raises(ValueError, match="on this machine"):

@@ -1,5 +1,6 @@
 """Random streams for a buffer and for its copies in other processes."""
 
+import json
 import os
 import weakref
 from typing import Any, ClassVar
@@ -26,6 +27,16 @@ class Seeds:
         self.entropy: Any = self._sequence.entropy
         self._children = 0
         self.rng = np.random.default_rng(self._sequence)
+
+    def dump(self) -> str:
+        """The whole state as JSON text, since some formats for checkpoints cannot hold its 128-bit integers."""
+        key = list(map(int, self._sequence.spawn_key))
+        return json.dumps([int(self.entropy), key, self._children, self.rng.bit_generator.state])
+
+    def load(self, text: str) -> None:
+        entropy, key, children, state = json.loads(text)
+        self._start(entropy, tuple(key))
+        self._children, self.rng.bit_generator.state = children, state
 
     def child(self) -> tuple[Any, tuple[int, ...]]:
         """The arguments for a stream that no other call gives."""

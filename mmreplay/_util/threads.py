@@ -30,7 +30,7 @@ def threaded_map(function: Callable[[A], B], items: Iterable[A], threads: int = 
             yield pending.popleft().result()
 
 
-def for_each(function: Callable[[int], object], count: int, *, threaded: bool = True) -> None:
+def for_each(function: Callable[[int], object], count: int, *, threaded: bool = True, threads: int = THREADS) -> None:
     """Call `function` with each number below `count`, in any order, and raise the first error.
 
     The calling thread takes part, so the work gets done even if no other can start. None is left running afterwards.
@@ -45,17 +45,17 @@ def for_each(function: Callable[[int], object], count: int, *, threaded: bool = 
             errors.append(error)
             collections.deque(numbers, 0)  # leaves no work for the others
 
-    threads = []
+    started = []
     try:
         with contextlib.suppress(RuntimeError):  # no thread can start past a limit, or while the interpreter exits
-            for _ in range(min(THREADS, count) - 1 if threaded else 0):
-                thread = threading.Thread(target=work, name="mmreplay-codec", daemon=True)
+            for _ in range(min(threads, count) - 1 if threaded else 0):
+                thread = threading.Thread(target=work, name="mmreplay-work", daemon=True)
                 thread.start()
-                threads.append(thread)
+                started.append(thread)
         work()
     finally:
         collections.deque(numbers, 0)
-        for thread in threads:
+        for thread in started:
             thread.join()
     if errors:
         interrupts = [error for error in errors if not isinstance(error, Exception)]

@@ -1,4 +1,4 @@
-"""The commands that write a store's steps to another store: snapshot, copy and merge."""
+"""The commands that write a store's steps to another store: snapshot, restore, copy and merge."""
 
 import argparse
 import functools
@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from ..analysis.summary import headline, printable
-from ..buffer import ReplayBuffer
+from ..buffer import Internals, ReplayBuffer
 from ..bulk import copying
+from ..bulk.output import new_store
 from ..errors import StoreExistsError
 from ..sampling.episodes import one_axis_each
 from ..schema.field import CODECS, Array, Field
 from ..schema.labels import HIDDEN
+from ..store.bucket.client import locate
+from ..store.bucket.download import has_snapshot
 from ..store.opening import is_store
 from .arguments import FIELDS_FLAG, INTEGERS, NAMES, STORE_HELP, UsageError, add_command, name_list
 from .printing import print_result
@@ -35,12 +38,26 @@ def print_new_store(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
 
 def snapshot(args: Namespace) -> None:
     # The library updates an earlier snapshot without being told to, but no command replaces anything without --force.
-    if not args.force and _has_store(args.output):
-        raise StoreExistsError(
-            f"there is a store at {args.output} already; --force replaces it, or brings it up to date"
-        )
+    place = locate(args.output, None)
+    if not args.force and (is_store(place) if isinstance(place, str) else has_snapshot(place)):
+        raise StoreExistsError(f"there is a store at {place} already; --force replaces it, or brings it up to date")
     with ReplayBuffer(args.store, mode="r") as buf:
-        buf.snapshot(args.output, overwrite=args.force)
+        ids = Internals(buf).snapshot(place, overwrite=args.force)
+    if isinstance(place, str):
+        print_new_store(args, ReplayBuffer(place, mode="r"))
+    else:
+        print_result(args, f"Wrote {printable(place)}: {len(ids):,} steps", path=str(place), steps=len(ids))
+
+
+def restore(args: Namespace) -> None:
+    if not _has_store(args.output):
+        with new_store(args.output, [], overwrite=False) as buf:
+            buf.restore(args.snapshot)
+    elif args.force:
+        with ReplayBuffer(args.output, mode="r+") as buf:
+            buf.restore(args.snapshot)
+    else:
+        raise StoreExistsError(f"there is a store at {args.output} already; --force replaces it")
     print_new_store(args, ReplayBuffer(args.output, mode="r"))
 
 
@@ -159,6 +176,7 @@ RENAME_FLAG: dict[str, Any] = {
     "metavar": "OLD=NEW",
     "help": "give a field or a group of fields a new name; repeat the flag for each one",
 }
+_PLACE_HELP = "a folder, or a URL of s3://, gs:// or az://"
 NEW_STORE_HELP = "the folder in which to create the new store"
 
 
@@ -187,7 +205,18 @@ def add_commands(subparsers: Any) -> None:
         snapshot,
         "save an independent copy of a store, hard-linking full chunks where possible",
         "runs/a checkpoints/a",
-        positionals={"store": STORE_HELP, "output": "the folder in which to save the snapshot"},
+        "runs/a s3://bucket/a --force",
+        positionals={"store": STORE_HELP, "output": f"where to save the snapshot: {_PLACE_HELP}"},
+        has_output=True,
+    )
+
+    add_command(
+        subparsers,
+        restore,
+        "make a store a copy of a snapshot, after checking that",
+        "checkpoints/a runs/a --force",
+        "s3://bucket/a runs/a",
+        positionals={"snapshot": f"the snapshot to read: {_PLACE_HELP}", "output": "the folder of the store"},
         has_output=True,
     )
 

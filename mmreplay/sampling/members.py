@@ -72,11 +72,11 @@ class Members:
     def __init__(self, reader: Reader, all_steps: Steps, choices: Choices) -> None:
         self._reader, self.all_steps = reader, all_steps
         self.steps = MemberSteps(reader, self)
-        self._is_subset = bool(choices.parts)
-        self.what = "in the subset" if self._is_subset else "not hidden"
-        self.others = "outside the subset" if self._is_subset else "hidden"
+        self.is_subset = bool(choices.parts)
+        self.what = "in the subset" if self.is_subset else "not hidden"
+        self.others = "outside the subset" if self.is_subset else "hidden"
         self._labels = Labels(reader, [HIDDEN])
-        if self._is_subset and HIDDEN in self._labels.types:
+        if self.is_subset and HIDDEN in self._labels.types:
             self.what, self.others = "in the subset and not hidden", "outside the subset or hidden"
         self._judges = [Judge(reader, all_steps, part) for part in choices.parts if isinstance(part, Rule)]
         self._tests: list[Callable[[Array], Array]] = [part.has for part in choices.parts if not isinstance(part, Rule)]
@@ -159,7 +159,7 @@ class Members:
     def pool(self, ids: range) -> tuple[Array | range, float]:
         """Sorted ids that include all the members among `ids`, and about what share of them those are."""
         stop = self._reader.stop
-        if self._base < 0 and not self._is_subset:
+        if self._base < 0 and not self.is_subset:
             return ids, 1.0
         if stop - self._judged_until > _MOST_UNJUDGED or self._base < 0:
             self._judge_new_steps()

@@ -6,6 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from ..errors import ClosedError, NotEnoughStepsError, StoreNotFoundError
 from ..rate_limit import require_timeout
@@ -33,14 +34,14 @@ class Queue:
     Parameters
     ----------
     buffer : ReplayBuffer or Subset
-        The buffer to take ids from. It may be read-only, but this user must be allowed to write to the store.
+        What to take ids from. It may be read-only, but this user must be allowed to write to the store.
     name : str
         Any text of 1 to 100 bytes. Queues of different names do not affect each other.
     fallback : bool
         Whether a batch that the queue cannot fill is filled with even draws, which come after the queue's ids.
     timeout : float, optional
         The most seconds that `batches` and the loaders wait for one batch before they raise `TimeoutError`. By default
-        there is no limit.
+        it is that of the buffer's rate limit, if there is one.
 
     Raises
     ------
@@ -53,21 +54,22 @@ class Queue:
     ids_are_final = True
 
     def __init__(self, buffer: Any, name: str, *, fallback: bool = False, timeout: float | None = None) -> None:
-        whole = getattr(buffer, "buffer", buffer)
-        if hasattr(whole, "shards"):
+        self._is_of_subset = hasattr(buffer, "subset") and hasattr(buffer, "buffer")
+        buffer = buffer.buffer if self._is_of_subset else buffer
+        if hasattr(buffer, "shards"):
             raise NotImplementedError(
                 "a Queue needs the ids of one store, so a sharded buffer has none. Open a shard's folder as a "
                 "ReplayBuffer on its node, and make the Queue there"
             )
-        if not (hasattr(whole, "path") and hasattr(whole, "start")):
+        if not (hasattr(buffer, "path") and hasattr(buffer, "start")):
             raise TypeError(f"got buffer={buffer!r:.60}, expected a ReplayBuffer or a Subset")
         if not isinstance(name, str):
             raise TypeError(f"got name={name!r:.60}, expected text")
         if not 1 <= len(name.encode()) <= MOST_NAME_BYTES:
             raise ValueError(f"got name={name!r:.60}, expected 1 to {MOST_NAME_BYTES} bytes of text")
         require_timeout(timeout)
-        self.buffer, self.name, self.fallback, self.timeout = whole, name, bool(fallback), timeout
-        self.path = os.fspath(whole.path)
+        self.buffer, self.name, self.fallback, self.timeout = buffer, name, bool(fallback), timeout
+        self.path = os.fspath(buffer.path)
         self._place()
 
     def __repr__(self) -> str:
@@ -83,6 +85,8 @@ class Queue:
 
     def select(self, draw: Draw) -> Array:
         steps, file = draw.steps, _file_of(self, draw.steps)
+        if self._is_of_subset and not ((members := members_of(steps)) and members.is_subset):
+            raise ValueError(f"got {self} of a subset in a call on the whole buffer; call the subset's `sample`")
 
         def take() -> Array:
             found = _look(steps, draw.view, file.load(steps.start), draw.size, draw.size + draw.size // 8)
@@ -90,12 +94,18 @@ class Queue:
             if len(ids) < draw.size and not self.fallback:
                 raise NotEnoughStepsError(
                     f"cannot sample {draw.size} from {steps.path}: {self} has {len(ids)} ids ready"
-                    f"{'' if draw.view is None else f' for {draw.view}'}. Call `wait` with that selector first"
+                    f"{'' if draw.view is None else f' for {draw.view}'}. Call `wait` with that selector and view first"
                 )
             if not reader_of(steps).was_replaced():  # otherwise this read is run again, and the file may be the new one
-                file.save(found.without(len(ids)))
+                give_back = functools.partial(_give_back, file, file.openings, ids.copy())
+                try:
+                    file.save(found.without(len(ids)))
+                except KeyboardInterrupt:  # which tends to land just after the write
+                    file.load(steps.start)
+                    file.save(found.place)
+                    raise
                 # The rows are read after the lock is released, so that consumers can read at the same time.
-                steps.on_failure(functools.partial(_give_back, file, file.openings, ids.copy()))
+                steps.on_failure(give_back)
             return ids
 
         ids = file.locked(take)
@@ -105,6 +115,11 @@ class Queue:
         if not draw.replace:
             others = others[~is_among(others, ids)]
         return np.concatenate([ids, others[: draw.size - len(ids)]])
+
+
+def key_of(queue: Queue) -> int:
+    """A number above 0 that stands for the queue's name."""
+    return xxh3_64_intdigest(queue.name.encode()) % (1 << 62) + 1
 
 
 def _file_of(queue: Queue, steps: Steps) -> QueueFile:

@@ -154,6 +154,19 @@ class Sampler:
                 self._members.clear()
                 vars(self).pop("_steps", None)
 
+    # What a selector draws can depend on its caches, and so on earlier calls. A run that resumes has none, so the run
+    # that saves drops its own too.
+
+    def save_random_state(self) -> str:
+        with self._store.reader.lock:
+            self.forget()
+            return self.seeds.dump()
+
+    def load_random_state(self, state: str) -> None:
+        with self._store.reader.lock:
+            self.forget()
+            self.seeds.load(state)
+
     # The two methods below are actions for `read`.
 
     def sample(

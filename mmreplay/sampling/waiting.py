@@ -1,6 +1,7 @@
 """The reads that wait for other processes: for enough steps, for a queue, or for a rate limit."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -13,50 +14,55 @@ from ..batch import Batch
 from ..errors import NotEnoughStepsError
 from ..rate_limit import require_room
 from ..schema.field import whole_number
-from ..store.lead import Lead
+from ..store.lead import ANY_SAMPLER, Lead
 from .choices import Choices
-from .draw import Draw, View
+from .draw import Draw, Selector, View
 from .members import members_of
-from .queue import Backlog, Queue
-from .sampler import Sampler, require_protocols
+from .queue import Backlog, Queue, key_of
+from .sampler import Fields, Sampler, require_protocols
 from .steps import Steps, reader_of
 
 _STALLED_SECONDS = 10
 _FIRST_BLOCK = 1024
+_MOST_DOUBLINGS = 10
+
+
+Request = tuple[int, bool, Fields, Selector | None, View | None, Batch | None]
+"""The arguments of `Sampler.sample` that follow the steps."""
 
 
 def sample_within_limit(
-    sampler: Sampler,
-    choices: Choices,
-    size: int,
-    selector: object,
-    sample: Callable[[Steps], Batch],
-    rng: np.random.Generator | None,
+    sampler: Sampler, choices: Choices, sample: Callable[..., Batch], request: Request, rng: np.random.Generator | None
 ) -> Batch:
-    """Call `sample` in a read, once the rate limit allows it, and count its ids."""
-
-    def sample_if_free(steps: Steps) -> Batch | None:
-        lead = sampler.lead()
-        if len(steps) < (lead.limit.min_steps or 1):
-            require_room(lead.limit, steps.capacity)
-            return None
-        if not lead.take(size):
-            return None
-        taken = size
-        steps.on_failure(lambda: lead.give_back(taken))
-        try:
-            batch = sample(steps)
-        except NotEnoughStepsError:
-            if isinstance(selector, Queue):  # the caller may try again without a `wait`
-                lead.ask_for(size)
-            raise
-        if (unused := size - len(batch.ids)) != 0:  # as at the end of an epoch
-            lead.give_back(unused)
-            taken -= unused
+    """Call `sample(steps, *request)` in a read, once the rate limit allows it, and count its ids."""
+    attempt = functools.partial(_sample_if_free, sampler, sample, request)
+    if (batch := sampler.read(attempt, rng, choices)) is not None:
         return batch
+    return _wait_to_sample(sampler, functools.partial(sampler.read, attempt, rng, choices))
 
-    if (batch := sampler.read(sample_if_free, rng, choices)) is not None:
-        return batch
+
+def _sample_if_free(sampler: Sampler, sample: Callable[..., Batch], request: Request, steps: Steps) -> Batch | None:
+    size, selector, reader, lead = request[0], request[3], reader_of(steps), sampler.lead()
+    if reader.stop - reader.start < (lead.limit.min_steps or 1):
+        require_room(lead.limit, steps.capacity)
+        return None
+    key = key_of(selector) if isinstance(selector, Queue) and not selector.fallback else ANY_SAMPLER
+    if not lead.take(size, key):
+        return None
+    try:
+        batch = sample(steps, *request)
+    except BaseException as error:
+        lead.give_back(size)
+        if isinstance(error, NotEnoughStepsError) and key != ANY_SAMPLER and _is_stuck(lead, steps):
+            lead.ask_for(size, size, key)  # the caller may try again without a `wait`
+        raise
+    if (count := len(batch.ids)) != size:  # as at the end of an epoch
+        lead.give_back(size - count)
+    reader.undo.append(functools.partial(lead.give_back, count))
+    return batch
+
+
+def _wait_to_sample(sampler: Sampler, attempt: Callable[[], Batch | None]) -> Batch:
     growth, lead, live = _Growth(), sampler.lead(), 0
 
     def count(steps: Steps) -> int:
@@ -68,10 +74,15 @@ def sample_within_limit(
 
     for _ in attempts(lead.limit.timeout, may_succeed):
         live, lead = sampler.read(count), sampler.lead()
-        if (batch := sampler.read(sample_if_free, rng, choices)) is not None:
+        if (batch := attempt()) is not None:
             return batch
         lead.note_waiting(to_write=False)
     raise lead.timeout_error("sample", f"It has {live} steps; see whether an actor is running")
+
+
+def _is_stuck(lead: Lead, steps: Steps) -> bool:
+    """Whether the writers are held, and this read has seen all that they have added."""
+    return lead.holds_writers() and reader_of(steps).frontier(has_writers=False) == steps.stop
 
 
 class _Growth:
@@ -107,6 +118,7 @@ def wait_for_ids(
     else:
         count, what = len, "steps"
     growth, stall, found = _Growth(), _Stall(), 0
+    requests = itertools.count()
 
     def look(steps: Steps) -> int:
         require_capacity(wanted, steps.capacity)
@@ -115,7 +127,10 @@ def wait_for_ids(
             found = count(steps)
         except BlockingIOError:  # the queue's file is being mended or replaced just now
             return 0
-        if view is None and not choices.parts:  # then a new step adds at most one
+        if queue is not None and found < wanted and sampler.is_limited and _is_stuck(sampler.lead(), steps):
+            # A step may yield far less than one id, so the request doubles for as long as the wait goes on.
+            sampler.lead().ask_for(wanted, (wanted - found) << min(next(requests), _MOST_DOUBLINGS), key_of(queue))
+        if view is None and not (choices.parts or sampler.is_limited):  # then only enough new steps are worth a look
             growth.await_steps(steps, wanted - found)
         return found
 
@@ -124,8 +139,6 @@ def wait_for_ids(
             return found
         if sampler.is_limited:
             lead = sampler.lead()
-            if queue is not None:
-                lead.ask_for(wanted)
             lead.note_waiting(to_write=False)
             stall.look(lead)
     with_view = "" if view is None else f" with {view}"

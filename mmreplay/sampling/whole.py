@@ -12,13 +12,16 @@ from .walks import reach
 
 @dataclass(frozen=True)
 class WholeEpisodes:
-    """A view that fits at the first step of an episode that has ended, and reads all of its steps."""
+    """The view that `sample_episodes` uses, for `wait`, `batches` and the loaders.
+
+    It fits at the first step of an episode that has ended, and reads all of its steps.
+    """
 
     stride = 1 << 61  # as for a `Window`: it fits only at the positions that are multiples of this
     why_unfit = "no episode has ended and still has its first step"
 
     def __repr__(self) -> str:
-        return "a whole episode"
+        return "WholeEpisodes()"
 
     def fits(self, steps: Steps, ids: Array) -> Array:
         fit: Array = steps.links(ids)["position"] == 0

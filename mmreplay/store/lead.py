@@ -26,13 +26,15 @@ from .unshare import is_shared, replace_by_copy
 
 _FOLDER = control("limit")
 LEAD_FILE = f"{_FOLDER}/lead"
+ANY_SAMPLER = -1
 
 # The file is made of 8-byte words. It starts with the limit: `samples_per_step`, `min_steps` and `slack`.
 _SETTINGS = struct.Struct("dqd")
 _SAMPLED = 3  # ids, over all time
-_SAMPLED_BEFORE = 4  # how many of those came before the lead last started at 0
+_SAMPLED_BEFORE = 4  # that count when the lead was last reset, plus the lead that it was reset to
 _ADDED = 5  # steps, since then
-_WANTED, _WANTED_AT = 6, 7  # see `Lead.ask_for`; the time is in nanoseconds on the monotonic clock
+_EXTRA_SLACK = 6  # for writers; see `Lead.ask_for`
+_SAMPLER = 7  # who has sampled: 0 for nobody, a queue's key if only that queue has, and otherwise `ANY_SAMPLER`
 _WAITERS = 16  # from here on, pairs of words: twice a process id, plus 1 if it waits to write; and when it last looked
 _WORDS = 512
 _FILE_BYTES = 8 * _WORDS
@@ -52,7 +54,7 @@ class Lead:
         self.root, self.limit = root, limit
         self.rate, self.slack = float(limit.samples_per_step), float(limit.slack)
         self._settings = _SETTINGS.pack(self.rate, limit.min_steps, self.slack)
-        self._check_at = 0
+        self._check_at, self._may_need_space = 0, not root.filesystem.overwrites
         require_same_host(root, "a rate limit")
         with needing_flock(root), needing_permission(root, "a rate limit"):
             while not using_reserve(root, self._open):
@@ -93,6 +95,8 @@ class Lead:
         with root.open(LEAD_FILE, os.O_RDWR) as mapped:
             memory = map_file(mapped.fd, _FILE_BYTES, writable=True, is_chunk=False)
         self._words, self._address = memory.cast("q"), address_of(memory)
+        if not is_in_use:
+            file.write(bytes(8), 8 * _SAMPLER)
         self._member.lock(shared=True)
         return True
 
@@ -101,7 +105,7 @@ class Lead:
 
     def make_writable(self) -> None:
         """See `SharedPage.make_writable`."""
-        if not self.root.filesystem.overwrites:
+        if self._may_need_space:
             prefault(self._address, _FILE_BYTES, self.root.locate(LEAD_FILE))
 
     @property
@@ -115,35 +119,41 @@ class Lead:
     # Writers
 
     def holds_writers(self) -> bool:
-        words = self._words  # here and in `holds_readers`, the lock keeps the caller's own count still
-        excess = words[_ADDED] * self.rate - (words[_SAMPLED] - words[_SAMPLED_BEFORE]) - self.slack
-        return excess > 0 and not (excess <= words[_WANTED] and _is_recent(words[_WANTED_AT]))
+        words = self._words  # this is `value` without its second look, since every `add` asks
+        return words[_ADDED] * self.rate - (words[_SAMPLED] - words[_SAMPLED_BEFORE]) - words[_EXTRA_SLACK] > self.slack
 
-    def ask_for(self, count: int) -> None:
-        """For a moment, let writers go on as if `count` more ids had been sampled.
+    def ask_for(self, batch_size: int, more: int, queue_key: int) -> None:
+        """Widen the slack of writers that are held, for a queue that lacks ids for a batch, and so cannot sample.
 
-        A queue's consumer cannot sample until its batch is there, which the slack alone may not allow.
+        As a rule it grows by one batch in all. But if nothing else samples, and the ratio is one that a queue can keep,
+        the writers would wait for ever for steps that are incomplete or passed over. Then each call grants `more`.
         """
         words = self._words
-        if count >= words[_WANTED] or not _is_recent(words[_WANTED_AT]):
-            self.make_writable()
-            words[_WANTED], words[_WANTED_AT] = count, time.monotonic_ns()
+        is_alone = words[_SAMPLER] in (0, queue_key) and self.rate <= 1
+        self.make_writable()
+        words[_EXTRA_SLACK] = max(words[_EXTRA_SLACK], int(self.value - self.slack) + more if is_alone else batch_size)
 
     # Readers. They call these under their reader's lock, since the file's lock does not keep threads apart.
 
     def holds_readers(self) -> bool:
+        return self.value < -self.slack
+
+    def take(self, count: int, sampler: int) -> bool:
+        """Count so many ids as sampled, unless readers have to wait. `sampler` is a queue's key, or `ANY_SAMPLER`."""
+        if self._may_need_space:  # the test is quicker than the call
+            self.make_writable()
+        return self._file.run(self._take, count, sampler)
+
+    def _take(self, count: int, sampler: int) -> bool:
         words = self._words
-        return words[_ADDED] * self.rate - (words[_SAMPLED] - words[_SAMPLED_BEFORE]) < -self.slack
-
-    def take(self, count: int) -> bool:
-        """Count so many ids as sampled, unless readers have to wait."""
-        self.make_writable()
-        return self._file.run(self._take, count)
-
-    def _take(self, count: int) -> bool:
-        if self.holds_readers():
+        sampled, before = words[_SAMPLED], words[_SAMPLER]
+        if words[_ADDED] * self.rate - (sampled - words[_SAMPLED_BEFORE]) < -self.slack:
             return False
-        self._words[_SAMPLED] += count
+        words[_SAMPLED] = sampled + count
+        if not before:
+            words[_SAMPLER] = sampler
+        elif before not in (sampler, ANY_SAMPLER):
+            words[_SAMPLER], words[_EXTRA_SLACK] = ANY_SAMPLER, 0
         return True
 
     def give_back(self, count: int) -> None:
@@ -151,7 +161,7 @@ class Lead:
         self._file.run(self._give_back, count)
 
     def _give_back(self, count: int) -> None:
-        self._words[_SAMPLED] = max(self._words[_SAMPLED] - count, self._words[_SAMPLED_BEFORE])
+        self._words[_SAMPLED] -= count
 
     # Both
 
@@ -206,11 +216,13 @@ def _read_words(root: Folder) -> memoryview | None:
     return memoryview(data).cast("q") if data and len(data) == _FILE_BYTES else None
 
 
-def reset_lead(root: Folder) -> None:
-    """Start the lead at 0 again. Call this while no writer can append; readers may go on."""
+def reset_lead(root: Folder, lead: float = 0) -> None:
+    """Start the lead again, at a whole number. Call this while no writer can append; readers may go on."""
     if words := _read_words(root):
         with contextlib.suppress(FileNotFoundError), root.open(LEAD_FILE, os.O_RDWR) as file:
-            using_reserve(root, lambda: file.write(struct.pack("qq", words[_SAMPLED], 0), 8 * _SAMPLED_BEFORE))
+            using_reserve(
+                root, lambda: file.write(struct.pack("4q", words[_SAMPLED] + round(lead), 0, 0, 0), 8 * _SAMPLED_BEFORE)
+            )
 
 
 def describe_limit(root: Folder) -> dict[str, Any] | None:

@@ -166,6 +166,15 @@ def place_of(root: Folder, name: str, start: int) -> Place:
         return file.locked(lambda: file.load(start))
 
 
+def set_place(root: Folder, name: str, place: Place) -> None:
+    def save() -> None:
+        file.load(place.cursor)
+        file.save(place)
+
+    file = QueueFile(root, name)
+    file.locked(save)
+
+
 def _files(root: Folder) -> Iterator[tuple[str, str]]:
     """The name of each queue, and of its file."""
     for entry in sorted(root.names(CONTROL)):

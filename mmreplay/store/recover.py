@@ -17,8 +17,11 @@ from .presence import Peer, home, last_seen
 from .queues import reset_queues
 from .reserve import using_reserve
 from .strays import remove_strays
-from .system.folder import Folder
+from .system.folder import Folder, control
+from .system.scratch import remove_abandoned
 
+UPLOAD = control("upload")
+"""A snapshot is built beside this name before it is uploaded. If that is killed, it would keep expired chunks."""
 _TRIM_LATER = -1  # as an intent it never equals the cursor, so the next append trims first
 
 
@@ -36,6 +39,8 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
     if installed := current(root) is not root:
         _install_incoming(root, page)
     discard_staging(root)
+    with contextlib.suppress(OSError):
+        remove_abandoned(root.locate(UPLOAD))
     meta = metafile.load(root)
     if page.priority_is_garbled():
         page.forget_priority()

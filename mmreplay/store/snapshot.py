@@ -2,46 +2,61 @@
 
 import contextlib
 import os
+import secrets
 from dataclasses import replace
 
-from ..errors import BusyError, DamageError, StoreExistsError, StoreNotFoundError
-from ..schema.field import BOOKKEEPING
+from ..errors import BusyError, DamageError, StoreExistsError
 from . import meta as metafile
 from . import opening, staging
 from .incoming import current, replacing
 from .locks import CommitLock
-from .log.files import remove_log
+from .meta import Meta
 from .presence import Presence, writers
 from .reader import Reader
 from .recover import recover
 from .session import Session
 from .system import files
-from .system.folder import CONTROL, Folder
+from .system.folder import Folder
 from .system.scratch import scratch_beside
 
 
-def take(root: Folder, session: Session | None, path: str, *, overwrite: bool, verify: bool) -> None:
-    """Make `path` a snapshot of the store at `root`, through the caller's session if it has one."""
-    _require_apart(root.path, path)
+def new_name(label: str, stop: int) -> str:
+    return f"{label}-{stop}-{secrets.token_hex(4)}"
 
-    def fill(target: Folder, earlier: Folder | None) -> None:
-        if session:
-            suspect = _stage_committed(session, target, earlier)
-        else:
-            suspect = _stage_as_read(Reader(root, salvage=not verify), target, earlier, None)
+
+def stage_snapshot(
+    root: Folder, session: Session | None, target: Folder, earlier: Folder | None = None, *, salvage: bool
+) -> list[range]:
+    """`staging.stage` the store at `root`, through the caller's session if it has one."""
+    if session:
+        session.root.require_in_place()
+        # The lock keeps expired chunks from being deleted meanwhile.
+        return session.commit_lock.run(lambda: _stage_committed(session, target, earlier))
+    return _stage_as_read(Reader(root, salvage=salvage), target, earlier, None)
+
+
+def take(
+    root: Folder, session: Session | None, path: str, *, overwrite: bool, verify: bool, earlier: str | None = None
+) -> Meta:
+    """Make `path` a snapshot of the store at `root`. If it is new, it may share files with the snapshot `earlier`."""
+    require_apart(root.path, path)
+
+    def fill(target: Folder, earlier: Folder | None) -> Meta:
+        suspect = stage_snapshot(root, session, target, earlier, salvage=not verify)
         if verify:  # the store's commit lock is released by now, so its writers need not wait
             staging.require_sound(target, suspect, root.path, path)
+        return metafile.load(target)
 
     if not os.path.lexists(path):
         with scratch_beside(path) as folder:
-            fill(opening.make_root(folder), None)
+            meta = fill(opening.make_root(folder), Folder(earlier) if earlier else None)
             os.rename(folder, path)
             files.sync(os.path.dirname(path))
-        return
+        return meta
     _require_replaceable(root, path, overwrite)
     target = opening.make_root(path)
 
-    def replace_target() -> None:
+    def replace_target() -> Meta:
         presence = Presence(target)
         try:
             alive, dead = presence.survey()
@@ -51,18 +66,19 @@ def take(root: Folder, session: Session | None, path: str, *, overwrite: bool, v
             if current(target) is not target:
                 recover(target, dead)
             with replacing(target) as folder:
-                fill(folder, target if opening.is_store(path) else None)
+                meta = fill(folder, target if opening.is_store(path) else None)
             recover(target, dead)
+            return meta
         finally:
             presence.leave()
 
-    CommitLock(target).run(replace_target)
+    return CommitLock(target).run(replace_target)
 
 
 def source_of_restore(root: Folder, path: str) -> Folder:
-    _require_apart(root.path, path)
+    require_apart(root.path, path)
     if not opening.is_store(path):
-        raise StoreNotFoundError(f"there is no store at {path} to restore")
+        raise staging.NoSnapshotError(f"there is no store at {path} to restore")
     return Folder(path)
 
 
@@ -95,12 +111,29 @@ def _require_replaceable(root: Folder, path: str, overwrite: bool) -> None:
 
 
 def _stage_committed(session: Session, target: Folder, earlier: Folder | None) -> list[range]:
-    def stage() -> list[range]:
-        meta = session.commit_locked(mutable=True)
-        return staging.stage(session.root, replace(meta, snapshot=True), meta.stop, target, earlier)
+    """Call this under the commit lock."""
+    meta = session.commit_locked(mutable=True)
+    return staging.stage(session.root, replace(meta, snapshot=True), meta.stop, target, earlier)
 
-    session.root.require_in_place()
-    return session.commit_lock.run(stage)  # which keeps expired chunks from being deleted meanwhile
+
+def set_aside(session: Session, staged: Folder, folder: str) -> tuple[str, range] | None:
+    """Save the store in a new snapshot in `folder`, unless `staged` has all of it. Returns the path and the ids.
+
+    Call it as the only writer, under the commit lock.
+    """
+    meta = session.commit_locked(mutable=True)
+    if staging.has_all_of(staged, session.root, meta):
+        return None
+    path = f"{folder}/{new_name('replaced', meta.stop)}"
+    with scratch_beside(f"{folder}/checkpoint") as scratch:
+        try:
+            _stage_committed(session, opening.make_root(scratch), None)
+        except DamageError as error:
+            error.add_note("So its steps cannot be set aside. `restore` goes back to the checkpoint without that.")
+            raise
+        os.rename(scratch, path)
+        files.sync(folder)
+    return path, range(meta.start, meta.stop)
 
 
 def _stage_as_read(
@@ -112,7 +145,7 @@ def _stage_as_read(
     """
 
     def stage() -> list[range]:
-        _empty(target)
+        staging.empty(target)
         reader.undo.append(reader.load_again)  # the history goes on from a commit, whose steps may be gone by then
         meta = replace(
             reader.current_meta(),
@@ -126,14 +159,6 @@ def _stage_as_read(
     return reader.read(stage, attempts=20)
 
 
-def _empty(target: Folder) -> None:
-    """Remove what an earlier attempt staged."""
-    for name in [*target.names(""), *(f"{BOOKKEEPING}/{name}" for name in target.names(BOOKKEEPING))]:
-        if name not in (BOOKKEEPING, CONTROL) and target.is_folder(name):
-            target.discard(name)
-    remove_log(target)
-
-
-def _require_apart(root: str, path: str) -> None:
+def require_apart(root: str, path: str) -> None:
     if os.path.commonpath(both := [os.path.realpath(root), os.path.realpath(path)]) in both:
         raise ValueError(f"got the path {path}, expected one that neither holds nor lies in the store at {root}")

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import DamageError
-from ..schema.field import Field
+from ..errors import DamageError, StoreNotFoundError
+from ..schema.field import BOOKKEEPING, Field
 from . import limits, tail, zarr_json
 from . import meta as metafile
 from .checksums import scan, scan_all
@@ -17,11 +17,15 @@ from .damage import describe, merge
 from .encodings.column import runs
 from .layout import CHECK, Layout
 from .log import history
-from .log.files import committed_files, log_damage
+from .log.files import committed_files, log_damage, remove_log
 from .meta import Meta
 from .page import SharedPage
 from .presence import home, last_seen, peers
-from .system.folder import Folder
+from .system.folder import CONTROL, Folder
+
+
+class NoSnapshotError(StoreNotFoundError):
+    """There is nothing to restore at the place that was named."""
 
 
 def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: Folder | None) -> list[range]:
@@ -55,10 +59,39 @@ def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: F
     if meta.history and committed < meta.stop:
         at_commit, when = replace(meta, start=min(meta.start, committed), stop=committed), last_seen(peers(source))
         meta = replace(meta, history=history.record(source, target, at_commit, meta.history, meta.stop, [], when))
+    finish(target, meta)
+    return suspect
+
+
+def finish(target: Folder, meta: Meta) -> None:
+    """Make a store of a folder that has all of its chunks."""
     page = SharedPage(target, writable=True)
     page.cursor, page.home = meta.stop, home(target)
     metafile.save(target, meta)
-    return suspect
+
+
+def empty(target: Folder) -> None:
+    """Remove what an earlier attempt staged."""
+    for name in [*target.names(""), *(f"{BOOKKEEPING}/{name}" for name in target.names(BOOKKEEPING))]:
+        if name not in (BOOKKEEPING, CONTROL) and target.is_folder(name):
+            target.discard(name)
+    remove_log(target)
+
+
+def has_all_of(staged: Folder, root: Folder, meta: Meta) -> bool:
+    """Whether a staged store has all the live steps, fields and labels of the one at `root`, which has that `meta`."""
+    new = metafile.load(staged)
+    if meta.start == meta.stop:
+        return True
+    if not (new.start <= meta.start and meta.stop <= new.stop and new.split == meta.split):
+        return False
+    if meta.labels != new.labels or meta.fields != new.fields:
+        return False
+    ours, theirs = (Layout(folder, meta).stepped[CHECK] for folder in (root, staged))
+    with contextlib.suppress(DamageError):
+        spans = ((first, after) for _, first, after in runs(meta.start, meta.stop, ours.split))
+        return all(np.array_equal(ours.read_range(*span), theirs.read_range(*span)) for span in spans)
+    return False
 
 
 def require_sound(target: Folder, spans: list[range] | None, source: str, destination: str) -> None:

@@ -1,6 +1,7 @@
 """One handle on a store: its reader, its session as a writer, and the background thread that serves both."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -13,6 +14,9 @@ from ..errors import BusyError, ClosedError, ReadOnlyError, StoreExistsError, St
 from ..rate_limit import RateLimit, require_room
 from . import meta as metafile
 from . import opening, snapshot
+from .bucket.client import Bucket
+from .bucket.download import stage_download
+from .bucket.upload import upload
 from .encodings.column import ChunkWriter
 from .incoming import current, replacing
 from .labelling import Tidier
@@ -203,16 +207,29 @@ class Store:
 
         self._alone("clear()", expire)
 
-    def restore(self, path: str, *, verify: bool) -> None:
+    def restore(
+        self, source: str | Bucket, *, verify: bool = True, progress: bool | None = False, aside: str | None = None
+    ) -> tuple[str, range] | None:
+        """With `aside`, what would be discarded is first saved in that folder; see `snapshot.set_aside`."""
+        saved: tuple[str, range] | None = None
+
         def replace_store(session: Session) -> None:
+            nonlocal saved
             with replacing(self.root) as folder:
-                snapshot.stage_restore(self.root, source, folder, verify=verify)
+                stage(folder)
+                if aside:
+                    saved = snapshot.set_aside(session, folder, aside)
                 session.require_ours()
                 self._leave(session)
 
         self.writing()
-        source = snapshot.source_of_restore(self.root, path)
-        self._alone("restore()", replace_store)
+        if isinstance(source, Bucket):
+            stage = functools.partial(stage_download, self.root, source, verify=verify, progress=progress)
+        else:
+            other = snapshot.source_of_restore(self.root, source)
+            stage = functools.partial(snapshot.stage_restore, self.root, other, verify=verify)
+        self._alone("load_state_dict()" if aside else "restore()", replace_store)
+        return saved
 
     def _alone(self, name: str, action: Callable[[Session], None]) -> None:
         """As the only writer, run an action that ends the session. Then start a new one, which recovers the store."""
@@ -250,10 +267,29 @@ class Store:
         self.session = None
         session.leave()
 
-    def snapshot(self, path: str, *, overwrite: bool, verify: bool) -> None:
+    def snapshot(
+        self,
+        place: str | Bucket,
+        *,
+        overwrite: bool = False,
+        verify: bool = True,
+        progress: bool | None = False,
+        earlier: str | Bucket | None = None,
+    ) -> Meta:
+        """`earlier` is a snapshot on the same disk or in the same bucket, from which a new one takes what it can."""
         self.require_open()
-        session = self.writing() if self.writable else None
-        snapshot.take(self._root_at_path(), session, path, overwrite=overwrite, verify=verify)
+        session, root = self.writing() if self.writable else None, self._root_at_path()
+        if isinstance(place, str):
+            assert not isinstance(earlier, Bucket)
+            return snapshot.take(root, session, place, overwrite=overwrite, verify=verify, earlier=earlier)
+        assert not isinstance(earlier, str)
+        stage = functools.partial(snapshot.stage_snapshot, root, session, salvage=not verify)
+        return upload(root, stage, place, overwrite=overwrite, verify=verify, progress=progress, earlier=earlier)
+
+    def stop(self) -> int:
+        with self.reader.lock:
+            self.reader.refresh()
+            return self.reader.stop
 
 
 def _after_fork() -> None:

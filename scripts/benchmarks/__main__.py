@@ -15,7 +15,7 @@ from mmreplay import kernel
 from . import chart
 
 GROUPS = ["core", "sizes", "inputs", "scale", "sampling", "pixels", "cameras", "sequences", "cold", "datasets"]
-GROUPS += ["imports", "training", "analysis", "episodes", "in_step", "sharded", "released"]
+GROUPS += ["imports", "training", "analysis", "episodes", "in_step", "buckets", "sharded", "released"]
 OPT_IN = ["beyond_ram"]
 
 

@@ -295,7 +295,7 @@ def test_a_queue_fills_a_batch_that_is_larger_than_the_slack(path, crew, how):
 
     for first in range(0, 400, 100):
         assert take().ids.tolist() == list(range(first, first + 100))
-        assert buf.stop <= first + 100 + 1 + 4 + 100 + 1
+        assert buf.stop <= first + 100 + 2 * 100 + 10  # a batch of slack, and one that a failing call held
 
 
 def test_info_shows_the_rates_the_lead_and_who_waits(path, crew):

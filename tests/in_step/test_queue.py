@@ -8,9 +8,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from mmreplay import Hindsight, Mix, Newest, NStep, Offsets, Queue, ReplayBuffer, Window
+from mmreplay import Hindsight, Mix, Newest, NStep, Offsets, Queue, RateLimit, ReplayBuffer, WholeEpisodes, Window
 from mmreplay.errors import NotEnoughStepsError, ReplayWarning, SchemaError
-from mmreplay.sampling.whole import WholeEpisodes
 
 from ..helpers import assert_whole, create, flip, steps
 from ..sampling.history import History
@@ -301,7 +300,8 @@ def test_wrong_arguments(path, tmp_path):
         (lambda: buf.wait(1, selector=Newest(3)), TypeError, "expected a Queue"),
         (lambda: buf.wait(1, view=Window), TypeError, "expected an instance of a view"),
         (lambda: buf.wait(11, selector=Queue(buf, "q")), ValueError, "capacity of 10 can never hold"),
-        (lambda: next(buf.batches(11, selector=Queue(buf, "q"))), ValueError, "capacity of 10 can never hold"),
+        (lambda: next(buf.batches(11, selector=Queue(buf, "q"))), NotEnoughStepsError, "cannot sample 11"),
+        (lambda: buf.sample(1, selector=Queue(buf.subset([0]), "q")), ValueError, "call the subset's `sample`"),
     ]:
         with pytest.raises(error, match=message):
             call()
@@ -319,3 +319,54 @@ def test_wait_counts_the_steps_at_which_a_view_fits(fast, seed):
         history.buf.wait(count + 1, 0, view=Window(9))
     subset = history.buf.holdout(0.5)[0]
     assert subset.wait(0) == len(subset)
+
+
+@pytest.mark.parametrize(
+    ("envs", "slack", "view", "source"),
+    [
+        (256, 64, NStep(5, last=[]), "all"),
+        (4, 0, Window(20, stride=20), "all"),
+        (16, 16, WholeEpisodes(), "all"),
+        (8, 100, None, "rule"),
+        (1, 10, None, "hidden"),
+    ],
+    ids=str,
+)
+def test_a_limit_never_starves_its_only_queue_and_loses_nothing(path, envs, slack, view, source):
+    """One thread plays both sides, each until it has to wait."""
+    buf = ReplayBuffer(path, 100 * envs + 400, limit=RateLimit(1, 1, slack, timeout=0))
+    queue, vector, t, batches = Queue(buf, "q"), buf.vector_writer(envs), 0, 0
+    readable = buf.subset(lambda table: table["length"] > 0) if source == "rule" else buf
+    for _ in range(5000):
+        with contextlib.suppress(TimeoutError):
+            while True:
+                vector.add(reward=np.ones(envs), done=np.full(envs, t % 50 == 49))
+                t += 1
+                if source == "hidden" and t % 100 == 0:
+                    vector.end_episode(hidden=True)
+        with contextlib.suppress(TimeoutError):
+            while readable.wait(16, 0, selector=queue, view=view):
+                batches += len(readable.sample(16, selector=queue, view=view).ids) // 16
+        if t >= 300:
+            break
+    assert t >= 300 and batches > 1 and not queue.missed
+
+
+def test_a_queue_beside_another_learner_widens_the_slack_by_one_batch_only(path):
+    buf = ReplayBuffer(path, limit=RateLimit(1, 1, 5, timeout=0))
+    queue = Queue(buf, "q")
+    buf.add(x=0), buf.sample(1)
+    for _ in range(100):
+        with contextlib.suppress(TimeoutError):
+            buf.add(x=0)
+        with pytest.raises(TimeoutError):
+            buf.wait(8, 0, selector=queue, view=Window(500))
+    assert buf.lead == 5 + 8 + 1
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_batches_wait_for_as_long_as_the_limit_says(path, fallback):
+    buf = ReplayBuffer(path, limit=RateLimit(1, timeout=0.1))
+    buf.add(x=0)
+    with pytest.raises(TimeoutError, match="0 of the 4"):
+        next(buf.batches(4, selector=Queue(buf, "q", fallback=fallback), view=Window(2)))

@@ -384,3 +384,14 @@ def test_history_and_hidden_episodes(path, n_steps):
     assert batch.rewards.max() == n_steps
     np.random.seed(0)
     assert torch.equal(replay.sample(1000).observations, batch.observations)
+
+
+def test_keep_deletes_the_older_checkpoints(tmp_path):
+    callback = CheckpointCallback(10, str(tmp_path), save_replay_buffer=True)
+    options = {"replay_buffer_class": DiskReplayBuffer, "replay_buffer_kwargs": {"path": tmp_path / "b", "keep": 2}}
+    model = DQN("MlpPolicy", "CartPole-v1", **options).learn(40, callback)
+    assert sorted(found.name.split("-")[1] for found in tmp_path.glob("b.checkpoints/*")) == ["29", "39"]
+    with pytest.raises(FileNotFoundError, match="saved-19-.* is gone, as keep= deletes"):
+        pickle.loads((tmp_path / "rl_model_replay_buffer_20_steps.pkl").read_bytes())
+    model.load_replay_buffer(tmp_path / "rl_model_replay_buffer_30_steps.pkl")
+    assert model.replay_buffer.size() == 29

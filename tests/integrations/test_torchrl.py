@@ -319,10 +319,6 @@ def test_what_is_not_supported_raises(make, tmp_path):
     rb = make(kind=rl.ReplayBuffer)
     rb.extend(steps(0, 4))
     for error, match, action in [
-        (NotImplementedError, "snapshot", rb.state_dict),
-        (NotImplementedError, "snapshot", lambda: rb.dumps(tmp_path / "dump")),
-        (NotImplementedError, "snapshot", lambda: rb.loads(tmp_path / "dump")),
-        (NotImplementedError, "resumes", rb.writer.state_dict),
         (NotImplementedError, "ndim=2", lambda: make(ndim=2)),
         (RuntimeError, "Conditional", lambda: rb.update_if_present(index=[0], generation=[0], patch={})),
         (ValueError, "no capacity", lambda: DiskStorage(tmp_path / "new")),
@@ -380,3 +376,40 @@ def test_reading_a_hidden_step_gets_a_warning(path):
     assert replay[:10]["n"].tolist() == list(range(10))
     with pytest.warns(UserWarning, match="hidden steps"):
         replay.sample(200)
+
+
+@pytest.mark.parametrize("how", ["state_dict", "dumps"])
+@pytest.mark.parametrize(
+    "sampler",
+    [rl.RandomSampler, rl.SamplerWithoutReplacement, partial(rl.SliceSampler, slice_len=2, cache_values=True)],
+)
+def test_a_checkpoint_brings_back_the_slots_and_the_draws(make, tmp_path, how, sampler):
+    def go_on(rb):
+        drawn = [rb.sample(8)["n"].tolist()]
+        return [
+            *drawn,
+            rb.extend(steps(100, 110)).tolist(),
+            rb.sample(8)["n"].tolist(),
+            rb["n"].tolist(),
+            rb.write_count,
+        ]
+
+    def load(rb):
+        if how == "dumps":
+            rb.loads(tmp_path / "dump")
+        else:
+            rb.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=False))
+
+    rb = make(sampler=sampler(), keep=1)
+    rb.extend(steps(0, 7)), rb.empty(empty_write_count=False)
+    for first in (0, 20):
+        rb.extend(steps(first, first + 20)), rb.sample(8)
+        rb.dumps(tmp_path / "dump") if how == "dumps" else torch.save(rb.state_dict(), tmp_path / "state.pt")
+    assert len(list(tmp_path.glob("store.checkpoints/*"))) == (how == "state_dict")
+    expected = go_on(rb)
+    with pytest.warns(UserWarning, match="had moved on"):
+        load(rb)
+    assert go_on(rb) == expected
+    with DiskStorage(tmp_path / "elsewhere", 32) as storage:
+        load(other := rl.TensorDictReplayBuffer(storage=storage, writer=DiskWriter(), sampler=sampler()))
+        assert go_on(other) == expected

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -617,6 +617,15 @@ class ShardedReplayBuffer:
         return f"<ShardedReplayBuffer {self._root!r}: {self.shards} shards, capacity {self.capacity}>"
 
     # The buffer as a whole
+
+    def state_dict(self, *_: object, **__: object) -> NoReturn:
+        """Raise `NotImplementedError`, because no moment is the same on all shards. So does `load_state_dict`."""
+        raise NotImplementedError(
+            f"a sharded buffer has no state_dict or load_state_dict, since its shards cannot go back as one. Open "
+            f"{self._root} again to resume it, or take a snapshot of each shard's folder on its node"
+        )
+
+    load_state_dict = state_dict
 
     def flush(self) -> None:
         """Flush this handle's writers, and make all acknowledged steps survive a power cut.

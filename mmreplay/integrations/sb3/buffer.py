@@ -72,6 +72,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         The number of steps in a chunk.
     history : bool
         Whether to turn on the store's history of episodes.
+    keep : int, optional
+        How many checkpoints to keep. Pickles of older ones can no longer be loaded. By default, all are kept.
 
     Raises
     ------
@@ -82,7 +84,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     """
 
     _open_for_writing: ClassVar["weakref.WeakSet[DiskReplayBuffer]"] = weakref.WeakSet()
-    _history = False  # for the pickles of release 0.1
+    # For the pickles of release 0.1:
+    _history = False
+    _keep: int | None = None
 
     def __init__(
         self,
@@ -100,6 +104,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         schema: Mapping[str, Any] | None = None,
         split: int | None = None,
         history: bool = False,
+        keep: int | None = None,
     ) -> None:
         if optimize_memory_usage:
             raise ValueError(
@@ -130,6 +135,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._size = step_count(buffer_size or 1, "buffer_size")  # for all environments, before rounding
         self._set_n_envs(whole_number(n_envs, "n_envs"))
         self._split, self._history = split, history
+        self._keep = None if keep is None else whole_number(keep, "keep")
         self._checkpoint: Path | None = None  # a loaded buffer reads from here, until it first writes
         self._init_unsaved_state()
 
@@ -306,8 +312,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             except StoreNotFoundError:
                 if self._checkpoint:
                     raise StoreNotFoundError(
-                        f"this replay buffer was saved as the checkpoint {self._checkpoint}, which is gone; to go on "
-                        f"with the store at {self.path} as it is, load the model without load_replay_buffer"
+                        f"this replay buffer was saved as the checkpoint {self._checkpoint}, which is gone, as "
+                        f"keep= deletes the older ones. Load a newer pickle; or to go on with the store at "
+                        f"{self.path} as it is, load the model without load_replay_buffer"
                     ) from None
                 return None
             self._buffer = buffer
@@ -456,12 +463,11 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         buffer = self._open()
         checkpoint = self._checkpoint  # a loaded buffer that has not written yet is saved as the same checkpoint
-        if checkpoint is None:
-            checkpoint = checkpoints.new_snapshot_path(self.path, "saved", 0 if buffer is None else buffer.stop)
-            if buffer is None:
-                ReplayBuffer(checkpoint, self.buffer_size * self.n_envs, self._split, schema=self._schema).close()
-            else:
-                buffer.snapshot(checkpoint)
+        if buffer is None:
+            checkpoint = checkpoints.save_empty(self.path, self.buffer_size * self.n_envs, self._split, self._schema)
+        elif checkpoint is None:
+            saved = buffer.state_dict(keep=self._keep)
+            checkpoint = Path(saved["folder"], saved["name"])
         state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
         return {**state, "_checkpoint": checkpoint}
 
@@ -470,7 +476,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._size = state.get("_size", self.buffer_size * self.n_envs)  # release 0.1 keeps only the rounded size
         replaced = checkpoints.buffer_being_replaced()
         if isinstance(replaced, DiskReplayBuffer):
-            self.path = replaced.path
+            self.path, self._keep = replaced.path, replaced._keep
             self._set_n_envs(replaced.n_envs)
         self._init_unsaved_state()
         self._open()  # so that a missing checkpoint raises now, and not in the middle of training

@@ -1,50 +1,34 @@
 """The snapshots that stand behind a pickled buffer, and the way back to one."""
 
 import inspect
-import secrets
-import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from ...buffer import ReplayBuffer
-from ...errors import BusyError, DamageError
+from ...buffer import Internals, ReplayBuffer
+from ...schema.field import Field
+from ...store.checkpoints import default_folder
+from ...store.snapshot import new_name
 
 # The store's note that gets a new random value whenever a buffer starts writing. After a return to a checkpoint the
 # same ids stand for other steps, so the ids alone cannot tell whether a store still matches a checkpoint.
 RUN_NOTE = "sb3_run"
 
 
-def new_snapshot_path(path: Path, label: str, stop: int) -> Path:
-    return Path(f"{path}.checkpoints", f"{label}-{stop}-{secrets.token_hex(4)}")
+def save_empty(path: Path, capacity: int, split: int | None, schema: Mapping[str, Field]) -> Path:
+    """A checkpoint of a buffer that has no store yet."""
+    checkpoint = Path(default_folder(path), new_name("saved", 0))
+    ReplayBuffer(checkpoint, capacity, split, schema=schema).close()
+    return checkpoint
 
 
 def restore(path: Path, checkpoint: Path) -> str | None:
-    """Make the store at `path` a copy of `checkpoint`.
-
-    If it holds other steps, they are saved in a snapshot first, and the result is the warning to give.
-    """
-    with ReplayBuffer(checkpoint, mode="r") as saved:
-        saved_ids = saved.ids
-        saved_run = saved.attrs.get(RUN_NOTE)
-    with ReplayBuffer(path) as buffer:
-        ids = buffer.ids
-        if not ids:
-            buffer.restore(checkpoint)
+    """Make the store at `path` a copy of `checkpoint`, unless it is one. Returns the warning to give, if any."""
+    with ReplayBuffer(checkpoint, mode="r") as saved, ReplayBuffer(path) as buffer:
+        if buffer.ids and buffer.ids == saved.ids and buffer.attrs.get(RUN_NOTE) == saved.attrs.get(RUN_NOTE):
             return None
-        if ids == saved_ids and buffer.attrs.get(RUN_NOTE) == saved_run:
-            return None
-        backup = new_snapshot_path(path, "replaced", ids.stop)
-        buffer.snapshot(backup, verify=False)
-        try:
-            buffer.restore(checkpoint)
-        except (BusyError, DamageError):
-            shutil.rmtree(backup)  # the store is unchanged, so the backup is not needed
-            raise
-    return (
-        f"the store at {path} had moved on to the ids {ids}, and is now back at the loaded checkpoint, "
-        f"{saved_ids}. The steps that it held are kept at {backup}"
-    )
+        return Internals(buffer).go_back(checkpoint)
 
 
 def buffer_being_replaced() -> object:

@@ -1,9 +1,8 @@
 """Datasets for PyTorch's DataLoader."""
 
-import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,17 +12,23 @@ import torch
 from ..._util.waiting import give_up_when
 from ...batch import Batch
 from ...buffer import ReplayBuffer, buffer_of
+from ...checkpoints import require_keys
 from ...mix import Mix, next_batch_of
 from ...sampling.epochs import Epochs
 from ...schema.field import step_count, whole_number
 from ...subset import StepSource
-from .passes import Group, Pass, Passes, Plan, agree, current_group, is_starting_a_process
+from .passes import Group, Pass, Passes, Plan, agree, current_group, current_worker, is_starting_a_process
+from .progress import Progress, saved_pass
 from .shards import Shard, ShardReader, overlap, smallest_shard
 from .tensors import to_tensors
 
 
 class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     """What both datasets share. They get pickled with their attributes, so the names of those must stay as they are."""
+
+    _progress: Progress | None = None  # of the pass that this process is making
+    _to_resume: Mapping[str, Any] | None = None
+    _was_just_loaded = False
 
     def __init__(
         self,
@@ -94,14 +99,84 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         ValueError
             If it is negative.
         """
-        self._passes.set_epoch(self._group(), whole_number(epoch, "epoch", 0))
+        epoch = whole_number(epoch, "epoch", 0)
+        if self._to_resume and self._to_resume["epoch"] == epoch:  # a loop that sets each epoch has come to that one
+            return
+        self._passes.set_epoch(self._group(), epoch)
+        self._to_resume = None
 
-    def _begin_pass(self) -> Pass:
+    def state_dict(self) -> dict[str, Any]:
+        """Save the seed and the number of the next pass, and how far a pass has come that this process is making.
+
+        The workers of a plain `DataLoader` are other processes, so with those a loaded dataset goes on with the next
+        pass. torchdata's `StatefulDataLoader` calls this in each worker, and so resumes within a pass.
+
+        Returns
+        -------
+        dict
+            A few plain values.
+        """
+        under_way = self._to_resume or (self._progress and self._progress.dump())
+        return {"seed": int(self.seed), "next_epoch": self._passes.next_epoch(self._group()), "pass": under_way}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a saved state, at the next iteration.
+
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned on the same rank. A pass that was under way needs the same number of workers.
+
+        Raises
+        ------
+        ValueError
+            If it lacks a key.
+        """
+        require_keys(state, ("seed", "next_epoch", "pass"), type(self).__name__)
+        self._passes.set_epoch(self._group(), whole_number(state["next_epoch"], "next_epoch", 0))
+        self.seed, self._to_resume, self._progress = state["seed"], state["pass"], None
+        self._was_just_loaded = True
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Begin or resume a pass, and return this worker's batches. The iterator raises what `sample` raises."""
         self._require_valid_rank()
-        if torch.utils.data.get_worker_info():  # torch looks for the death of a worker's parent only between batches
+        if self._was_just_loaded and not self._to_resume:
+            return self._begin_when_asked()
+        return self._begin()
+
+    def _begin_when_asked(self) -> Iterator[dict[str, Any]]:
+        """After a load, a `StatefulDataLoader` may make an iterator only to drop it. That must not count as a pass."""
+        yield from self._begin()
+
+    def _begin(self) -> Iterator[dict[str, Any]]:
+        is_worker = torch.utils.data.get_worker_info() is not None
+        if is_worker:  # torch looks for the death of a worker's parent only between batches
             parent = os.getppid()
             give_up_when(lambda: os.getppid() != parent)
-        return self._passes.begin(self._group(), self._plan)
+        saved, self._to_resume, self._was_just_loaded = self._to_resume, None, False
+        current = saved_pass(saved) if saved else self._passes.begin(self._group(), self._plan)
+        if (current.worker, current.num_workers) != current_worker():
+            raise ValueError(
+                f"got the state of worker {current.worker} of {current.num_workers} in the middle of a pass, expected "
+                "that of worker {} of {}; resume with the same num_workers".format(*current_worker())
+            )
+        progress, batches = self._start(current)
+        self._progress = progress.load(saved) if saved else progress
+        return self._items(progress, batches(progress.given), is_worker)
+
+    def _start(self, current: Pass) -> tuple[Progress, Callable[[int], Iterator[Batch]]]:
+        """This worker's state at the start of the pass, and what gives its batches after so many have been given."""
+        raise NotImplementedError
+
+    def _items(self, progress: Progress, batches: Iterator[Batch], is_worker: bool) -> Iterator[dict[str, Any]]:
+        try:
+            for batch in batches:
+                progress.given += 1
+                yield to_tensors(batch).to_dict(self._prefix)
+        finally:
+            # A worker that has finished is still part of the pass, which the others may be in the middle of.
+            if self._progress is progress and not is_worker:
+                self._progress = None
 
     def _plan(self, epoch: int, num_workers: int) -> Plan:
         """Called once for each pass on each rank, by the first worker to begin it."""
@@ -113,12 +188,9 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def _sources(self) -> list[StepSource]:
         return self.buffer.buffers if isinstance(self.buffer, Mix) else [self.buffer]
 
-    def _as_item(self, batch: Batch) -> dict[str, Any]:
-        return to_tensors(batch).to_dict(self._prefix)
-
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, so it is told of its parent's. Any other copy finds its own.
-        return {**vars(self), "_known_group": self._group() if is_starting_a_process() else None}
+        return {**vars(self), "_known_group": self._group() if is_starting_a_process() else None, "_progress": None}
 
 
 class ReplayDataset(_Dataset):
@@ -170,13 +242,16 @@ class ReplayDataset(_Dataset):
         super().__init__(buffer, batch_size, torch.initial_seed() if seed is None else seed, rank, world_size, options)
         self._count = count if count is None or count == 0 else step_count(count, "count")
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Begin a pass, and return this worker's batches. The iterator raises what `ReplayBuffer.sample` raises."""
-        epoch, plan, worker, num_workers = self._begin_pass()
+    def _start(self, current: Pass) -> tuple[Progress, Callable[[int], Iterator[Batch]]]:
+        epoch, plan, worker, num_workers = current
         rng = np.random.default_rng([self.seed, epoch, self.rank, worker, *(ids.stop for ids in plan.ids)])
-        batch_numbers = itertools.count() if self._count is None else range(worker, self._count, num_workers)
-        sample = functools.partial(next_batch_of, self.buffer, self.batch_size, rng=rng, **self._options)
-        return (self._as_item(sample()) for _ in batch_numbers)
+
+        def batches(given: int) -> Iterator[Batch]:
+            numbers = itertools.count() if self._count is None else range(worker, self._count, num_workers)[given:]
+            return (next_batch_of(self.buffer, self.batch_size, rng=rng, **self._options) for _ in numbers)
+
+        chooser = self.buffer if isinstance(self.buffer, Mix) else self._options.get("selector")
+        return Progress(current, rng, chooser), batches
 
 
 class EpochDataset(_Dataset):
@@ -273,9 +348,8 @@ class EpochDataset(_Dataset):
                 counts.append(int(max(usable - spare, 0) // rows))
         return min(counts)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        """Begin a pass, and return this worker's batches. There are none if its shard has no usable step."""
-        epoch, plan, worker, num_workers = self._begin_pass()
+    def _start(self, current: Pass) -> tuple[Progress, Callable[[int], Iterator[Batch]]]:
+        epoch, plan, worker, num_workers = current
         index = worker * self.world_size + self.rank
         shards = [
             Shard(
@@ -287,6 +361,10 @@ class EpochDataset(_Dataset):
             )
             for at, ids in enumerate(plan.ids)
         ]
-        reader = ShardReader(self.buffer, shards, self.batch_size, self._options, [self.seed, epoch, index])
-        batches = reader.until_used_up() if plan.batches is None else reader.exactly(plan.batches)
-        return (self._as_item(batch) for batch in batches)
+        rng = np.random.default_rng([self.seed, epoch, index])
+        reader = ShardReader(self.buffer, shards, self.batch_size, self._options, rng)
+
+        def batches(given: int) -> Iterator[Batch]:
+            return reader.until_used_up() if plan.batches is None else reader.exactly(plan.batches - given)
+
+        return Progress(current, rng, reader.chooser), batches

@@ -113,6 +113,12 @@ def _connect(group: Group) -> Any:
 # Workers
 
 
+def current_worker() -> tuple[int, int]:
+    """The number of this worker, and how many there are. A DataLoader without workers counts as one."""
+    info = torch.utils.data.get_worker_info()
+    return (info.id, info.num_workers) if info else (0, 1)
+
+
 def is_starting_a_process() -> bool:
     """Whether what is being pickled goes to a process that `multiprocessing` is starting."""
     return multiprocessing.context.get_spawning_popen() is not None
@@ -138,10 +144,15 @@ class Passes:
                 record["next_epoch"] = epoch
             self._save(records)
 
+    def next_epoch(self, group: Group | None) -> int:
+        with self._shared.get_lock():
+            epoch: int = self._own_record(json.loads(self._shared.value), group)["next_epoch"]
+        return epoch
+
     def begin(self, group: Group | None, plan: Callable[[int, int], Plan]) -> Pass:
         """Join this rank's current pass, or begin its next. `plan` takes the epoch and the number of workers."""
         info = torch.utils.data.get_worker_info()
-        worker, num_workers = (info.id, info.num_workers) if info else (0, 1)
+        worker, num_workers = current_worker()
         self._begun += 1
         # A DataLoader draws a base seed whenever it starts workers, and adds each worker's id to it. Persistent workers
         # keep their seeds, but their count of passes goes up. If the user seeds torch before each pass, the key stays
@@ -171,6 +182,4 @@ class Passes:
         if is_starting_a_process():
             return super().__reduce_ex__(protocol)
         # Any other copy counts on by itself, from this rank's next pass.
-        with self._shared.get_lock():
-            own = self._own_record(json.loads(self._shared.value), current_group())
-        return Passes, (own["next_epoch"],)
+        return Passes, (self.next_epoch(current_group()),)

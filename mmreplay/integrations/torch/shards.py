@@ -7,7 +7,7 @@ they see different live ids or go on to steps that were added during the pass.
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -128,28 +128,47 @@ class Shard:
         """Compute the next ids of the order if those at hand are used up, and return whether there are any."""
         while not len(self._upcoming):
             if self._position < len(self._runs) and self._ids.stop > steps.start:
-                positions = np.arange(self._position, min(self._position + _BLOCK, len(self._runs)))
-                runs = shuffled(positions, len(self._runs), self._keys) + self._runs.start
-                offsets = (self._index - _first_shards(runs, self._keys, self._num_shards)) % self._num_shards
-                ids = runs * self._num_shards + offsets
-                self._upcoming = ids[(ids >= self._ids.start) & (ids < self._ids.stop)]
-                self._position += len(positions)
+                self._take_block()
             elif self.takes_newer and self._ids.stop < steps.stop:
                 self._begin(range(max(self._ids.stop, steps.start), steps.stop))
             else:
                 return False
         return True
 
+    def _take_block(self) -> None:
+        positions = np.arange(self._position, min(self._position + _BLOCK, len(self._runs)))
+        runs = shuffled(positions, len(self._runs), self._keys) + self._runs.start
+        offsets = (self._index - _first_shards(runs, self._keys, self._num_shards)) % self._num_shards
+        ids = runs * self._num_shards + offsets
+        self._upcoming = ids[(ids >= self._ids.start) & (ids < self._ids.stop)]
+        self._position += len(positions)
+
+    def state_dict(self) -> dict[str, int]:
+        ids = self._ids
+        return {"start": ids.start, "stop": ids.stop, "position": self._position, "upcoming": len(self._upcoming)}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._begin(range(state["start"], state["stop"]))
+        if state["position"]:
+            self._position = (state["position"] - 1) // _BLOCK * _BLOCK
+            self._take_block()
+            self._upcoming = self._upcoming[len(self._upcoming) - state["upcoming"] :]
+
 
 class ShardReader:
     """Reads one worker's batches of a pass, through a `Shard` for each buffer."""
 
     def __init__(
-        self, source: StepSource | Mix, shards: list[Shard], batch_size: int, options: dict[str, Any], seed: list[int]
+        self,
+        source: StepSource | Mix,
+        shards: list[Shard],
+        batch_size: int,
+        options: dict[str, Any],
+        rng: np.random.Generator,
     ) -> None:
         self._shards = shards
         self._batch_size = batch_size
-        self._options = {**options, "replace": False, "rng": np.random.default_rng(seed)}
+        self._options = {**options, "replace": False, "rng": rng}
         self._source = source
         if isinstance(source, Mix):
             self._buffers = list(map(buffer_of, source.buffers))
@@ -157,6 +176,11 @@ class ShardReader:
         else:
             self._buffers = [buffer_of(source)]
             self._options["selector"] = shards[0]
+
+    @property
+    def chooser(self) -> object:
+        """What has the state of the reading: the mix, or the one shard."""
+        return self._source if isinstance(self._source, Mix) else self._shards[0]
 
     def until_used_up(self) -> Iterator[Batch]:
         while (batch := self._try_to_read()) is not None:

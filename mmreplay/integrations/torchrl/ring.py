@@ -26,9 +26,14 @@ class Ring:
     """The state and the work that a `DiskStorage`, its `Columns` and its `DiskWriter` share."""
 
     def __init__(self, buffer: ReplayBuffer, size: int) -> None:
-        self.buffer, self._size = buffer, size
+        self.buffer = buffer
         self._owners: list[Any] = []  # TorchRL's replay buffers that use the storage
-        self._origin: int = buffer.attrs.get(_ORIGIN, 0)
+        self.start_again(size)
+
+    def start_again(self, size: int) -> None:
+        """Forget all that was known of the store."""
+        self._size = size
+        self._origin: int = self.buffer.attrs.get(_ORIGIN, 0)
         self._noted = self._origin  # the origin that the store's notes have
         self._groups: dict[str, list[int]] | None = None
         self._breaks: tuple[range, Array] | None = None  # some live ids, and which are followed by another episode
@@ -186,6 +191,9 @@ class Ring:
             }
             if self._groups != self.buffer.attrs.get(_GROUPS, {}):
                 self.buffer.attrs[_GROUPS] = self._groups
+        self.note_origin()
+
+    def note_origin(self) -> None:
         if self._noted != self._origin:
             self.buffer.attrs[_ORIGIN] = self._noted = self._origin
 

@@ -5,13 +5,14 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torchrl import data as rl  # type: ignore[import-untyped]
 
-from ...buffer import ReplayBuffer
+from ..._util.warn import warn
+from ...buffer import Internals, ReplayBuffer
 from ...errors import SchemaError
 from ...schema.field import Array, Field, declare, whole_number
 from .columns import Columns
@@ -26,9 +27,7 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
 
     Reads return new TensorDicts on the CPU, except that `storage[:]` returns `Columns`.
 
-    `dumps`, `loads`, `state_dict` and `load_state_dict` raise `NotImplementedError`. To resume, open the store again;
-    for a checkpoint, use `storage.buffer.snapshot`. TorchRL's `update_if_present` and `query`, and its sample units
-    `Sequence` and `SubgoalTriplet`, are not supported either.
+    TorchRL's `update_if_present` and `query`, and its sample units `Sequence` and `SubgoalTriplet`, are not supported.
 
     Parameters
     ----------
@@ -46,6 +45,8 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         As for `ReplayBuffer`.
     ndim : int
         It must be 1.
+    keep : int, optional
+        How many of the checkpoints that `state_dict` takes to keep. By default, all.
 
     Attributes
     ----------
@@ -62,7 +63,9 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         If the store cannot be opened, for any of the reasons that `ReplayBuffer` lists.
     """
 
+    max_size: int
     supports_conditional_update = False
+    _keep: int | None = None  # for the pickles of release 0.1
 
     def __init__(
         self,
@@ -74,7 +77,9 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         ends: Key | list[Key] | None = None,
         mode: Literal["a", "r", "r+", "x"] = "a",
         ndim: int = 1,
+        keep: int | None = None,
     ) -> None:
+        self._keep = None if keep is None else whole_number(keep, "keep")
         if whole_number(ndim, "ndim") != 1:
             raise NotImplementedError(f"got ndim={ndim}, expected 1: a store has one axis, so extend with reshape(-1)")
         no_capacity = (
@@ -240,14 +245,61 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _no_checkpoint(self, *_: object, **__: object) -> NoReturn:
-        """Raise `NotImplementedError`, because the store is already the saved state."""
-        raise NotImplementedError(
-            f"a DiskStorage has no dumps, loads or state_dict: open {self.buffer.path} again to resume it, or copy it "
-            "with storage.buffer.snapshot(path)"
-        )
+    # Checkpoints
 
-    dumps = loads = state_dict = load_state_dict = _no_checkpoint
+    def state_dict(self) -> dict[str, Any]:
+        """Take a checkpoint in `<path>.checkpoints`, as `ReplayBuffer.state_dict` does.
+
+        Returns
+        -------
+        dict
+            A few plain values, which name the checkpoint.
+        """
+        self._ring.note_origin()
+        return self.buffer.state_dict(keep=self._keep)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go back to a checkpoint, as `ReplayBuffer.load_state_dict` does. The storage takes its capacity.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What `state_dict` returned.
+        """
+        try:
+            self.buffer.load_state_dict(state_dict)
+        finally:  # its warning may have been turned into an error
+            self._follow_store()
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Save a snapshot, which needs nothing outside `path`.
+
+        Parameters
+        ----------
+        path : str or path
+            A folder. An earlier dump there is replaced.
+        """
+        self._ring.note_origin()
+        self.buffer.snapshot(path, overwrite=True)
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """`load_state_dict`, for a dump.
+
+        Parameters
+        ----------
+        path : str or path
+            The folder that was given to `dumps`.
+        """
+        warning = Internals(self.buffer).go_back(path)
+        self._follow_store()
+        if warning:
+            warn(warning)
+
+    def _follow_store(self) -> None:
+        self.max_size = self.buffer.capacity or self.max_size
+        self._ring.start_again(self.max_size)
+        self._shown = None
+        self._bump_mutation_revision()
 
     def __getstate__(self) -> dict[str, Any]:
         # This skips `ListStorage.__getstate__`, which refuses to go to another process. A buffer pickles as its path.

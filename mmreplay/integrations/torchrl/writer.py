@@ -3,19 +3,25 @@
 `_write_count` and `_empty` are hooks that TorchRL calls, and has no public names for.
 """
 
+import json
+import os
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torchrl import data as rl  # type: ignore[import-untyped]
 
+from ...checkpoints import require_keys
 from ...schema.field import Array, nest
 from ...writer import Writer
 from .convert import as_steps
 from .storage import DiskStorage, report_new_steps, ring_of
 
 _TRAJECTORY_IDS = "collector/traj_ids"
+_STATE_FILE = "metadata.json"
 
 
 class DiskWriter(rl.Writer):  # type: ignore[misc]
@@ -23,9 +29,6 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
 
     An episode ends at one of the storage's `ends`, and wherever ("collector", "traj_ids") changes. In steps without
     that key, the `traj_key` of the replay buffer's slice sampler takes its place.
-
-    `dumps`, `loads`, `state_dict` and `load_state_dict` raise `NotImplementedError`. There is no cursor to save,
-    because the writer always goes on after the store's newest step.
     """
 
     _storage: DiskStorage
@@ -133,8 +136,44 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
     def _empty(self, empty_write_count: bool = True) -> None:
         self._counted = 0 if empty_write_count else self._write_count
 
-    def _no_checkpoint(self, *_: object, **__: object) -> NoReturn:
-        """Raise `NotImplementedError`, because the writer has no state to save."""
-        raise NotImplementedError("a DiskWriter has no dumps, loads or state_dict: it resumes from its store")
+    def state_dict(self) -> dict[str, int]:
+        """Save the write count. There is no cursor to save, since the writer goes on after the store's newest step.
 
-    dumps = loads = state_dict = load_state_dict = _no_checkpoint
+        Returns
+        -------
+        dict of int
+            One number.
+        """
+        return {"counted": self._counted}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """Resume the write count.
+
+        Parameters
+        ----------
+        state_dict : dict of int
+            What `state_dict` returned.
+        """
+        require_keys(state_dict, ("counted",), "DiskWriter")
+        self._counted, self._trajectory = state_dict["counted"], None
+
+    def dumps(self, path: str | os.PathLike[str]) -> None:
+        """Save `state_dict` in a folder.
+
+        Parameters
+        ----------
+        path : str or path
+            The folder.
+        """
+        Path(path).mkdir(parents=True, exist_ok=True)
+        Path(path, _STATE_FILE).write_text(json.dumps(self.state_dict()))
+
+    def loads(self, path: str | os.PathLike[str]) -> None:
+        """Load what `dumps` saved.
+
+        Parameters
+        ----------
+        path : str or path
+            The folder.
+        """
+        self.load_state_dict(json.loads(Path(path, _STATE_FILE).read_text()))

@@ -54,6 +54,12 @@ class Folder:
         inner.path, inner._prefix = self.locate(name), f"{self._prefix}{name}/"
         return inner
 
+    def shown_as(self, path: str) -> Self:
+        """The same folder, under another name in messages."""
+        shown = copy.copy(self)
+        shown.path = path
+        return shown
+
     def locate(self, name: str) -> str:
         """The full path, for messages."""
         return f"{self.path}/{name}"

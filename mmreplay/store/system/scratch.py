@@ -14,13 +14,9 @@ from .flocks import NO_FLOCK, LockFile
 @contextlib.contextmanager
 def scratch_beside(path: str) -> Iterator[str]:
     """An empty folder, which is removed afterwards. After a kill, the next call for the same path removes it."""
-    parent, name = os.path.split(path)
-    files.make_folder(parent)
-    prefix = f".{name[:100]}.partial-"
-    for old in os.listdir(parent):
-        if old.startswith(prefix) and old[len(prefix) :].isdecimal():
-            _remove_if_abandoned(f"{parent}/{old}")
-    folder = f"{parent}/{prefix}{random_int64()}"
+    files.make_folder(os.path.dirname(path))
+    remove_abandoned(path)
+    folder = f"{_prefix(path)}{random_int64()}"
     try:
         os.mkdir(folder)
         with LockFile(File, f"{folder}/lock", os.O_RDWR | os.O_CREAT) as lock:
@@ -33,6 +29,19 @@ def scratch_beside(path: str) -> Iterator[str]:
             yield f"{folder}/new"
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _prefix(path: str) -> str:
+    parent, name = os.path.split(path)
+    return f"{parent}/.{name[:100]}.partial-"
+
+
+def remove_abandoned(path: str) -> None:
+    """Remove the scratch folders for `path` whose makers were killed."""
+    parent, prefix = os.path.split(_prefix(path))
+    for old in os.listdir(parent):
+        if old.startswith(prefix) and old[len(prefix) :].isdecimal():
+            _remove_if_abandoned(f"{parent}/{old}")
 
 
 def _remove_if_abandoned(folder: str) -> None:

@@ -207,6 +207,7 @@ def beginnings():
                 writer.end_episode(success=True)
         assert buf.sample(99, view=Window(8))["n"].min() >= 100
         for call, named in [
+            (buf.state_dict, "a sharded buffer has no state_dict"),
             (lambda: Queue(buf, "learner"), "a Queue needs the ids of one store"),
             (lambda: buf.wait(1, view=Window(8)), r"view=Window\(8\)"),
             (lambda: ShardedReplayBuffer("unused", limit=RateLimit(8)), "got limit=RateLimit"),

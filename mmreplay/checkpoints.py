@@ -1,0 +1,106 @@
+"""What `state_dict` saves beside the steps, and the way back to it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._util.paths import AnyPath
+from ._util.seeds import Seeds
+from ._util.warn import warn
+from .errors import ReadOnlyError, StoreNotFoundError
+from .sampling.sampler import Sampler
+from .schema.field import whole_number
+from .store import checkpoints
+from .store.bucket.client import Bucket, locate
+from .store.lead import reset_lead
+from .store.queues import Place, places, set_place
+from .store.staging import NoSnapshotError
+from .store.store import Store
+
+StorageOptions = Mapping[str, Any] | None
+
+_KEYS = ("name", "folder", "ids", "random", "lead", "queues")
+
+
+def require_keys(state: object, keys: tuple[str, ...], owner: str) -> None:
+    """Raise `ValueError` unless `state` looks like what that class's `state_dict` returns."""
+    if not isinstance(state, Mapping) or not set(keys) <= state.keys():
+        found = f"the keys {list(state)!r:.200}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
+        raise ValueError(f"got a state with {found}, expected the keys {list(keys)}, from {owner}.state_dict()")
+
+
+def save_state(
+    store: Store, sampler: Sampler, to: AnyPath | None, keep: int | None, options: StorageOptions, progress: bool | None
+) -> dict[str, Any]:
+    keep = None if keep is None else whole_number(keep, "keep")
+    place = locate(checkpoints.default_folder(store.path) if to is None else to, options)
+    store.require_open()
+    queues = places(store.root)  # before the snapshot, so that none is past its end
+    lead = store.lead().value if store.limit else None
+    name, meta = checkpoints.save(store, place, keep, progress)
+    return {
+        "name": name,
+        "folder": str(place),
+        "ids": [meta.start, meta.stop],
+        "random": sampler.save_random_state(),
+        "lead": lead,
+        "queues": {name: [*place[:3], place.held_back.tolist()] for name, place in queues.items()},
+    }
+
+
+def load_state(
+    store: Store, sampler: Sampler, state: Mapping[str, Any], options: StorageOptions, progress: bool | None
+) -> None:
+    require_keys(state, _KEYS, "ReplayBuffer")
+    # All of the state is read first, so that a wrong one changes nothing.
+    Seeds(0, ()).load(state["random"])
+    queues = {
+        name: Place(cursor, given, missed, np.array(held_back, np.int64))
+        for name, (cursor, given, missed, held_back) in state["queues"].items()
+    }
+    lead, warning = float(state["lead"] or 0), None
+    if store.writable:
+        warning = go_back(store, _find(store, state, options), progress)
+        reset_lead(store.root, lead)
+        for name, place in queues.items():
+            set_place(store.root, name, place)
+    elif (ids := sampler.read(lambda steps: range(steps.start, steps.stop))) != range(*state["ids"]):
+        raise ReadOnlyError(
+            f'the buffer at {store.path} was opened with mode="r", so it cannot go back from the ids {ids} to those of '
+            f"the checkpoint, {range(*state['ids'])}. Load the state in a buffer that can write first"
+        )
+    sampler.load_random_state(state["random"])
+    if warning:
+        warn(warning)
+
+
+def _find(store: Store, state: Mapping[str, Any], options: StorageOptions) -> str | Bucket:
+    """The checkpoint's snapshot. A run's folder may have been moved, with its checkpoints beside the store."""
+    place, name = locate(state["folder"], options), state["name"]
+    if isinstance(place, Bucket):
+        return place.inside(name)
+    beside = f"{checkpoints.default_folder(store.path)}/{name}"
+    return beside if os.path.isdir(beside) else f"{place}/{name}"
+
+
+def go_back(store: Store, checkpoint: str | Bucket, progress: bool | None = False) -> str | None:
+    """Make the store a copy of the checkpoint, in one step.
+
+    If that would discard anything, the store is saved in a snapshot first, and the result is the warning to give.
+    """
+    try:
+        set_aside = store.restore(checkpoint, progress=progress, aside=checkpoints.default_folder(store.path))
+    except NoSnapshotError:
+        raise StoreNotFoundError(
+            f"the checkpoint {checkpoint} is gone, so {store.path} was left as it was. A later one with keep= may have "
+            "deleted it: load a newer state"
+        ) from None
+    if set_aside is None:
+        return None
+    (backup, ids), meta = set_aside, store.load_meta()
+    return (
+        f"the store at {store.path} had moved on to the ids {ids}, and is now back at the loaded checkpoint, "
+        f"{range(meta.start, meta.stop)}. The steps that it held are kept at {backup}"
+    )
