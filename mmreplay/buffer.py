@@ -638,7 +638,7 @@ class ReplayBuffer(StepSource):
         StoreNotFoundError
             If the checkpoint has been deleted.
         ReadOnlyError
-            If the buffer is read-only, and the store does not have the checkpoint's ids.
+            If the buffer is read-only, and the store is another one, or does not have the checkpoint's ids.
         BusyError, DamageError, OSError
             As `restore` does. Nothing is changed.
         """
@@ -891,6 +891,10 @@ class Internals:
         """`ReplayBuffer.snapshot`, which returns the snapshot's ids."""
         meta = self._buffer._store.snapshot(place, overwrite=overwrite, progress=None)
         return range(meta.start, meta.stop)
+
+    def note_resumed_from(self, checkpoint: str) -> None:
+        """See `Store.resumed_from`."""
+        self._buffer._store.resumed_from = checkpoint
 
     def go_back(self, checkpoint: str | os.PathLike[str]) -> str | None:
         """See `checkpoints.go_back`."""

@@ -21,7 +21,7 @@ from .store.store import Store
 
 StorageOptions = Mapping[str, Any] | None
 
-_KEYS = ("name", "folder", "ids", "random", "lead", "queues")
+_KEYS = ("name", "folder", "ids", "lineage", "random", "lead", "queues")
 
 
 def require_keys(state: object, keys: tuple[str, ...], owner: str) -> None:
@@ -44,6 +44,7 @@ def save_state(
         "name": name,
         "folder": str(place),
         "ids": [meta.start, meta.stop],
+        "lineage": meta.lineage[0],
         "random": sampler.save_random_state(),
         "lead": lead,
         "queues": {name: [*place[:3], place.held_back.tolist()] for name, place in queues.items()},
@@ -71,6 +72,12 @@ def load_state(
             f'the buffer at {store.path} was opened with mode="r", so it cannot go back from the ids {ids} to those of '
             f"the checkpoint, {range(*state['ids'])}. Load the state in a buffer that can write first"
         )
+    elif state["lineage"] not in store.load_meta().lineage:
+        raise ReadOnlyError(
+            f'the buffer at {store.path} was opened with mode="r", so it cannot become the checkpoint of another '
+            f"store, {state['folder']}/{state['name']}. Load the state in a buffer that can write first"
+        )
+    store.resumed_from = state["name"]
     sampler.load_random_state(state["random"])
     if warning:
         warn(warning)
@@ -95,12 +102,13 @@ def go_back(store: Store, checkpoint: str | Bucket, progress: bool | None = Fals
     except NoSnapshotError:
         raise StoreNotFoundError(
             f"the checkpoint {checkpoint} is gone, so {store.path} was left as it was. A later one with keep= may have "
-            "deleted it: load a newer state"
+            "deleted it, so load a newer state; or if it was moved, set the state's 'folder'"
         ) from None
     if set_aside is None:
         return None
     (backup, ids), meta = set_aside, store.load_meta()
+    how = "other steps, fields or labels at " if ids == range(meta.start, meta.stop) else ""
     return (
-        f"the store at {store.path} had moved on to the ids {ids}, and is now back at the loaded checkpoint, "
+        f"the store at {store.path} had moved on to {how}the ids {ids}, and is now back at the loaded checkpoint, "
         f"{range(meta.start, meta.stop)}. The steps that it held are kept at {backup}"
     )

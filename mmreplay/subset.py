@@ -414,6 +414,8 @@ def when_ready(source: StepSource, size: int, selector: object, view: View | Non
         timeout = limit.timeout if limit and selector.timeout is None else selector.timeout
         left = timeout and max(0, round(timeout - (time.monotonic() - began), 2))
         source.wait(size, left, view=view, selector=None if selector.fallback else selector)
+        if left == 0:  # the last attempt
+            return sample()
 
 
 def next_batch(source: StepSource, size: int, **options: Any) -> Batch:

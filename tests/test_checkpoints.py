@@ -153,6 +153,8 @@ def test_a_read_only_buffer_takes_only_the_random_state(path):
     drawn = reader.sample(30).ids.tolist()
     reader.load_state_dict(state)
     assert reader.sample(30).ids.tolist() == drawn
+    with pytest.raises(ReadOnlyError, match="checkpoint of another store"):
+        reader.load_state_dict(filled(path.with_name("other")).state_dict())
     buf.add(steps(10))
     with pytest.raises(ReadOnlyError, match=r"from the ids range\(0, 11\) to those of the checkpoint, range\(0, 10\)"):
         reader.load_state_dict(state)
@@ -219,3 +221,15 @@ def test_a_fault_at_each_point(fast, call, share, fault):
         return struck
 
     each_point(attempt, least=80, first=3 * share, stride=13, share=(share, 3))
+
+
+@pytest.mark.filterwarnings("ignore::mmreplay.errors.ReplayWarning")
+def test_checkpoints_whose_dicts_were_never_saved_do_not_push_out_the_last_that_was(path):
+    with filled(path) as buf:
+        saved = buf.state_dict(keep=2)
+    for _ in range(4):
+        with ReplayBuffer(path) as buf:
+            buf.load_state_dict(saved)
+            buf.add(steps(10))
+            lost = buf.state_dict(keep=2)
+        assert names(path, "saved*") == [saved["name"], lost["name"]]

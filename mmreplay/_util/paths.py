@@ -13,7 +13,8 @@ def local_text(path: AnyPath, expected: str = "a file or a folder on this machin
     text = os.fspath(path)
     url = _URL.match(text)
     if not text or "://" in text or (url and not os.path.isdir(url[1])):
-        raise ValueError(f"got the path {text!r}, expected {expected}")
+        hint = ". Only `snapshot`, `restore` and `state_dict` take a URL, as a str" if text else ""
+        raise ValueError(f"got the path {text!r}, expected {expected}{hint}")
     return text
 
 

@@ -60,3 +60,26 @@ def for_each(function: Callable[[int], object], count: int, *, threaded: bool = 
     if errors:
         interrupts = [error for error in errors if not isinstance(error, Exception)]
         raise (interrupts or errors)[0]
+
+
+def interruptibly(action: Callable[[], B]) -> B:
+    """Call a library that does not return to Python for a long time, so that Ctrl-C can still end the wait for it."""
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    results, errors = list[B](), list[BaseException]()
+
+    def work() -> None:
+        try:
+            results.append(action())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=work, name="mmreplay-request", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # no thread can start past a limit, or while the interpreter exits
+        return action()
+    thread.join()
+    if errors:
+        raise errors.pop()
+    return results[0]

@@ -20,8 +20,8 @@ class WholeEpisodes:
     stride = 1 << 61  # as for a `Window`: it fits only at the positions that are multiples of this
     why_unfit = "no episode has ended and still has its first step"
 
-    def __repr__(self) -> str:
-        return "WholeEpisodes()"
+    def __str__(self) -> str:
+        return "a whole episode"
 
     def fits(self, steps: Steps, ids: Array) -> Array:
         fit: Array = steps.links(ids)["position"] == 0

@@ -39,10 +39,13 @@ def save(store: Store, place: str | Bucket, keep: int | None, progress: bool | N
     """Add a checkpoint, and then delete this store's older ones beyond `keep`. Returns its name and its metadata."""
     meta, series = store.load_meta(), _InBucket(place) if isinstance(place, Bucket) else _OnDisk(place)
     numbered = _numbered(series.names())
-    own = (name for _, _, name in reversed(numbered) if series.is_whole_and_own(name, meta.lineage))
+    # Those that are newer than the one a run resumed from were abandoned, often before their dicts had been saved.
+    ranked = sorted((name for _, _, name in reversed(numbered)), key=lambda name: name != store.resumed_from)
+    own = (name for name in ranked if series.is_whole_and_own(name, meta.lineage))
     number, newest = numbered[-1][0] + 1 if numbered else 1, next(own, None)
     name = f"{new_name('saved', store.stop())}-{number}"
     saved = series.add(store, name, newest, progress)
+    store.resumed_from = None
     if keep is not None:
         older = [newest, *own] if newest else []
         for doomed in older[keep - 1 :]:

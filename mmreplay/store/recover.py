@@ -5,6 +5,7 @@ import contextlib
 from ..errors import DamageError
 from . import linked, tail, torn, unshare
 from . import meta as metafile
+from .bucket.manifest import MANIFEST
 from .commit import commit
 from .incoming import current, discard_staging, install
 from .layout import Layout
@@ -41,6 +42,8 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
     discard_staging(root)
     with contextlib.suppress(OSError):
         remove_abandoned(root.locate(UPLOAD))
+        if root.stat(MANIFEST):  # the store was copied from a bucket, and may be copied back after it has changed
+            root.remove(MANIFEST)
     meta = metafile.load(root)
     if page.priority_is_garbled():
         page.forget_priority()

@@ -46,6 +46,8 @@ class Store:
     ) -> None:
         self.path, self.writable, self.closed, self._salvage = path, mode != "r", False, salvage
         self.limit = limit
+        self.resumed_from: str | None = None
+        """The name of the checkpoint that this handle has loaded, until it takes the next."""
         require_room(limit, wanted.capacity)
         if not (exists := opening.is_store(path)) and mode in ("r", "r+"):
             raise StoreNotFoundError(f"there is no store at {path}, and mode={mode!r} does not create one")

@@ -5,8 +5,11 @@ import multiprocessing
 import os
 import pickle
 import re
+import signal
+import socket
 import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -342,7 +345,29 @@ def test_other_tools_can_copy_a_store_to_and_from_a_bucket(fast, url, objects):
     for name in keys(objects):
         (fast / "c" / name).parent.mkdir(parents=True, exist_ok=True)
         (fast / "c" / name).write_bytes(objects.get(name).bytes())
-    assert ReplayBuffer(fast / "c").verify() == 11
+    with ReplayBuffer(fast / "c") as copied:
+        assert copied.verify() == 11
+        copied.add(n=11)
+    for name, data in contents(fast / "c").items():
+        objects.put(f"back/{name}", data)
+    buf.restore(f"{url}/back")
+    assert buf.verify() == 12
+
+
+def test_ctrl_c_ends_the_wait_for_a_server_that_does_not_answer(fast, monkeypatch):
+    code = """import signal, sys, mmreplay
+signal.signal(signal.SIGINT, signal.default_int_handler)
+mmreplay.ReplayBuffer(sys.argv[1]).snapshot("s3://bucket/run")"""
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with subprocess.Popen([sys.executable, "-c", code, fast / "a"], stderr=subprocess.DEVNULL) as process:
+            try:
+                with silent.accept()[0]:
+                    time.sleep(0.2)
+                    process.send_signal(signal.SIGINT)
+                    assert process.wait(30) == -signal.SIGINT
+            finally:
+                process.kill()
 
 
 def test_checkpoints(fast, url, objects):

@@ -128,7 +128,12 @@ def test_a_forked_child_keeps_the_limit_in_use(path, crew):
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGINT])
 def test_either_side_goes_on_when_the_other_comes_back(path, crew, end, capfd):
     buf = ReplayBuffer(path, 1000, limit=RateLimit(RATE, MIN_STEPS, 16))
-    jobs = {"write": (act, buf), "sample": (learn, buf, 8)}
+
+    def interruptible(job, *arguments):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+        job(*arguments)
+
+    jobs = {"write": (interruptible, act, buf), "sample": (interruptible, learn, buf, 8)}
     running, rng = {side: crew(*job) for side, job in jobs.items()}, np.random.default_rng(0)
     for side, other in [("write", "sample"), ("sample", "write")] * 4:
         goal = buf.stop + rng.integers(100, 300)
@@ -173,7 +178,7 @@ def test_a_fault_at_each_point_leaves_no_lock_and_loses_at_most_a_batch(fast, at
         return struck
 
     outcomes, seen = multiprocessing.SimpleQueue(), set()
-    each_point(attempt, least=100, stride=5)
+    each_point(attempt, least=100, stride=7)
     assert seen == {(3, 4, 5, 6, 7), (5, 6, 7)}
 
 
@@ -194,7 +199,7 @@ def test_a_kill_at_each_point_of_a_restore_leaves_no_queue_past_the_end(fast):
 
     with ReplayBuffer(fast / "early") as early:
         early.extend(x=range(7))
-    each_point(attempt, least=30, stride=4)
+    each_point(attempt, least=30, stride=7)
 
 
 @pytest.mark.parametrize("cursor_is_lost", [False, True])

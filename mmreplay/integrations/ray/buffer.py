@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -618,14 +618,18 @@ class ShardedReplayBuffer:
 
     # The buffer as a whole
 
-    def state_dict(self, *_: object, **__: object) -> NoReturn:
-        """Raise `NotImplementedError`, because no moment is the same on all shards. So does `load_state_dict`."""
-        raise NotImplementedError(
-            f"a sharded buffer has no state_dict or load_state_dict, since its shards cannot go back as one. Open "
-            f"{self._root} again to resume it, or take a snapshot of each shard's folder on its node"
-        )
+    def state_dict(self, **options: Any) -> None:
+        """Raise `NotImplementedError`, because the shards cannot go back as one.
 
-    load_state_dict = state_dict
+        Parameters
+        ----------
+        **options
+            Are ignored.
+        """
+        raise NotImplementedError(
+            f"a sharded buffer has no state_dict, since its shards cannot go back as one. Open {self._root} again to "
+            "resume it, or take a snapshot of each shard's folder on its node"
+        )
 
     def flush(self) -> None:
         """Flush this handle's writers, and make all acknowledged steps survive a power cut.

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from ..._util.paths import absolute
 from ..._util.warn import warn
 from ...batch import Batch
-from ...buffer import ReplayBuffer
+from ...buffer import Internals, ReplayBuffer
 from ...errors import NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
 from ...schema.field import Array, declare, flatten, nest, step_count, whole_number
 from ...schema.kinds import kind_of
@@ -241,13 +241,15 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     def _start_writing(self) -> VectorWriter:
         """Create or open the store for writing, after going back to the checkpoint if one was loaded."""
         self.close()
-        if self._checkpoint:
-            self._restore_checkpoint(self._checkpoint)
+        if loaded := self._checkpoint:
+            self._restore_checkpoint(loaded)
         capacity = self._capacity_to_ask_for()
         self.close()
         buffer = ReplayBuffer(
             self.path, capacity, self._split, schema=self._schema, ends=ENDS, history=self._history or None
         )
+        if loaded:
+            Internals(buffer).note_resumed_from(loaded.name)
         buffer.attrs.update({checkpoints.RUN_NOTE: secrets.token_hex(8), SIZE_NOTE: self._size})
         writer = buffer.vector_writer(self.n_envs)
         self._buffer = buffer

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 from ..._util.optional import require
 from ..._util.paths import AnyPath, absolute
+from ..._util.threads import interruptibly
 from ...errors import StoreNotFoundError
 
 T = TypeVar("T")
@@ -146,7 +147,7 @@ class Bucket:
 
     def _call(self, action: Callable[[], T], key: str, *, is_request: bool = True) -> T:
         try:
-            return action()
+            return interruptibly(action)
         except BaseException as error:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise

@@ -14,7 +14,7 @@ from .. import staging, zarr_json
 from ..meta import META
 from ..system.folder import CONTROL, Folder
 from .client import PARALLEL, Bucket, require_valid_key
-from .manifest import Entry, Manifest
+from .manifest import MANIFEST, Entry, Manifest
 from .upload import digest_of
 
 _ATTEMPTS = 3
@@ -108,5 +108,6 @@ class _Download:
     def _damaged(self, entry: Entry, problem: str) -> DamageError:
         return DamageError(
             f"{self._bucket}/{entry.key} {problem}, so {self._root.path} was left as it was. Restore an older "
-            "snapshot. If the store still exists, delete that object and take the snapshot again"
+            "snapshot. If the store still exists, delete that object and take the snapshot again. If another tool "
+            f"has copied a store over this snapshot, delete {MANIFEST} instead"
         )
