@@ -64,7 +64,7 @@ class Bucket:
             )
         _first_user[:] = [os.getpid()]
         options = {**storage_options, "client_options": _CLIENT_OPTIONS | (storage_options.get("client_options") or {})}
-        self._store = self._call(lambda: library.from_url(self._top, **options), "", is_request=False)
+        self._store = self._explained(lambda: library.from_url(self._top, **options), "", is_request=False)
 
     @property
     def url(self) -> str:
@@ -110,7 +110,8 @@ class Bucket:
             options = {"range": (start, min(size, start + BLOCK_BYTES))}
             answer = self._call(functools.partial(self._store.get, self._key(key), options=options), key)
             blocks = iter(answer.stream(min_chunk_size=_CACHED_BYTES))
-            while (block := self._call(functools.partial(next, blocks, None), key)) is not None:
+            # Not interruptibly, since a thread for each block would take longer than the block.
+            while (block := self._explained(functools.partial(next, blocks, None), key)) is not None:
                 yield memoryview(block)
 
     # Writing
@@ -145,9 +146,12 @@ class Bucket:
         if paths := [self._key(key) for key in keys]:
             self._call(lambda: self._store.delete(paths), "")
 
-    def _call(self, action: Callable[[], T], key: str, *, is_request: bool = True) -> T:
+    def _call(self, request: Callable[[], T], key: str) -> T:
+        return self._explained(lambda: interruptibly(request), key)
+
+    def _explained(self, action: Callable[[], T], key: str, *, is_request: bool = True) -> T:
         try:
-            return interruptibly(action)
+            return action()
         except BaseException as error:
             if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
                 raise
