@@ -3,11 +3,13 @@
 import os
 import shutil
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from mmreplay import Prioritized, ReplayBuffer, copy, errors
+from mmreplay.store.system.files import File
 
 from ..helpers import chunk_file, contents, create, flip, in_child, numbers, steps
 
@@ -200,6 +202,15 @@ def test_opening_a_copy_checks_no_more_than_its_newest_chunk(fast, closed):
     for chunk in range(3):
         flip(chunk_file(shutil.copytree(buf.path, fast / str(chunk)), "n", chunk), 0)
         assert len(ReplayBuffer(fast / str(chunk), mode="r")) == len(ReplayBuffer(fast / str(chunk))) == 14
+
+
+def test_a_files_time_moves_on_even_if_the_kernels_clock_lags(fast, monkeypatch):
+    (fast / "file").touch()
+    before = int((fast / "file").stat().st_mtime)
+    monkeypatch.setattr(time, "time_ns", lambda: (before + 1) * 10**9)
+    with File(str(fast / "file")) as file:
+        file.advance_mtime()
+    assert int((fast / "file").stat().st_mtime) > before
 
 
 def test_a_tool_that_goes_by_size_and_time_sees_every_change(fast):

@@ -96,9 +96,10 @@ class File:
         """Move the modification time to another second. `rsync` relies on it, but mapped writes may not change it."""
         now, second = time.time_ns(), 10**9
         with contextlib.suppress(OSError):
-            if os.fstat(self.fd).st_mtime_ns // second < now // second:
-                os.utime(self.fd)
-            else:  # only the file's owner may set a time of its choice
+            before = os.fstat(self.fd).st_mtime_ns // second
+            if before < now // second:
+                os.utime(self.fd)  # this goes by the kernel's coarse clock, which may still be in the second before
+            if os.fstat(self.fd).st_mtime_ns // second == before:  # only the file's owner may set a time of its choice
                 os.utime(self.fd, ns=(now, (now // second + 1) * second))
 
     def sync(self) -> None:
