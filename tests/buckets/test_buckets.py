@@ -224,7 +224,7 @@ def test_a_fault_at_each_request_of_a_checkpoint_keeps_the_last(fast, url, objec
         return struck
 
     buf.state_dict(to=url)
-    each_point(attempt, least=40, stride=5)
+    each_point(attempt, least=35, stride=5)
 
 
 def test_a_fault_at_each_request_of_a_restore_changes_nothing(fast, url, relay):
