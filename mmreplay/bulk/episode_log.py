@@ -8,9 +8,8 @@ import numpy as np
 from ..buffer import Internals, ReplayBuffer
 from ..errors import SchemaError
 from ..sampling.draw import is_among
-from ..sampling.labels import NO_IDS
 from ..sampling.table import Table
-from ..schema.field import Array
+from ..schema.field import NO_IDS, Array
 from ..schema.labels import HIDDEN, UNSET, type_of
 from ..store.log import history
 from ..store.log.labels import FINISHED, Entries, latest

@@ -6,7 +6,7 @@ from time import monotonic
 import numpy as np
 
 from .._util.warn import warn
-from ..schema.field import Array
+from ..schema.field import NO_IDS, Array
 from ..schema.flags import Flags
 from ..schema.meanings import find_reward
 from ..schema.rewards import return_width, rewards_to_sum
@@ -16,7 +16,7 @@ from ..store.log.parts import OPEN, Parts, merged, no_parts
 from ..store.reader import Reader
 from .choices import Rule
 from .episodes import end_codes, sum_episodes
-from .labels import NO_IDS, ByEpisode, Labels
+from .labels import ByEpisode, Labels
 from .steps import Steps
 from .table import Table, as_table, pick_rows
 

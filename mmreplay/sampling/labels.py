@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..schema.field import Array
+from ..schema.field import NO_IDS, Array
 from ..schema.labels import DTYPES, UNSET
 from ..store.log import labels
 from ..store.log.labels import FINISHED, Entries, latest
 from ..store.log.state import file_and_rows
 from ..store.reader import Reader
 
-NO_IDS: Array = np.empty(0, np.int64)
 _MOST_RECENT = 2048
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..schema.field import Array
+from ..schema.field import NO_IDS, Array
 from ..schema.labels import HIDDEN
 from ..schema.values import as_ids
 from ..store.encodings.column import distinct
@@ -19,7 +19,7 @@ from ..store.log.parts import BLOCK_STEPS
 from ..store.reader import Reader
 from .choices import Choices, Rule
 from .judge import Judge
-from .labels import NO_IDS, Labels
+from .labels import Labels
 from .steps import GROUP, Steps
 from .walks import stretches
 

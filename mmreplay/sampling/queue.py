@@ -10,8 +10,8 @@ from xxhash import xxh3_64_intdigest
 
 from ..errors import ClosedError, NotEnoughStepsError, StoreNotFoundError
 from ..rate_limit import require_timeout
-from ..schema.field import Array
-from ..store.queues import MOST_NAME_BYTES, NO_IDS, Place, QueueFile, place_of
+from ..schema.field import NO_IDS, Array
+from ..store.queues import MOST_NAME_BYTES, Place, QueueFile, place_of
 from ..store.system.folder import Folder
 from .ahead import have_ended
 from .draw import Draw, View, is_among

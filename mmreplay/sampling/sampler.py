@@ -10,7 +10,7 @@ import numpy as np
 from .._util.seeds import Seeds
 from ..batch import Batch, Rows
 from ..errors import NotEnoughStepsError, SchemaError
-from ..schema.field import Array, flatten, nest, select
+from ..schema.field import NO_IDS, Array, flatten, nest, select
 from ..schema.kinds import Kind, Ragged, kind_of
 from ..schema.labels import HIDDEN
 from ..schema.ragged import LENGTHS, holds_arrays, pad
@@ -20,7 +20,7 @@ from ..store.store import Store
 from .choices import Choices
 from .draw import Draw, Selector, View, first_of_each, is_among, uniform
 from .episodes import require_first_ids
-from .labels import NO_IDS, Labels, all_labels
+from .labels import Labels, all_labels
 from .members import Members, members_of
 from .steps import Steps
 from .table import Table, history_table, live_table, pick_rows, without_hidden

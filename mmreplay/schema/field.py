@@ -29,6 +29,7 @@ BOOKKEEPING = "_mmreplay"
 CODECS: list[str] = []
 """The valid values of `Field(codec=)`. `store/encodings/codecs.py` fills this in when the package is imported."""
 INT64 = np.dtype(np.int64)
+NO_IDS: Array = np.empty(0, np.int64)
 TEXT = np.dtype(str)
 BYTES = np.dtype(bytes)
 BFLOAT16 = "bfloat16"

@@ -59,7 +59,7 @@ class Meta:
         return self.start if self.capacity is None else max(self.start, stop - self.capacity)
 
 
-def _checksum(document: dict[str, Any]) -> str:
+def checksum_of(document: dict[str, Any]) -> str:
     return xxh3_64_hexdigest(json.dumps(document, separators=(",", ":")).encode())
 
 
@@ -77,7 +77,7 @@ def save(root: Folder, meta: Meta) -> None:
         document["format"] = 1
         del document["requires"]
     with root.creating(META, SCRATCH) as file:
-        file.write(json.dumps({**document, "checksum": _checksum(document)}, indent=1).encode(), 0)
+        file.write(json.dumps({**document, "checksum": checksum_of(document)}, indent=1).encode(), 0)
         file.sync()
     root.sync(CONTROL)
 
@@ -103,7 +103,7 @@ def _load(root: Folder) -> Meta:
             raise FormatVersionError(
                 f"{path} is in format {version}, and this release reads up to {FORMAT}: upgrade mmreplay"
             )
-        if document.pop("checksum") != _checksum(document):
+        if document.pop("checksum") != checksum_of(document):
             raise ValueError("its checksum does not match")
         del document["format"]
         _require_known_features(path, version, document)

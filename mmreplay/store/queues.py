@@ -15,7 +15,7 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from .._util.warn import warn
-from ..schema.field import Array
+from ..schema.field import NO_IDS, Array
 from .presence import require_same_host
 from .reserve import using_reserve
 from .system.flocks import LockFile, needing_flock, needing_permission
@@ -25,7 +25,6 @@ from .unshare import replace_by_copy
 T = TypeVar("T")
 
 MOST_NAME_BYTES = 100
-NO_IDS: Array = np.empty(0, np.int64)
 
 _PREFIX = "queue."  # the name follows in hexadecimal, which any filesystem keeps as it is
 _NUMBERS = struct.Struct("5q")  # `cursor`, `given`, `missed`, and the list's offset and length

@@ -23,7 +23,7 @@ import samples
 
 from mmreplay import NStep, Offsets, Prioritized, ReplayBuffer, Window, import_dataset
 from mmreplay.errors import DamageError, NotEnoughStepsError, ReplayError
-from mmreplay.store.meta import _checksum
+from mmreplay.store.meta import checksum_of
 
 from . import seeds
 
@@ -80,7 +80,7 @@ def mutate_file(name: str, data: bytes, rng: Random) -> bytes:
         document = mutate_json(json.loads(data), rng)
         if isinstance(document, dict) and "checksum" in document:
             del document["checksum"]
-            document["checksum"] = _checksum(document)
+            document["checksum"] = checksum_of(document)
         return json.dumps(document).encode()
     if ".tfrecord" in name:  # a sample's shard has one record
         return samples.tfrecord([mutate_bytes(data[12:-4], rng)])

@@ -4,10 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from xxhash import xxh3_64_hexdigest
-
 from ...errors import DamageError, FormatVersionError
 from ...schema.field import whole_number
+from ..meta import checksum_of
 from ..system.folder import control
 from .client import Bucket
 
@@ -45,7 +44,7 @@ class Manifest:
 
     def save(self, bucket: Bucket) -> None:
         document = {"format": _FORMAT, **vars(self)}
-        bucket.write(MANIFEST, json.dumps({**document, "checksum": _checksum(document)}).encode())
+        bucket.write(MANIFEST, json.dumps({**document, "checksum": checksum_of(document)}).encode())
 
     @classmethod
     def load(cls, bucket: Bucket) -> Self | None:
@@ -58,7 +57,7 @@ class Manifest:
             return None
         try:
             document = json.loads(text)
-            if document.pop("checksum") != _checksum(document):
+            if document.pop("checksum") != checksum_of(document):
                 raise ValueError("its checksum does not match")
             if (version := document.pop("format")) == _FORMAT:
                 files = document["files"] and {name: _entry(*values) for name, values in document["files"].items()}
@@ -71,7 +70,3 @@ class Manifest:
 
 def _entry(key: object, size: object, digest: object, steps: object) -> Entry:
     return Entry(str(key), whole_number(size, "size", 0), str(digest), None if steps is None else str(steps))
-
-
-def _checksum(document: object) -> str:
-    return xxh3_64_hexdigest(json.dumps(document, separators=(",", ":")).encode())
