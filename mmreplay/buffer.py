@@ -377,62 +377,56 @@ class ReplayBuffer(StepSource):
 
     # What is there
 
-    def _state(self) -> tuple[Meta, int, int]:
-        reader = self._store.reader
-        with reader.lock:
-            reader.refresh()
-            return reader.meta, reader.start, reader.stop
-
     def __len__(self) -> int:
-        _, start, stop = self._state()
+        _, start, stop = self._store.state()
         return stop - start
 
     @property
     def ids(self) -> range:
         """The live ids. Both ends are read at the same moment, which `start` and `stop` in turn are not."""
-        return range(*self._state()[1:])
+        return range(*self._store.state()[1:])
 
     @property
     def start(self) -> int:
         """The oldest live id."""
-        return self._state()[1]
+        return self._store.state()[1]
 
     @property
     def stop(self) -> int:
         """The id after the newest."""
-        return self._state()[2]
+        return self._store.state()[2]
 
     @property
     def capacity(self) -> int | None:
         """The most steps that can be live, or None if all are kept."""
-        return self._state()[0].capacity
+        return self._store.state()[0].capacity
 
     @property
     def split(self) -> int:
         """The number of steps in a chunk. If it was not given, the first step may still lower it."""
-        meta = self._state()[0]
+        meta = self._store.state()[0]
         return meta.split or default_split(meta.capacity)
 
     @property
     def schema(self) -> dict[str, Field]:
         """The fields, by names such as "obs/image". Before the first step, only those declared."""
-        return dict(self._state()[0].fields)
+        return dict(self._store.state()[0].fields)
 
     @property
     def ends(self) -> tuple[str, ...] | None:
         """The fields that end an episode; None while that is left to the first step."""
-        return self._state()[0].ends
+        return self._store.state()[0].ends
 
     @property
     def labels(self) -> dict[str, str]:
         """The type of each label: "bool", "number" or "text"."""
-        state = self._state()[0].labels
+        state = self._store.state()[0].labels
         return dict(state.types) if state else {}
 
     @property
     def history(self) -> bool:
         """Whether the store keeps a row for every episode; see `episodes`."""
-        return self._state()[0].history is not None
+        return self._store.state()[0].history is not None
 
     @property
     def attrs(self) -> Attrs:
@@ -902,7 +896,7 @@ class Internals:
 
     def meta(self) -> Meta:
         """The store's metadata."""
-        return self._buffer._state()[0]
+        return self._buffer._store.state()[0]
 
     def set_priorities(self, ids: Array, priorities: Array) -> None:
         """Both have one axis. The priorities are valid float32s."""

@@ -209,8 +209,8 @@ class Mix:
         undo: list[Callable[[], None]],
     ) -> Batch:
         def sample(buffer: StepSource, size: int, selector: Selector | None, rng: np.random.Generator | None) -> Batch:
-            is_shared = isinstance(buffer, StepSource) and (isinstance(selector, Queue) or buffer_of(buffer).limit)
-            if not is_shared:  # with other processes
+            is_counted = isinstance(buffer, StepSource) and (isinstance(selector, Queue) or buffer_of(buffer).limit)
+            if not is_counted:  # by a queue or a rate limit, to which the ids must go back if another buffer fails
                 return buffer.sample(size, replace=replace, fields=names, selector=selector, view=view, rng=rng)
             draw = functools.partial(Internals(buffer).sample_undoably, size, replace, names, selector, view, rng)
             part, give_back = when_ready(buffer, size, selector, view, draw) if waits else draw()
@@ -269,7 +269,10 @@ def own_state(mix: Mix) -> dict[str, Any]:
 
 
 def load_own_state(mix: Mix, state: Mapping[str, Any]) -> None:
-    saved, found = ([one and sorted(one) for one in some["selectors"]] for some in (state, own_state(mix)))
+    def keys_of_selectors(state: Mapping[str, Any]) -> list[list[str] | None]:
+        return [one and sorted(one) for one in state["selectors"]]
+
+    saved, found = keys_of_selectors(state), keys_of_selectors(own_state(mix))
     if saved != found:
         raise ValueError(
             f"got the state of a mix of {len(saved)} buffers whose selectors keep {saved}, expected {len(found)} "

@@ -402,7 +402,7 @@ class Subset(StepSource):
 
 
 def when_ready(source: StepSource, size: int, selector: object, view: View | None, sample: Callable[[], T]) -> T:
-    """Call `sample`, which draws so from `source`, and wait if a queue has too few ids. This is for iterators."""
+    """Call `sample`, which draws `size` ids from `source`. While a queue has too few, wait and call it again."""
     began = time.monotonic()
     while True:
         try:
@@ -412,7 +412,7 @@ def when_ready(source: StepSource, size: int, selector: object, view: View | Non
                 raise
         limit = source._whole().limit
         timeout = limit.timeout if limit and selector.timeout is None else selector.timeout
-        left = timeout and max(0, round(timeout - (time.monotonic() - began), 2))
+        left = None if timeout is None else max(0, round(timeout - (time.monotonic() - began), 2))
         source.wait(size, left, view=view, selector=None if selector.fallback else selector)
         if left == 0:  # the last attempt
             return sample()

@@ -13,7 +13,7 @@ from .waiting import give_up_when
 T = TypeVar("T")
 
 
-class _Line(Generic[T]):
+class _Shared(Generic[T]):
     """What the thread and the iterator share. The thread does not hold the iterator, so dropping that stops it."""
 
     def __init__(self) -> None:
@@ -70,29 +70,29 @@ class Prefetcher(Iterator[T]):
             None if count is None else whole_number(count, "count", 0),
             whole_number(prefetch, "prefetch"),
         )
-        self._line: _Line[T] = _Line()
-        self._thread = threading.Thread(target=self._line.fill, args=arguments, name="mmreplay-prefetch", daemon=True)
+        self._shared: _Shared[T] = _Shared()
+        self._thread = threading.Thread(target=self._shared.fill, args=arguments, name="mmreplay-prefetch", daemon=True)
         self._thread.start()
-        self._stop = weakref.finalize(self, self._line.stop)
+        self._stop = weakref.finalize(self, self._shared.stop)
 
     def __next__(self) -> T:
-        line = self._line
-        if not (line.done or self._thread.is_alive() or line.done):
+        shared = self._shared
+        if not self._thread.is_alive() and not shared.done:  # in this order, since a thread that ends sets `done` first
             raise RuntimeError("the prefetching thread did not survive a fork: make the iterator in the child")
-        with line.lock:
-            line.changed.wait_for(lambda: line.ready or line.done)
-            if line.ready:
-                line.changed.notify_all()
-                return line.ready.popleft()
-            error, line.error = line.error, None
+        with shared.lock:
+            shared.changed.wait_for(lambda: shared.ready or shared.done)
+            if shared.ready:
+                shared.changed.notify_all()
+                return shared.ready.popleft()
+            error, shared.error = shared.error, None
         raise error or StopIteration
 
     def close(self) -> None:
         """Stop the thread, wait for it, and drop the items that are ready."""
         self._stop()
         self._thread.join()
-        self._line.ready.clear()
-        self._line.error = None
+        self._shared.ready.clear()
+        self._shared.error = None
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -11,10 +10,11 @@ import numpy as np
 
 from .._util.paths import AnyPath
 from .._util.progress import bar
+from .._util.warn import warn
 from ..attrs import MAX_BYTES
 from ..batch import Batch
 from ..buffer import Internals, ReplayBuffer, buffer_of, open_for_salvage
-from ..errors import DamageError, ReplayWarning, SchemaError
+from ..errors import DamageError, SchemaError
 from ..prioritized import Prioritized
 from ..sampling.steps import Steps
 from ..sampling.table import without_hidden
@@ -231,8 +231,7 @@ def _list_sources(target: ReplayBuffer, sources: list[dict[str, Any]]) -> None:
             target.attrs["sources"] = listing
             break
     if listing is not sources:
-        message = f'attrs["sources"] is not complete, since the notes would be larger than {MAX_BYTES} bytes'
-        warnings.warn(message, ReplayWarning, stacklevel=6)  # the caller of `merge`
+        warn(f'attrs["sources"] is not complete, since the notes would be larger than {MAX_BYTES} bytes')
 
 
 def _require_same_fields(buffers: list[ReplayBuffer], changes: Changes, optional: set[str]) -> None:

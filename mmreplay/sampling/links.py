@@ -6,14 +6,13 @@ import numpy as np
 
 from .. import kernel
 from ..kernel.append import POSITION, PREV
-from ..schema.field import Array
+from ..schema.field import NO_IDS, Array
 from ..store.layout import LINKS, NEXT
 from ..store.reader import Reader
 from ..store.rows import Columns
 
 FEW_HOPS = 4
 """Following this many links one by one costs about as much as finding out first which streams go on."""
-_NONE = np.empty(0, np.int64)
 
 
 class Links:
@@ -101,9 +100,9 @@ def _cut(columns: Columns, chains: Array, across_episodes: bool, backward: bool)
     unlinked = links[..., PREV] != earlier
     broken = unlinked if across_episodes else unlinked | (links[..., POSITION] == 0)
     if not np.count_nonzero(broken):
-        return _NONE
+        return NO_IDS
     chains[:, 1:][np.logical_or.accumulate(broken, axis=1)] = -1
     if not np.count_nonzero(unlinked):
-        return _NONE
+        return NO_IDS
     numbers: Array = np.flatnonzero(unlinked[np.arange(len(chains)), broken.argmax(axis=1)])
     return numbers

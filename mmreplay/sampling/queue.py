@@ -54,15 +54,7 @@ class Queue:
     ids_are_final = True
 
     def __init__(self, buffer: Any, name: str, *, fallback: bool = False, timeout: float | None = None) -> None:
-        self._is_of_subset = hasattr(buffer, "subset") and hasattr(buffer, "buffer")
-        buffer = buffer.buffer if self._is_of_subset else buffer
-        if hasattr(buffer, "shards"):
-            raise NotImplementedError(
-                "a Queue needs the ids of one store, so a sharded buffer has none. Open a shard's folder as a "
-                "ReplayBuffer on its node, and make the Queue there"
-            )
-        if not (hasattr(buffer, "path") and hasattr(buffer, "start")):
-            raise TypeError(f"got buffer={buffer!r:.60}, expected a ReplayBuffer or a Subset")
+        buffer, self._is_of_subset = _whole_buffer(buffer)
         if not isinstance(name, str):
             raise TypeError(f"got name={name!r:.60}, expected text")
         if not 1 <= len(name.encode()) <= MOST_NAME_BYTES:
@@ -115,6 +107,23 @@ class Queue:
         if not draw.replace:
             others = others[~is_among(others, ids)]
         return np.concatenate([ids, others[: draw.size - len(ids)]])
+
+
+def _whole_buffer(source: Any) -> tuple[Any, bool]:
+    """The `ReplayBuffer`, and whether `source` is a subset of it.
+
+    It goes by attributes, because the modules of those classes import this one.
+    """
+    if hasattr(source, "shards"):
+        raise NotImplementedError(
+            "a Queue needs the ids of one store, so a sharded buffer has none. Open a shard's folder as a "
+            "ReplayBuffer on its node, and make the Queue there"
+        )
+    is_subset = hasattr(source, "subset") and hasattr(source, "buffer")
+    buffer = source.buffer if is_subset else source
+    if not (hasattr(buffer, "path") and hasattr(buffer, "start")):
+        raise TypeError(f"got buffer={source!r:.60}, expected a ReplayBuffer or a Subset")
+    return buffer, is_subset
 
 
 def key_of(queue: Queue) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._util.seeds import Seeds
+from .._util.warn import warn
 from ..batch import Batch, Rows
 from ..errors import NotEnoughStepsError, SchemaError
 from ..schema.field import NO_IDS, Array, flatten, nest, select
@@ -29,6 +30,7 @@ T = TypeVar("T")
 Fields = tuple[str, ...] | None
 
 _MEMBER_ROUNDS = 4
+_OWN_MODULES = f"{__package__}."
 _MOST_FRUITLESS_CALLS = 200  # of a user's selector, in a row
 
 
@@ -238,6 +240,8 @@ class Sampler:
             )
         if view is not None:
             rows, attributes = view.read(steps, ids.ravel(), names)
+            if not type(view).__module__.startswith(_OWN_MODULES):  # the built-in ones are tested, and must be quick
+                _check_row_counts(view, rows, ids.size)
             if store_has_ragged:
                 rows, attributes = _padded(steps, rows, attributes)
             if ids.ndim != 1:
@@ -248,7 +252,8 @@ class Sampler:
                 _fill(_targets(out, {name: (some.shape, some.dtype) for name, some in rows.items()}), rows)
         elif ragged and columns is not None:
             lengths: dict[str, Array] = {}
-            rows = columns.take(names, ids, None, lengths) if getattr(ids, "ndim", 0) else columns.read(names, ids)
+            has_axes = getattr(ids, "ndim", 0) > 0
+            rows = columns.take(names, ids, None, lengths) if has_axes else columns.read(names, ids)
             rows, attributes = _padded(steps, rows, {LENGTHS + name: some for name, some in lengths.items()})
             out = Batch(nest(rows))
         elif out is None:
@@ -272,6 +277,18 @@ def _selection(steps: Steps, fields: Fields) -> _Selection:
     ragged = tuple(name for name in names if steps.schema[name].ragged)
     store_has_ragged = any(field.ragged for field in steps.schema.values())
     return _Selection(names, kinds, any("/" in name for name in names), ragged, store_has_ragged)
+
+
+def _check_row_counts(view: View, rows: dict[str, Array], count: int) -> None:
+    """It only warns, because release 0.1 let a view return anything."""
+    for name, some in rows.items():
+        shape = getattr(some, "shape", None)
+        if shape is not None and tuple(shape[:1]) != (count,):
+            warn(
+                f"{type(view).__name__}.read gave the shape {tuple(shape)} for {name!r}, expected a row for each of "
+                f"{count} ids. The rows of the batch do not line up with its ids and weights"
+            )
+            return
 
 
 def _padded(steps: Steps, rows: dict[str, Array], attributes: dict[str, Array]) -> Rows:

@@ -69,9 +69,9 @@ def _jpeg_size(field: Field, row: Any) -> int:
     frame = row[0] if isinstance(row, tuple) else row
     if not isinstance(frame, jpeg.JpegBytes):
         pixels = np.ndarray(field.shape or (), np.uint8, row)
-        frame = jpeg.encode(
-            pixels if field.stack_axis is None else pixels.take(0, field.stack_axis), shape, field.quality
-        )
+        if field.stack_axis is not None:
+            pixels = pixels.take(0, field.stack_axis)
+        frame = jpeg.encode(pixels, shape, field.quality)
     return max(len(frame), math.prod(shape) // _BEST_JPEG_RATIO)
 
 

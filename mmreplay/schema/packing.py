@@ -93,9 +93,9 @@ def _ask_flags(
 def _convert(fields: list[tuple[str, Field]], place: int, value: Any, count: int, picked: Array | None) -> bytes | None:
     name, field = fields[place]
     try:
-        if isinstance(value, Mapping) or (
-            field.codec == JPEG and not are_pixels(field, value, () if count < 0 else (count,))
-        ):
+        if isinstance(value, Mapping):
+            return None
+        if field.codec == JPEG and not are_pixels(field, value, () if count < 0 else (count,)):
             return None  # the kernel cannot pass on a JPEG file
         if count < 0:
             is_plain_text = type(value) is str and field.text and field.shape in ((), (1,))

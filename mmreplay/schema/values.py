@@ -192,9 +192,9 @@ def _are_huge_integers(array: Array) -> bool:
 
 def is_list_of_rows(value: Any) -> bool:
     """Whether each item of `value` is a value of its own, of any type."""
-    return isinstance(value, list | tuple) or (
-        isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
-    )
+    if isinstance(value, np.ndarray):
+        return value.dtype == object and value.ndim == 1
+    return isinstance(value, list | tuple)
 
 
 def picked_rows(name: str, value: Any, picked: Array) -> Any:

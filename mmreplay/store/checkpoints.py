@@ -43,7 +43,8 @@ def save(store: Store, place: str | Bucket, keep: int | None, progress: bool | N
     ranked = sorted((name for _, _, name in reversed(numbered)), key=lambda name: name != store.resumed_from)
     own = (name for name in ranked if series.is_whole_and_own(name, meta.lineage))
     number, newest = numbered[-1][0] + 1 if numbered else 1, next(own, None)
-    name = f"{new_name('saved', store.stop())}-{number}"
+    _, _, stop = store.state()
+    name = f"{new_name('saved', stop)}-{number}"
     saved = series.add(store, name, newest, progress)
     store.resumed_from = None
     if keep is not None:

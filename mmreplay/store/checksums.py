@@ -138,9 +138,8 @@ def _recompute(layout: Layout, bounds: Array) -> list[int]:
     """The checksums of the pieces between `bounds`, except that a 0 may not have been turned into 1."""
     lo, hi = int(bounds[0]), int(bounds[-1])
     stored = [column.stored_bytes(column.row_bounds(bounds)) for column in layout.checked]
-    if len(bounds) - 1 == hi - lo and all(
-        isinstance(column, Raw) and not column.row_stops for column in layout.checked
-    ):
+    are_all_raw = all(isinstance(column, Raw) and not column.row_stops for column in layout.checked)
+    if are_all_raw and len(bounds) - 1 == hi - lo:
         # Each step is a piece, as `add` makes them, and all have one size. So each can be hashed in a single call.
         rows = np.concatenate([np.frombuffer(data, np.uint8).reshape(hi - lo, -1) for data, _ in stored], axis=1)
         return list(map(xxh3_64_intdigest, rows.view(f"V{rows.shape[1]}").ravel().tolist(), range(lo, hi)))

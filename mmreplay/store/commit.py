@@ -67,9 +67,8 @@ def commit(
     finally:
         if must_reload:
             page.reload_writers()
-        if (
-            must_reload or new.start > old.start_at(stop) or (changed and not old.fixed)
-        ):  # the cursor shows none of these
+        has_expired_early = new.start > old.start_at(stop)
+        if must_reload or has_expired_early or (changed and not old.fixed):  # the cursor shows none of these
             page.reload_readers()
     reserve.using_reserve(root, page.make_writable)  # again, since the syncs may have taken a long time
     page.record_commit(stop)

@@ -47,6 +47,10 @@ def _is_recent(moment: int) -> bool:
     return 0 <= time.monotonic_ns() - moment < _RECENT
 
 
+def _lead(words: memoryview, rate: float) -> float:
+    return words[_ADDED] * rate - (words[_SAMPLED] - words[_SAMPLED_BEFORE])
+
+
 class Lead:
     """One handle's part in a store's rate limit. Raises `SchemaError` if open handles have another limit."""
 
@@ -112,14 +116,14 @@ class Lead:
     def value(self) -> float:
         while True:
             counts = self._words[_SAMPLED : _ADDED + 1].tolist()
-            if counts == self._words[_SAMPLED : _ADDED + 1].tolist():  # so they are all of one moment
-                sampled, sampled_before, added = counts
-                return added * self.rate - (sampled - sampled_before)
+            lead = _lead(self._words, self.rate)
+            if counts == self._words[_SAMPLED : _ADDED + 1].tolist():  # so they were all of one moment
+                return lead
 
     # Writers
 
     def holds_writers(self) -> bool:
-        words = self._words  # this is `value` without its second look, since every `add` asks
+        words = self._words  # every `add` asks, so `_lead` is written out
         return words[_ADDED] * self.rate - (words[_SAMPLED] - words[_SAMPLED_BEFORE]) - words[_EXTRA_SLACK] > self.slack
 
     def ask_for(self, batch_size: int, more: int, queue_key: int) -> None:
@@ -147,7 +151,7 @@ class Lead:
     def _take(self, count: int, sampler: int) -> bool:
         words = self._words
         sampled, before = words[_SAMPLED], words[_SAMPLER]
-        if words[_ADDED] * self.rate - (sampled - words[_SAMPLED_BEFORE]) < -self.slack:
+        if _lead(words, self.rate) < -self.slack:
             return False
         words[_SAMPLED] = sampled + count
         if not before:
@@ -220,9 +224,8 @@ def reset_lead(root: Folder, lead: float = 0) -> None:
     """Start the lead again, at a whole number. Call this while no writer can append; readers may go on."""
     if words := _read_words(root):
         with contextlib.suppress(FileNotFoundError), root.open(LEAD_FILE, os.O_RDWR) as file:
-            using_reserve(
-                root, lambda: file.write(struct.pack("4q", words[_SAMPLED] + round(lead), 0, 0, 0), 8 * _SAMPLED_BEFORE)
-            )
+            counts = struct.pack("4q", words[_SAMPLED] + round(lead), 0, 0, 0)  # `_SAMPLED_BEFORE` to `_SAMPLER`
+            using_reserve(root, lambda: file.write(counts, 8 * _SAMPLED_BEFORE))
 
 
 def describe_limit(root: Folder) -> dict[str, Any] | None:
@@ -235,7 +238,7 @@ def describe_limit(root: Folder) -> dict[str, Any] | None:
         "samples_per_step": rate,
         "min_steps": min_steps,
         "slack": slack,
-        "lead": words[_ADDED] * rate - (words[_SAMPLED] - words[_SAMPLED_BEFORE]),
+        "lead": _lead(words, rate),
         "sampled": words[_SAMPLED],
         "waiting_to_write": [word // 2 for word in waiters if word % 2],
         "waiting_to_sample": [word // 2 for word in waiters if not word % 2],

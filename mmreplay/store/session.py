@@ -273,10 +273,10 @@ class Session:
             self.root.require_in_place()
             raise_if_failed(self.root, self.page)
             self.reload_if_told()
-            if oldest < 0 or newest >= (stop := self.stop):
+            stop = self.stop
+            if oldest < 0 or newest >= stop:
                 wrong = oldest if oldest < 0 else newest
-                path = self.root.path
-                raise NotLiveError(f"id {wrong} has not been given out: the ids of {path} end before {self.stop}")
+                raise NotLiveError(f"id {wrong} has not been given out: the ids of {self.root.path} end before {stop}")
             if oldest < (start := self.meta.start_at(stop)):
                 live = ids >= start
                 ids, values = ids[live], {name: rows[live] for name, rows in values.items()}

@@ -97,10 +97,8 @@ def has_all_of(staged: Folder, root: Folder, meta: Meta) -> bool:
 def require_sound(target: Folder, spans: list[range] | None, source: str, destination: str) -> None:
     """Check those ids of a staged store, or all, against their checksums, and rebuild the links that lead to them."""
     meta = metafile.load(target)
-    layout, spans = (
-        Layout(target, meta) if meta.fixed else None,
-        [range(meta.start, meta.stop)] if spans is None else spans,
-    )
+    layout = Layout(target, meta) if meta.fixed else None
+    spans = [range(meta.start, meta.stop)] if spans is None else spans
     damage = merge(scan_all(layout, spans, meta.start)) if layout else []
     if damage := damage + log_damage(target, meta):
         raise DamageError(

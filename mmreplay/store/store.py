@@ -288,10 +288,12 @@ class Store:
         stage = functools.partial(snapshot.stage_snapshot, root, session, salvage=not verify)
         return upload(root, stage, place, overwrite=overwrite, verify=verify, progress=progress, earlier=earlier)
 
-    def stop(self) -> int:
-        with self.reader.lock:
-            self.reader.refresh()
-            return self.reader.stop
+    def state(self) -> tuple[Meta, int, int]:
+        """The metadata, the oldest live id and the id after the newest, all of one moment."""
+        reader = self.reader
+        with reader.lock:
+            reader.refresh()
+            return reader.meta, reader.start, reader.stop
 
 
 def _after_fork() -> None:

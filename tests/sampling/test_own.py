@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from mmreplay import Prioritized, ReplayBuffer, Window
-from mmreplay.errors import NotEnoughStepsError, NotLiveError
+from mmreplay.errors import NotEnoughStepsError, NotLiveError, ReplayWarning
 
 from ..helpers import assert_frequencies
 
@@ -167,3 +167,13 @@ def test_a_view_that_fits_few_ids_is_asked_about_each_step_once(path):
         buf.sample(4, view=view)
     buf.extend(success=[False, True, False])
     assert buf.sample(4, view=view).ids.tolist() == [50_001] * 4 and view.asked == list(range(50_003))
+
+
+def test_a_view_whose_rows_do_not_line_up_with_the_ids_is_warned_of(buf):
+    class Even:
+        def read(self, steps, ids, fields):
+            return steps.read(ids[ids % 2 == 0], fields), {}
+
+    assert buf.get([10, 12], view=Even())["n"].tolist() == [10, 12]
+    with pytest.warns(ReplayWarning, match=r"Even.read gave the shape \(1,\) for 'n', expected a row for each of 2"):
+        buf.get([11, 12], view=Even())

@@ -6,7 +6,6 @@ zarr group again. The manifest lists each key before it is written, so that only
 """
 
 import contextlib
-import errno
 import functools
 import operator
 import os
@@ -29,8 +28,8 @@ from ..layout import CHECK, NEXT, Layout
 from ..log.files import committed_files
 from ..meta import META, Meta
 from ..recover import UPLOAD
-from ..system.files import File
-from ..system.flocks import NO_FLOCK, LockFile
+from ..system.files import NOT_WRITABLE, File
+from ..system.flocks import LockFile
 from ..system.folder import Folder, control
 from ..system.scratch import scratch_beside
 from .client import BLOCK_BYTES, MOST_COPIED_BYTES, PARALLEL, Bucket, require_valid_key
@@ -69,11 +68,7 @@ def upload(
 def _only_upload_of(root: Folder) -> Iterator[None]:
     """All ranks of a trainer may take the same snapshot at once. They then take turns."""
     with LockFile(root.open, "") as lock:
-        try:
-            lock.lock()
-        except OSError as error:
-            if error.errno not in NO_FLOCK:
-                raise
+        lock.lock_if_possible()
         yield
 
 
@@ -84,7 +79,7 @@ def _scratch_for(root: Folder) -> Iterator[str]:
         try:
             folder = stack.enter_context(scratch_beside(root.locate(UPLOAD)))
         except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+            if error.errno not in NOT_WRITABLE:
                 raise
             folder = stack.enter_context(scratch_beside(f"{tempfile.gettempdir()}/mmreplay-upload"))
         yield folder
@@ -117,6 +112,7 @@ class _Upload:
         self.meta, self._local, self._bucket, self._sizes = metafile.load(local), local, bucket, sizes
         self._current = old  # the manifest in the bucket, as far as this upload knows
         self._old = old or Manifest()
+        self._own_keys, self._token = self._old.own_keys, secrets.token_hex(6)
         self._source, self._source_manifest, self._known = bucket, self._old, _present(self._old, sizes)
         self._files: dict[str, Entry] = {}
         self._to_send: list[str] = []
@@ -134,33 +130,41 @@ class _Upload:
 
     def plan(self, verify_as: str | None, overwrite: bool) -> None:
         """`verify_as` is the store's path, if the steps that are to be sent must be checked."""
-        trusts_steps = self._source_manifest.verified or verify_as is None
-        steps_of: dict[str, str | None] = dict.fromkeys(self._changeable())
-        unchanged, suspect = set[str](), list[range]()
-        for ids, names in self._chunks():
-            if trusts_steps and all(self._has_same_steps(name, steps) for name, steps in names.items()):
-                unchanged.update(names)
-            else:
+        self._verified = verify_as is not None
+        trusts_steps = self._source_manifest.verified or not self._verified
+        for name in self._changeable():
+            self._plan_file(name, None, is_unchanged=False, overwrite=overwrite)
+        suspect = []
+        for ids, steps_by_name in self._chunks():
+            is_unchanged = trusts_steps and all(self._has_same_steps(*item) for item in steps_by_name.items())
+            if not is_unchanged:
                 suspect.append(ids)
-            steps_of |= names
+            for name, steps in steps_by_name.items():
+                self._plan_file(name, steps, is_unchanged=is_unchanged, overwrite=overwrite)
         if verify_as:
             self._check = functools.partial(staging.require_sound, self._local, suspect, verify_as, str(self._bucket))
-        self._verified = verify_as is not None
-        token, own_keys = secrets.token_hex(6), self._old.own_keys
-        for name, steps in steps_of.items():
-            require_valid_key(name, str(self._bucket))
-            with self._local.open(name) as file:
-                size, known = file.size(), self._known.get(name)
-                is_same = known and known.size == size and (name in unchanged or digest_of(file) == known.digest)
-            if known and is_same and self._source is self._bucket:
-                self._files[name] = known._replace(steps=steps)
-                continue
-            if name in self._sizes and name not in own_keys and not overwrite:
-                raise StoreExistsError(f"{self._bucket}/{name} is no part of the snapshot; overwrite=True replaces it")
-            is_in_use = name in (self._old.files or ()) or (name in self._sizes and name not in self._old.loose)
-            key = f"{_STAGED}/{token}.{len(self._files)}" if is_in_use or name in _LAST else name
-            self._files[name] = Entry(key, size, known.digest if known and is_same else None, steps)
-            (self._to_copy if is_same else self._to_send).append(name)
+
+    def _plan_file(self, name: str, steps: str | None, *, is_unchanged: bool, overwrite: bool) -> None:
+        """Decide whether to keep, copy or send a file. Unless it `is_unchanged` by its `steps`, its bytes are read."""
+        require_valid_key(name, str(self._bucket))
+        same = self._known.get(name)
+        with self._local.open(name) as file:
+            size = file.size()
+            if same and not (same.size == size and (is_unchanged or digest_of(file) == same.digest)):
+                same = None
+        if same and self._source is self._bucket:
+            self._files[name] = same._replace(steps=steps)
+            return
+        self._files[name] = Entry(self._new_key(name, overwrite), size, same.digest if same else None, steps)
+        (self._to_copy if same else self._to_send).append(name)
+
+    def _new_key(self, name: str, overwrite: bool) -> str:
+        """The key to write a file to: its own name, unless it has to be staged."""
+        exists = name in self._sizes
+        if exists and name not in self._own_keys and not overwrite:
+            raise StoreExistsError(f"{self._bucket}/{name} is no part of the snapshot; overwrite=True replaces it")
+        is_in_use = name in (self._old.files or ()) or (exists and name not in self._old.loose)
+        return f"{_STAGED}/{self._token}.{len(self._files)}" if is_in_use or name in _LAST else name
 
     def _has_same_steps(self, name: str, steps: str | None) -> bool:
         return steps is not None and name in self._known and self._known[name].steps == steps
@@ -194,7 +198,7 @@ class _Upload:
     def run(self, progress: bool | None) -> None:
         old, files, lineage = self._old, self._files, self.meta.lineage
         new_keys = {files[name].key for name in (*self._to_send, *self._to_copy)}
-        existing = old.own_keys & self._sizes.keys()
+        existing = self._own_keys & self._sizes.keys()
         loose = tuple(sorted(set(old.loose) & existing | new_keys))
         self._switch(replace(old, lineage=old.lineage if old.files else lineage, loose=loose))
 

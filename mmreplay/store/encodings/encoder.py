@@ -73,9 +73,8 @@ class Encoder:
         size = sum(sum(map(len, rows[at])) if isinstance(rows[at], list) else len(rows[at]) for at in self._varying)
         for number, (pool, _, _) in enumerate(self._pools):
             if pool.frames.varies:
-                size += sum(
-                    len(one.stored) for one in {one for step in frames for one in step[number] if one.number < 0}
-                )
+                new_frames = {frame for step in frames for frame in step[number] if frame.number < 0}
+                size += sum(len(frame.stored) for frame in new_frames)
         return size
 
     def _cut_step(self, rows: Sequence[bytes] | Mapping[int, bytes], recent: RecentFrames) -> StepFrames:

@@ -221,9 +221,9 @@ class IndexedReader(RowReader):
     def mapped(self, chunks: list[int]) -> tuple[memoryview, ...] | None:
         """The memory of these files, as far as they were last seen to reach. None unless all are mapped."""
         files = self._files
-        return (
-            tuple(files[chunk].data[: files[chunk].size] for chunk in chunks) if files.keys() >= set(chunks) else None
-        )
+        if not files.keys() >= set(chunks):
+            return None
+        return tuple(files[chunk].data[: files[chunk].size] for chunk in chunks)
 
     def spans(self, rows: Array, index: Array) -> Array:
         """The index says where the rows are, so this prefetches its entries first."""

@@ -70,11 +70,8 @@ def append(root: Folder, types: Mapping[str, str], cursor: int, labels: Mapping[
             text_rows, values = _encode_text(values, at + sum(map(len, parts)))
             parts.append(text_rows)
         rows = np.empty((len(episodes), 3), np.int64)
-        rows[:, 0], rows[:, 1], rows[:, 2] = (
-            kinds[name],
-            episodes,
-            values.view(np.int64 if values.itemsize > 1 else bool),
-        )
+        rows[:, 0], rows[:, 1] = kinds[name], episodes
+        rows[:, 2] = values.view(np.int64 if values.itemsize > 1 else bool)
         parts.append(rows)
     parts.append(np.array([[_LAST, step_stop, 0]]))
     return label_cursor(number, label_file(root, number).append(at, np.concatenate(parts).view(_ROW).ravel()))

@@ -12,6 +12,7 @@ from .filesystem import filesystem_of, unshare_space
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)  # NFS gives the last for a file that another host has deleted
+NOT_WRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS)
 UNSUPPORTED = (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS)
 
 _BLOCK = 1 << 20

@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, TypeVar
 
-from .files import File
+from .files import NOT_WRITABLE, File
 from .folder import CONTROL, Folder
 
 T = TypeVar("T")
 
-NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class LockFile(File):
@@ -52,6 +52,14 @@ class LockFile(File):
         """Without `wait`, it raises `BlockingIOError` if another descriptor has a lock that is in the way."""
         fcntl.flock(self.fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
 
+    def lock_if_possible(self) -> None:
+        """`lock`, for work that can do without it on a filesystem that has no `flock`."""
+        try:
+            self.lock()
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+
     def run(self, action: Callable[..., T], *arguments: object, wait: bool = True) -> T:
         """Call `action` under the lock. `store/locks.py` says why this is no context manager."""
         try:
@@ -71,7 +79,7 @@ class LockFile(File):
         except BlockingIOError:
             return True
         except OSError as error:
-            if error.errno not in NO_FLOCK:
+            if error.errno not in _NO_FLOCK:
                 raise
         return False
 
@@ -116,7 +124,7 @@ def needing_flock(root: Folder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in NO_FLOCK:
+        if error.errno not in _NO_FLOCK:
             raise
         message = (
             f"cannot write to a store on a filesystem without flock ({error.strerror}). Mount Lustre with the option "
@@ -131,7 +139,7 @@ def needing_permission(root: Folder, what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+        if error.errno not in NOT_WRITABLE:
             raise
         message = (
             f'{what} keeps a file in this folder, so it needs write permission there even with mode="r" '

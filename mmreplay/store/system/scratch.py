@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..._util.seeds import random_int64
 from . import files
 from .files import File
-from .flocks import NO_FLOCK, LockFile
+from .flocks import LockFile
 
 
 @contextlib.contextmanager
@@ -20,11 +20,7 @@ def scratch_beside(path: str) -> Iterator[str]:
     try:
         os.mkdir(folder)
         with LockFile(File, f"{folder}/lock", os.O_RDWR | os.O_CREAT) as lock:
-            try:
-                lock.lock()
-            except OSError as error:
-                if error.errno not in NO_FLOCK:
-                    raise
+            lock.lock_if_possible()
             os.mkdir(f"{folder}/new")
             yield f"{folder}/new"
     finally:
