@@ -11,8 +11,8 @@ ABSENT = f"needs the release's commit, {COMMIT}, in the history of a git clone"
 
 
 def unpack(folder: Path) -> Path | None:
-    """Returns `folder`, which then has the package `mmreplay`. None in a shallow clone, or with no history at all."""
-    command = ["git", "-c", "safe.directory=*", "archive", COMMIT, "mmreplay"]
+    """Returns `folder`, which then has the package and its docs. None in a shallow clone, or with no history at all."""
+    command = ["git", "-c", "safe.directory=*", "archive", COMMIT, "mmreplay", "README.md", "docs"]
     try:
         archive = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, check=True).stdout
     except (FileNotFoundError, subprocess.CalledProcessError):
