@@ -139,6 +139,16 @@ def test_an_update_of_a_mutable_end_does_not_list_an_episode_twice(path):
     assert_same_episodes(buf.episodes(history=True), buf.episodes())
 
 
+def test_a_stream_keeps_its_number_after_an_update_of_a_mutable_end(path):
+    buf = ReplayBuffer(path, schema={"done": Field(mutable=True)}, history=True)
+    envs = buf.vector_writer(2)
+    buf.update(envs.add(reward=[1.0, 1.0], done=[False, False])[1], done=True)
+    buf.flush()
+    for _ in range(2):
+        envs.add(reward=[1.0, 1.0], done=[True, True])
+    assert buf.episodes(history=True)["stream"].tolist() == [0, 1, 0, 1]
+
+
 @pytest.mark.parametrize("read_only", [False, True])
 def test_snapshot_and_restore_carry_it(path, tmp_path, read_only):
     buf, reader = ReplayBuffer(path, 30, 10, history=True), ReplayBuffer(path, mode="r")

@@ -167,6 +167,9 @@ class _Recorder:
         rows["time"][parts.last_ids >= ids.start] = time
         starts_here = parts.first_ids >= ids.start
         previous = np.where(starts_here, links[:, PREV].take(parts.first_ids - ids.start, mode="clip"), -1)
+        if (is_resumed := ~starts_here & (rows["stream"] < 0)).any():  # an update of a mutable flag had ended it
+            episodes, first_rows = np.unique(links[:, EPISODE], return_index=True)
+            previous[is_resumed] = links[first_rows[episodes.searchsorted(parts.first_ids[is_resumed])], PREV]
         is_followed = self._number_streams(previous)
         return self._close(is_followed | (rows["end"] != OPEN))
 
