@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import re
 from argparse import Namespace
@@ -9,12 +10,12 @@ from typing import Any
 
 from ..analysis.summary import printable
 from ..buffer import ReplayBuffer
-from ..datasets.finding import noting_pointers
+from ..datasets.finding import noting_lfs_pointers
 from ..datasets.formats import READERS
 from ..datasets.load import import_dataset, open_dataset, reading_options
 from ..datasets.plan import plan_of
-from ..datasets.reading.options import ALIGNMENTS, AXES, LAST_STEPS
-from ..datasets.save import WRITERS, export_dataset
+from ..datasets.reading.options import ALIGNMENTS, AXES, LAST_STEPS, Options
+from ..datasets.save import EXPORT_FORMATS, export_dataset
 from ..sampling.episodes import one_axis_each
 from ..subset import StepSource
 from .arguments import INTEGERS, NAMES, STORE_HELP, UsageError, add_command, name_list, positive
@@ -22,17 +23,17 @@ from .moving import NEW_STORE_HELP, RENAME_FLAG, add_new_store_flags, print_new_
 from .printing import format_table, print_json, print_result
 from .where import WHERE_FLAG, warn_of_partial
 
-_READING_FLAGS = (
-    *("rename", "exclude", "join", "episodes", "episode_column", "ends", "alignment", "axes", "last_step"),
-    *("episode_length", "checkpoints", "fill_missing", "trust"),
-)
+_READING_FLAGS = [field.name for field in dataclasses.fields(Options) if field.init]
 _MOST_EPISODES = 10**7
 
 
 def import_(args: Namespace) -> None:
     options = {name: getattr(args, name) for name in _READING_FLAGS if getattr(args, name) is not None}
+    options["join"] = {}
+    for field, columns in args.join or ():
+        options["join"].setdefault(field, []).extend(columns)
     if args.dry_run:
-        with noting_pointers(args.source), contextlib.ExitStack() as stack:
+        with noting_lfs_pointers(args.source), contextlib.ExitStack() as stack:
             schema = store_options(args)["schema"]
             plan = plan_of(open_dataset(args.source, args.format, reading_options(**options), schema, stack))
         if args.json:
@@ -105,7 +106,7 @@ def add_commands(subparsers: Any) -> None:
     add_new_store_flags(add)
     add("--format", choices=READERS, metavar="NAME", help=f"one of {', '.join(READERS)} (default: detected)")
     add("--rename", **RENAME_FLAG)
-    add("--exclude", **NAMES, metavar="A,B", help="leave out these arrays, groups or facts of the dataset")
+    add("--exclude", **NAMES, metavar="A,B", help="leave out these arrays, groups or labels of the dataset")
     add(
         "--join",
         type=_field_and_columns,
@@ -163,6 +164,6 @@ def add_commands(subparsers: Any) -> None:
         positionals={"store": STORE_HELP, "output": "the file or folder to write"},
         has_output=True,
     )
-    add("--format", choices=WRITERS, help="the format to write (default: chosen by the suffix of OUTPUT)")
+    add("--format", choices=EXPORT_FORMATS, help="the format to write (default: chosen by the suffix of OUTPUT)")
     add("--fps", type=positive(int), metavar="N", help="for lerobot, the steps in a second (default: the store's note)")
     add("--where", **WHERE_FLAG)

@@ -17,7 +17,7 @@ from ..classic._pickles import holds_one_object
 from ..errors import DatasetError, SchemaError
 from ..schema.field import Array
 from ..schema.values import as_array
-from .reading.files import natural_order
+from .reading.files import GZIP_MAGIC, natural_order
 from .reading.names import field_names, normalize, require_known_names
 from .reading.options import Options
 from .reading.source import Source, SourceBlock
@@ -27,7 +27,7 @@ _PICKLED_LIST = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?\]", re.DOTALL)  # the
 _READ_BYTES = 1 << 14
 _OVERLAP_BYTES = 32  # more than a pickled key takes, so that one is found even if it spans two reads
 _PICKLE_MAGIC = b"\x80"
-_GZIP_OR_ZLIB_MAGIC = (b"\x1f\x8b", b"\x78")
+_GZIP_OR_ZLIB_MAGIC = (GZIP_MAGIC, b"\x78")
 _BZ2_MAGIC = b"BZh"
 _XZ_OR_LZMA_MAGIC = (b"\xfd7zXZ", b"\x5d\x00")
 
@@ -81,17 +81,17 @@ def _is_pickled_list(path: Path) -> bool:
 
 def _is_pickle_with_key(path: Path, key: str) -> bool:
     """Whether the file looks like a pickled dict that has `key`, near its start or after a "buffer" of any length."""
-    pieces = _decompressed(path)
-    data = next(pieces, b"")
+    parts = _decompressed(path)
+    data = next(parts, b"")
     if not data.startswith(_PICKLE_MAGIC) or not _has_pickled_string(data, key, "buffer"):
         return False
-    return _has_key(itertools.chain([data], pieces), key)
+    return _has_key(itertools.chain([data], parts), key)
 
 
-def _has_key(pieces: Iterable[bytes], key: str) -> bool:
+def _has_key(parts: Iterable[bytes], key: str) -> bool:
     data = b""
-    for piece in pieces:
-        data = data[-_OVERLAP_BYTES:] + piece
+    for part in parts:
+        data = data[-_OVERLAP_BYTES:] + part
         if _has_pickled_string(data, key):
             return True
     return False
@@ -103,7 +103,7 @@ def _has_pickled_string(data: bytes, *strings: str) -> bool:
 
 
 def _decompressed(path: Path) -> Iterator[bytes]:
-    """Yield the file's bytes in pieces, decompressed as joblib would. Damage ends them without an error."""
+    """Yield the file's bytes in parts, decompressed as joblib would. Damage ends them without an error."""
     import bz2
     import lzma
 
@@ -116,11 +116,11 @@ def _decompressed(path: Path) -> Iterator[bytes]:
             decompress = bz2.BZ2Decompressor().decompress
         elif first_bytes.startswith(_XZ_OR_LZMA_MAGIC):
             decompress = lzma.LZMADecompressor().decompress
-        while piece := file.read(_READ_BYTES):
+        while part := file.read(_READ_BYTES):
             if decompress:
-                piece = decompress(piece)
-            if piece:
-                yield piece
+                part = decompress(part)
+            if part:
+                yield part
 
 
 # Reading
@@ -144,7 +144,7 @@ def read(path: Path, options: Options, stack: contextlib.ExitStack) -> Source:
     last[-1:] = True
     size = block_rows(sum(column[:1].nbytes for column in rows.values()))
     steps = SourceBlock(rows, last)
-    options.respell(lambda name: None)  # the fields have their final names already
+    options.rename, options.exclude = {}, ()  # they have been applied already
     blocks = (steps.cut(slice(lo, lo + size)) for lo in range(0, count, size))
     return Source(blocks, count, name_of=str, episodes="where the save's flag is set", derive_next=False)
 

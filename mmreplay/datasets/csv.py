@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from .._util.optional import require
 from ..errors import DatasetError
-from .reading.cells import Column, is_number
+from .reading.cells import CsvColumn, is_number
 from .reading.files import files_at, has_files, has_suffix
 from .reading.options import Options
 from .reading.source import Source
@@ -50,7 +50,7 @@ def _typed_batches(path: Path, options: Options) -> Iterator[Any]:
 
 
 def _copy_lines(path: Path, copy: IO[str]) -> None:
-    """DuckDB takes no line of spaces, and only one kind of line end. On Windows, the module csv may write two."""
+    """Copy the text with one kind of line end, and with lines of spaces made empty, since DuckDB needs both."""
     opener: Any = gzip.open if has_suffix(path, [".gz"]) else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as lines:
@@ -61,9 +61,10 @@ def _copy_lines(path: Path, copy: IO[str]) -> None:
 
 
 def _typed(path: Path, options: Options) -> Iterator[Any]:
-    columns: list[Column] = []
+    """Yield batches of Arrow. The file is read twice, first to settle the type of each column."""
+    columns: list[CsvColumn] = []
     for names, cells in _rows(path):
-        columns = columns or [Column(name) for name in names]
+        columns = columns or [CsvColumn(name) for name in names]
         for column, values in zip(columns, cells, strict=True):
             if not options.excludes(column.name):
                 column.note(values)
@@ -73,12 +74,12 @@ def _typed(path: Path, options: Options) -> Iterator[Any]:
         if not column.name and not column.is_empty:
             column.name = f"column_{at}"  # pandas gives its index no name
         if column.name and options.wants(column.name):
-            kept[at] = column.settled(options, marks)
+            column.settle(options, marks)
+            kept[at] = column
     arrow = require("pyarrow", "datasets")
+    names = [column.name for column in kept.values()]
     for _, cells in _rows(path):
-        yield arrow.record_batch(
-            [column.typed(cells[at]) for at, column in kept.items()], [c.name for c in kept.values()]
-        )
+        yield arrow.record_batch([column.typed(cells[at]) for at, column in kept.items()], names)
 
 
 def _rows(path: Path) -> Iterator[tuple[list[str], list[Any]]]:
@@ -98,7 +99,10 @@ def _rows(path: Path) -> Iterator[tuple[list[str], list[Any]]]:
 
 
 def _find_header(columns: list[list[str]]) -> tuple[int, list[str]]:
-    """The row above the numbers that is mostly filled. A spreadsheet pads a title with empty cells."""
+    """The index and the cells of the header: the row above the numbers in which most cells are filled.
+
+    A title is no such row, since a spreadsheet pads it with empty cells.
+    """
     rows = [list(row) for row in zip(*columns, strict=True)]
     filled = [sum(map(bool, row)) for row in rows]
     is_wide = [2 * count > max(filled) for count in filled]
@@ -120,7 +124,7 @@ def _find_header(columns: list[list[str]]) -> tuple[int, list[str]]:
 
 
 def _require_one_column(lines: list[str]) -> None:
-    """If no separator cuts all lines into equally many cells, DuckDB takes each line for one cell."""
+    """Raise `DatasetError` if the lines have separators. DuckDB reads one column if no separator fits all lines."""
     lines = list(filter(None, lines))
     counts = max(([line.count(separator) for line in lines] for separator in ",;\t|"), key=sum)
     usual = max(counts, key=counts.count)

@@ -1,6 +1,5 @@
 """The format of d3rlpy 2: one HDF5 file, with arrays such as "observations_7" for each episode."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,9 +7,8 @@ from typing import Any
 
 from ..errors import DatasetError
 from .reading import hdf5
-from .reading.arrays import Arrays
+from .reading.arrays import Arrays, read_trajectory
 from .reading.files import within
-from .reading.layout import read_trajectory
 from .reading.options import Options
 from .reading.source import Source, SourceBlock
 
@@ -33,9 +31,11 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
             facts = {}
             with within(f"episode {number}"):
                 for name, dataset in _datasets(file, names, number):
-                    if options.wants(name) and dataset.shape:
-                        arrays[name] = hdf5.column(name, dataset)
-                    elif options.wants(name):
+                    if not options.wants(name):
+                        continue
+                    if dataset.shape:
+                        arrays[name] = hdf5.source_array(name, dataset)
+                    else:
                         facts[name] = hdf5.value_of(dataset)
             yield from read_trajectory(arrays, facts, options, f"episode {number}")
 
@@ -50,5 +50,7 @@ def _datasets(file: Any, names: list[str], number: int) -> Iterator[tuple[str, A
             yield name, file[key]
         elif f"{key}_0" not in file:
             raise DatasetError(f"{key!r} is missing; episodes= imports the others")
-        for part in itertools.takewhile(lambda part, key=key: f"{key}_{part}" in file, itertools.count()):  # type: ignore[misc]
+        part = 0
+        while f"{key}_{part}" in file:
             yield f"{name}/{part}", file[f"{key}_{part}"]
+            part += 1

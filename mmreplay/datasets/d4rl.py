@@ -3,16 +3,20 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
+
 from ..errors import DatasetError
+from ..schema.field import Field
+from ..schema.kinds import kind_of
 from . import tianshou
 from .export import Export
-from .marker import MARKER, Marker
+from .marker import FLAGS, MARKER, Marker
 from .reading import hdf5
 from .reading.files import starts_with
+from .reading.flat_names import top_level, with_top_renamed
 from .reading.layout import Contents, array_source
 from .reading.names import field_names
 from .reading.options import Options
-from .reading.paths import top_level, with_top_renamed
 from .reading.source import Source
 
 _ARRAY_NAMES = {
@@ -43,7 +47,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         if not dataset.shape:
             values[name] = hdf5.value_of(dataset)
         elif contents.marker or not name.startswith("metadata/"):
-            contents.arrays[name] = hdf5.column(name, dataset)
+            contents.arrays[name] = hdf5.source_array(name, dataset)
         else:
             options.left_out[name] = "it is metadata, such as a policy's weights"
     source = array_source(path, [path], lambda *_: contents, options)
@@ -63,6 +67,10 @@ def write(export: Export, path: Path) -> None:
     marker = export.marker(lambda field: with_top_renamed(field, _ARRAY_NAMES), flagged=True)
     with hdf5.open_file(path, "w") as file:
         file.attrs[MARKER] = marker.dumps()
+        if not export.count:
+            for name, field in marker.names.items():
+                kind = kind_of(Field((), bool) if field in FLAGS else export.schema[field])
+                hdf5.write_rows(file, name, 0, 0, np.empty((0, *kind.shape), kind.dtype))
         at = 0
         for rows, last in export.flagged_blocks():
             for name, field in marker.names.items():

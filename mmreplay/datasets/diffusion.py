@@ -63,21 +63,24 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         _require_codecs(name, root / key)
         with within(key):
             array = group[key]
-        return _column(name, array, path, options)
+        return _source_array(name, array, path, options)
 
     attrs = dict(group.attrs)
     marker = Marker.loads(attrs.pop(MARKER, None))
     arrays = {name: opened(f"data/{name}", name) for name in _array_names(root / "data", options)}
     stops = opened(_ENDS, _ENDS).whole()
+    labels = marker.labels if marker else {}
     facts = {}
     for name in _array_names(root / "meta", options):
-        if f"meta/{name}/" != _ENDS:
-            array = opened(f"meta/{name}", name)
-            if array.shape[:1] == stops.shape:
-                facts[(marker.labels if marker else {}).get(name, name.removeprefix(LABEL_PREFIX))] = array
-            else:
-                options.leave_out(name, "it is in meta/, but has no row for each episode")
-    blocks, total = read_episodes(arrays, options, stops, facts), int(stops[-1]) if len(stops) else 0
+        if f"meta/{name}/" == _ENDS:
+            continue
+        array = opened(f"meta/{name}", name)
+        if array.shape[:1] == stops.shape:
+            facts[labels.get(name, name.removeprefix(LABEL_PREFIX))] = array
+        else:
+            options.leave_out(name, "it is in meta/, but has no row for each episode")
+    blocks = read_episodes(arrays, options, stops, facts)
+    total = int(stops[-1]) if len(stops) else 0
     if marker and not marker.names:  # the export of a store that never had a step
         blocks = iter(())
     attrs |= marker.attrs if marker else {}
@@ -104,7 +107,7 @@ def _description(folder: Path | zipfile.Path) -> Any:
 
 
 def _require_codecs(name: str, folder: Path | zipfile.Path) -> None:
-    """The package imagecodecs has the codecs that UMI and others use for cameras, and has to register them."""
+    """Make the array's codecs available, or raise. Those that UMI uses for cameras are registered by imagecodecs."""
     import numcodecs
 
     description = _description(folder) or {}
@@ -120,8 +123,8 @@ def _require_codecs(name: str, folder: Path | zipfile.Path) -> None:
             raise DatasetError(f"{advice}: pip install imagecodecs") from None
 
 
-def _column(name: str, array: Any, path: Path, options: Options) -> SourceArray:
-    """A `SourceArray` that decodes each chunk only once, since a chunk may be many blocks long."""
+def _source_array(name: str, array: Any, path: Path, options: Options) -> SourceArray:
+    """A `SourceArray` that can only be read forward. It decodes each chunk once, since one may be many blocks long."""
     if not array.shape:
         return SourceArray((), array.dtype.itemsize, lambda lo, hi: np.asarray(array[()]))
     _refuse_pickles(name, array, options)
@@ -131,6 +134,7 @@ def _column(name: str, array: Any, path: Path, options: Options) -> SourceArray:
 
     def read(lo: int, hi: int) -> Array:
         nonlocal cached, cached_start
+        assert lo >= cached_start
         cached_stop = cached_start + len(cached)
         if hi > cached_stop:
             chunk_stop = hi + -hi % array.chunks[0]  # `hi`, rounded up to a whole chunk

@@ -54,17 +54,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
             raise DatasetError(f"the files {missing} are missing; checkpoints= picks among {list(found)}")
         spans[number] = _span(found[number], options)
     if options.checkpoints is None:
-        for earlier, later in pairwise(spans):
-            # The last checkpoint of a logged run counts only the steps since the ring was last full.
-            is_rest = later == max(spans) and spans[later].start == 0 and spans[later].stop < len(spans[earlier])
-            if spans[later].start < spans[earlier].stop and not (
-                is_rest and spans[earlier].stop % len(spans[earlier]) == 0
-            ):
-                raise DatasetError(
-                    f"its checkpoints {earlier} and {later} may hold the same steps: name those to import with "
-                    "checkpoints="
-                )
-
+        _require_no_overlap(spans)
     has_time_outs = any(_ENDS in found[number] for number in spans)
 
     def blocks() -> Iterator[SourceBlock]:
@@ -83,6 +73,18 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 
     episodes = "where 'terminal' is set or an end is listed, and at the end of each checkpoint"
     return Source(blocks(), sum(map(len, spans.values())), episodes=episodes)
+
+
+def _require_no_overlap(spans: dict[int, range]) -> None:
+    for (earlier, before), (later, after) in pairwise(spans.items()):
+        if after.start >= before.stop:
+            continue
+        # The last checkpoint of a logged run counts only the steps since the ring was last full.
+        counts_anew = later == max(spans) and after.start == 0 and after.stop < len(before)
+        if not (counts_anew and before.stop % len(before) == 0):
+            raise DatasetError(
+                f"its checkpoints {earlier} and {later} may hold the same steps: name those to import with checkpoints="
+            )
 
 
 def _open(path: Path, options: Options, stack: ExitStack) -> Any:

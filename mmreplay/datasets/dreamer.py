@@ -53,6 +53,7 @@ def _chains(chunks: list[re.Match[str]]) -> Iterator[list[re.Match[str]]]:
     """The runs of consecutive chunks. One that was saved again as it grew counts once."""
     longest = {chunk["own"]: chunk for chunk in sorted(chunks, key=lambda chunk: (int(chunk["length"]), chunk["next"]))}
     followers = {chunk["next"] for chunk in longest.values()}
+    # The chunks that follow no other come first, so each chain is taken from its start.
     for first in sorted(longest.values(), key=lambda chunk: (chunk["own"] in followers, chunk[0])):
         chain, own = [], first["own"]
         while own in longest:

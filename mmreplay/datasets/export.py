@@ -16,7 +16,7 @@ from ..schema.flags import Flags, is_per_agent
 from ..schema.labels import HIDDEN
 from ..schema.meanings import meaning_of
 from .marker import FLAGS, Marker
-from .reading.paths import top_level
+from .reading.flat_names import in_group
 
 
 class Export:
@@ -40,7 +40,7 @@ class Export:
     destination : Path
         Where the dataset will be once it is complete.
     fps : int or None
-        The caller's frames a second.
+        The caller's `fps=`: how many steps there are in a second.
     """
 
     def __init__(
@@ -93,16 +93,17 @@ class Export:
 
         At least one of the two is set on the last step of each episode, and neither on any other step.
         """
-        episode, flags = 0, Flags(self.schema, (self._buf.ends or ()) if self.schema else ())
+        episode = 0
+        flags = Flags(self.schema, self._buf.ends or ())
         if doubts := flags.unclear + flags.overlooked:
             warn(
                 f"every flagged end is exported as a termination, though {doubts} may show that some are time-outs. "
                 "To settle that, `copy` the store with rename= or derive=, so that it has a field `terminated`"
             )
-        has_warned = "terminated" not in self.schema
+        may_warn = "terminated" in self.schema
         for rows, last in self.blocks():
-            if not has_warned and (flags.terminated(rows, len(last)) & ~last).any():
-                has_warned = True
+            if may_warn and (flags.terminated(rows, len(last)) & ~last).any():
+                may_warn = False
                 warn(
                     "`terminated` is set within some episodes, but this format has it only at their ends, so it is "
                     "cleared there. Export to Parquet or .npz, or `copy` the store with another field that keeps it"
@@ -129,22 +130,7 @@ class Export:
         Raises `DatasetError` if a name would be used twice. With `label_prefix`, the labels get names too, which start
         with it, and differ from the others and from `not_for_labels`.
         """
-        for flag in FLAGS if flagged else ():
-            if flag in map(top_level, self.schema) and is_per_agent(self.schema, flag):
-                raise DatasetError(
-                    f"field {flag!r} has a value for each agent, but this format has room for one. Export to Parquet "
-                    "or .npz, or copy the field under another name"
-                )
-        fields = dict.fromkeys([*self.schema, *FLAGS] if flagged else self.schema)
-        for flag in FLAGS if flagged else ():  # a flag that has the format's own name is replaced, like one of ours
-            name = name_of(flag)
-            if (
-                name != flag
-                and name in self.schema
-                and meaning_of(name) == flag
-                and not is_per_agent(self.schema, name)
-            ):
-                del fields[name]
+        fields = self._flagged_fields(name_of) if flagged else list(self.schema)
         names = {}
         used = set(taken)
         for field in fields:
@@ -157,18 +143,36 @@ class Export:
             used.add(name)
         ends = FLAGS if flagged else self._buf.ends or ()
         labels: dict[str, str] = {}
-        for label in self.labels if label_prefix is not None else ():
-            labels[unused_name(f"{label_prefix}{label}", {*used, *labels, *not_for_labels})] = label
+        if label_prefix is not None:
+            for label in self.labels:
+                labels[unused_name(label_prefix + label, {*used, *labels, *not_for_labels})] = label
         return Marker(names, list(ends), self.attrs, labels)
+
+    def _flagged_fields(self, name_of: Callable[[str], str]) -> list[str]:
+        """The fields of `flagged_blocks` that are to be written."""
+        fields = list(dict.fromkeys([*self.schema, *FLAGS]))
+        for flag in FLAGS:
+            if in_group(self.schema, flag) and is_per_agent(self.schema, flag):
+                raise DatasetError(
+                    f"field {flag!r} has a value for each agent, but this format has room for one. Export to Parquet "
+                    "or .npz, or copy the field under another name"
+                )
+            # The store may have this flag under the format's own name for it, such as "terminals". It is replaced too.
+            name = name_of(flag)
+            is_same_flag = name != flag and name in self.schema and meaning_of(name) == flag
+            if is_same_flag and not is_per_agent(self.schema, name):
+                fields.remove(name)
+        return fields
 
     def warn_of_labels(self, format: str) -> None:
         if self.labels:
-            warn(f"the labels {self.labels} are left out, since {format} has no place for them. The other formats have")
+            warn(
+                f"the labels {self.labels} are left out, since {format} has no place for them; other formats keep them"
+            )
 
     def require(self, format: str, *needed: str) -> None:
         """Raise `DatasetError` unless the store has each of these fields or groups. `format` is for the message."""
-        present = {top_level(name) for name in self.schema}
-        if missing := [name for name in needed if name not in present]:
+        if missing := [name for name in needed if not in_group(self.schema, name)]:
             raise DatasetError(
                 f"{format} needs the fields {missing}, but got {list(self.schema)}: copy with rename= first"
             )

@@ -12,9 +12,9 @@ from .formats import FORMATS, READERS
 from .reading.files import explained, starts_with
 
 _SPECIAL = [format.name for format in FORMATS if not format.is_general]
-_LFS_POINTER = b"version https://git-lfs"
-_MOST_FILES = 100_000
 _GENERAL = [format.name for format in FORMATS if format.is_general]
+_LFS_POINTER = b"version https://git-lfs"
+_MOST_FILES = 100_000  # that are checked for being such a pointer
 
 
 def find_dataset(source: Path, format: str | None) -> tuple[Path, str]:
@@ -27,38 +27,51 @@ def find_dataset(source: Path, format: str | None) -> tuple[Path, str]:
         raise DatasetError(f"{source} is a mmreplay store already: open it, or copy it")
     if format and source.is_file():
         return source, format  # its reader can say what is wrong with it
-    found = _search(source, [format] if format else _SPECIAL) or (None if format else _general(source))
+    found = _search(source, [format]) if format else _search_all(source)
     if found:
         return found
-    if format and (other := true_format(source)):
-        raise DatasetError(wrong_format(source, format, other))
+    if format:
+        raise_if_other_format(source, format)
     raise DatasetError(f"{source} is in no known format, or is cut short: expected one of {list(READERS)} (format=)")
 
 
-def true_format(source: Path) -> str | None:
-    """The format that detection would give, if any."""
+def raise_if_other_format(source: Path, named: str) -> None:
+    """Raise `DatasetError` if detection gives another format than the one that the caller has named."""
     try:
-        found = _search(source, _SPECIAL) or _general(source)
+        _, found = _search_all(source) or (source, named)
     except DatasetError:
-        return None
-    return found[1] if found else None
+        return
+    if found != named:
+        raise DatasetError(
+            f"{source} is not in the format {named!r}, but seems to be in {found!r}: name that one, or omit format="
+        ) from None
 
 
 @contextlib.contextmanager
-def noting_pointers(source: object) -> Iterator[None]:
+def noting_lfs_pointers(source: object) -> Iterator[None]:
     """If an error names a file that Git LFS has not fetched, say so."""
     try:
         yield
     except DatasetError as error:
-        path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-        for file in itertools.chain([path], itertools.islice(path.rglob("*"), _MOST_FILES)) if path else ():
+        if not isinstance(source, str | os.PathLike):
+            raise
+        path = Path(source).expanduser()
+        for file in itertools.chain([path], itertools.islice(path.rglob("*"), _MOST_FILES)):
             if file.name in str(error) and os.access(file, os.R_OK) and starts_with(file, _LFS_POINTER):
                 raise DatasetError(f"{file} is only a pointer of Git LFS: fetch it with `git lfs pull`") from None
         raise
 
 
-def wrong_format(source: Path, named: str, found: str) -> str:
-    return f"{source} is not in the format {named!r}, but seems to be in {found!r}: name that one, or omit format="
+def _search_all(source: Path) -> tuple[Path, str] | None:
+    """`_search`, in all formats. The general ones count only if there is no dataset in another."""
+    if special := _search(source, _SPECIAL):
+        return special
+    found = [name for name in _GENERAL if _detect(source, [name])]
+    if source.is_dir() and len(found) > 1:
+        raise DatasetError(
+            f"{source} holds files of the formats {found}: pass the path of one, or name it with format="
+        )
+    return (source, found[0]) if found else _search(source, _GENERAL)
 
 
 def _search(source: Path, formats: Sequence[str]) -> tuple[Path, str] | None:
@@ -71,15 +84,6 @@ def _search(source: Path, formats: Sequence[str]) -> tuple[Path, str] | None:
         names = [entry.name for entry, _ in inside[:5]]
         raise DatasetError(f"{source} holds several datasets, {names}: pass the path of one")
     return inside[0] if inside else None
-
-
-def _general(source: Path) -> tuple[Path, str] | None:
-    found = [name for name in _GENERAL if _detect(source, [name])]
-    if source.is_dir() and len(found) > 1:
-        raise DatasetError(
-            f"{source} holds files of the formats {found}: pass the path of one, or name it with format="
-        )
-    return (source, found[0]) if found else _search(source, _GENERAL)
 
 
 def _detect(path: Path, formats: Sequence[str]) -> str | None:

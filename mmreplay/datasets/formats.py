@@ -79,7 +79,7 @@ class Format(NamedTuple):
     holds_any_field: bool = False
     """Whether its writer takes ragged, bytes and bfloat16 fields as they are."""
     is_general: bool = False
-    """Whether such files are often no datasets, so that in a folder they count only if it has nothing else."""
+    """Whether such files are often not datasets. In a folder, they then count only if it has no other format."""
 
 
 # Detection tries the formats in this order, so the more specific of two comes first.

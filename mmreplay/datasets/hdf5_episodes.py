@@ -8,12 +8,13 @@ from typing import Any
 
 from ..errors import DatasetError
 from .reading import hdf5
+from .reading.arrays import read_trajectory
 from .reading.files import files_at, origin_of, within
-from .reading.layout import read_trajectory
 from .reading.options import Options
 from .reading.source import Source, SourceBlock
 
 _NUMBERED = re.compile(r"(?:episode|ep|trajectory|traj|demo|rollout|path)?[ _-]?(\d+)", re.IGNORECASE)
+_METADATA = ("meta", "metadata")
 _MINARI = "main_data.hdf5"
 
 
@@ -25,20 +26,21 @@ def detect(path: Path) -> bool:
 
 
 def _by_number(names: Iterable[str]) -> dict[int, str]:
-    """The names by their numbers, if all have one of their own."""
+    """The names by their numbers. It is empty unless each name has a number that no other has."""
     names = list(names)
     numbered = {int(match[1]): name for name in names if (match := _NUMBERED.fullmatch(name))}
     return numbered if len(numbered) == len(names) else {}
 
 
 def _numbered_files(path: Path) -> dict[int, Path]:
-    files = {file.stem: file for file in files_at(path, hdf5.SUFFIXES)}
-    return {number: files[stem] for number, stem in _by_number(files).items()}
+    files = files_at(path, hdf5.SUFFIXES)
+    by_stem = {file.stem: file for file in files}
+    return {number: by_stem[stem] for number, stem in _by_number(file.stem for file in files).items()}
 
 
 def _episodes_in(group: Any) -> dict[int, str]:
     """The paths of the episodes, at the top of the file or in its only group."""
-    names = [name for name in group if name not in ("meta", "metadata")]
+    names = [name for name in group if name not in _METADATA]
     if len(names) == 1 and not _by_number(names) and hdf5.is_group(group.get(names[0])):
         names = [f"{names[0]}/{name}" for name in group[names[0]]]
     paths = {name.rpartition("/")[2]: name for name in names}
@@ -53,10 +55,11 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         source.blocks = read_files(path, options)
         return source
     file = stack.enter_context(hdf5.open_file(path))
-    if not (keys := _episodes_in(file)):
+    keys = _episodes_in(file)
+    if not keys:
         raise DatasetError(f"it has {list(file)[:10]}, expected only numbered groups, such as 'episode_0'")
     source.attrs = hdf5.attributes(file)
-    for name in [name for name in ("meta", "metadata") if name in file and options.wants(name)]:
+    for name in [name for name in _METADATA if name in file and options.wants(name)]:
         options.leave_out(name, "it is not an episode")
     source.blocks = (
         block for number in options.pick(keys) for block in _episode(file[keys[number]], options, keys[number])

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import DatasetError
-from .reading.arrays import count_rows, read_episodes
+from .reading.arrays import count_rows, end_flags, read_episodes
 from .reading.npy import names_in, open_npz
 from .reading.options import Options
-from .reading.source import Source, SourceArray
+from .reading.source import Source
 
 _NEEDED = {"obs", "acts", "indices", "terminal"}
 
@@ -29,8 +29,5 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     stops = np.append(indices.astype(np.int64), count)
     if terminal.shape != stops.shape or not (stops > np.append(0, stops[:-1])).all():
         raise DatasetError(f"its {len(terminal)} episodes do not fit its 'indices', {indices!r:.80}")
-    for name, flags in (("terminated", terminal != 0), ("truncated", terminal == 0)):
-        rows = np.zeros(count, bool)
-        rows[stops - 1] = flags
-        arrays[name] = SourceArray.of(rows)
+    arrays |= end_flags(stops, terminal != 0)
     return Source(read_episodes(arrays, options, stops), count, values, episodes="as 'indices' says")

@@ -27,7 +27,9 @@ MARKER_FILE = f"meta/{MARKER}.json"
 COUNTERS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 """The columns that every dataset has."""
 FIELD_NAMES = {"next.reward": "reward", "next.done": "terminated", "next.truncated": "truncated"}
+"""The field for each of LeRobot's usual features."""
 GROUPS = {"observation": "obs", "next.observation": "next_obs"}
+"""The group of fields for each of its usual prefixes."""
 _TOLERANCE = 0.4  # of a frame's duration: enough for times that were rounded, and too little to hide a missing frame
 
 
@@ -49,7 +51,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     cameras = [name for name, feature in features.items() if feature["dtype"] == "video"]
     episodes, tasks = episodes_of(root, info, cameras), tasks_of(root, info)
     numbers = options.pick(episodes)
-    _require_files(root, episodes, numbers, None if options.episodes is not None else info.get("total_episodes"))
+    _require_files(root, episodes, numbers, info.get("total_episodes") if options.episodes is None else None)
     marker = Marker.loads((root / MARKER_FILE).read_bytes()) if (root / MARKER_FILE).exists() else None
 
     def blocks() -> Iterator[SourceBlock]:
@@ -67,7 +69,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     return Source(
         blocks(),
         sum(episodes[number].length for number in numbers),
-        marker.attrs if marker else notes,
+        marker.attrs | {"fps": info["fps"]} if marker else notes,
         marker,
         name_of=lambda name: _field_name(name, list(features)),
         episodes="as meta/episodes says",
@@ -91,7 +93,7 @@ def _require_supported(info: dict[str, Any], features: dict[str, Any]) -> None:
 
 
 def _require_files(root: Path, episodes: dict[int, Episode], numbers: list[int], total: int | None) -> None:
-    """Downloads are often partial. The error says which episodes are whole."""
+    """Raise `DatasetError` for a partial download, and say which episodes are whole. `total` is how many to expect."""
 
     def missing(number: int) -> list[str]:
         names = [episodes[number].data, *(name for name, _ in episodes[number].videos.values())]
@@ -143,8 +145,11 @@ class _Files:
     def __init__(self, root: Path, info: dict[str, Any], options: Options) -> None:
         self._root, self._info, self._options = root, info, options
         self._videos: dict[str, Video] = {}
-        self._name, self._group = "", -1
+        self._name = ""  # of the Parquet file that is open
         self._file: Any = None
+        self._groups_of: dict[int, list[int]] = {}  # the row groups of each of its episodes
+        self._group = -1  # the row group that was read last
+        self._table: Any = None
 
     def rows(self, name: str, number: int, length: int) -> dict[str, Array]:
         """The columns of an episode, which are read a row group at a time."""
@@ -165,7 +170,7 @@ class _Files:
         if self._file:
             self._file.close()
         self._file, self._name, self._group = parquet.open_file(self._root / name), name, -1
-        self._groups_of: dict[int, list[int]] = {}
+        self._groups_of = {}
         for group in range(self._file.num_row_groups):
             for number in np.unique(self._file.read_row_group(group, ["episode_index"])[0]).tolist():
                 self._groups_of.setdefault(number, []).append(group)

@@ -22,7 +22,7 @@ from .lerobot import COUNTERS, FIELD_NAMES, GROUPS, INFO, MARKER_FILE
 from .lerobot_meta import OWN_COLUMNS
 from .lerobot_stats import Colours, Moments
 from .marker import Marker
-from .reading.paths import top_level
+from .reading.flat_names import top_level
 
 _DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 _VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"

@@ -10,8 +10,10 @@ from ..errors import DatasetError
 from . import parquet
 from .reading.files import files_at, within
 
-_TEMPLATE = re.compile(r"([^{}]|\{\w+(:0?\dd?)?\})*")  # `format` would also look up attributes, and pad without limit
+# Only plain templates are filled in, since `str.format` would also look up attributes, and pad without limit.
+_TEMPLATE = re.compile(r"([^{}]|\{\w+(:0?\dd?)?\})*")
 OWN_COLUMNS = ("episode_index", "tasks", "length", "dataset_from_index", "dataset_to_index")
+"""The columns of the list of episodes that are LeRobot's own. Any others, outside its groups, hold facts."""
 _OWN_GROUPS = ("data/", "videos/", "meta/", "stats/")
 
 
@@ -26,13 +28,13 @@ class Episode(NamedTuple):
 
 def episodes_of(root: Path, info: dict[str, Any], cameras: list[str]) -> dict[int, Episode]:
     """The episodes by their numbers."""
-    is_old = info["codebase_version"].startswith("v2")
-    rows = _json_lines(root, "meta/episodes.jsonl") if is_old else _parquet_rows(root, "meta/episodes")
+    is_v2 = _is_v2(info)
+    rows = _json_lines(root, "meta/episodes.jsonl") if is_v2 else _parquet_rows(root, "meta/episodes")
     splits = {name: range(*map(int, span.split(":"))) for name, span in (info.get("splits") or {}).items()}
     episodes = {}
     for row in rows:
         number = int(row["episode_index"])
-        if is_old:
+        if is_v2:
             place = {"episode_index": number, "episode_chunk": number // info["chunks_size"]}
             videos = {key: (_path(info["video_path"], video_key=key, **place), 0.0) for key in cameras}
         else:
@@ -55,9 +57,12 @@ def episodes_of(root: Path, info: dict[str, Any], cameras: list[str]) -> dict[in
 
 def tasks_of(root: Path, info: dict[str, Any]) -> dict[int, str]:
     """The text of each task. In version 3 it is a column, or the index of a pandas table."""
-    is_old = info["codebase_version"].startswith("v2")
-    rows = _json_lines(root, "meta/tasks.jsonl") if is_old else _parquet_rows(root, "meta/tasks.parquet")
+    rows = _json_lines(root, "meta/tasks.jsonl") if _is_v2(info) else _parquet_rows(root, "meta/tasks.parquet")
     return {row["task_index"]: row["task"] if "task" in row else row["__index_level_0__"] for row in rows}
+
+
+def _is_v2(info: dict[str, Any]) -> bool:
+    return bool(info["codebase_version"].startswith("v2"))
 
 
 def _place(row: dict[str, Any], group: str) -> dict[str, int]:
@@ -65,8 +70,8 @@ def _place(row: dict[str, Any], group: str) -> dict[str, int]:
 
 
 def _path(template: str, **values: Any) -> str:
-    path = PurePosixPath(template.format(**values) if _TEMPLATE.fullmatch(template) else "..")
-    if path.is_absolute() or ".." in path.parts:
+    path = PurePosixPath(template.format(**values)) if _TEMPLATE.fullmatch(template) else None
+    if path is None or path.is_absolute() or ".." in path.parts:
         raise DatasetError(f"meta/info.json has the path {template!r:.200}, expected a plain one within the dataset")
     return str(path)
 

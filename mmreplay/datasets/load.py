@@ -18,13 +18,13 @@ from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
 from ..schema.field import declare, nest, whole_number
 from ..store.zarr_json import RESERVED_ATTRS
-from .finding import find_dataset, noting_pointers, true_format, wrong_format
+from .finding import find_dataset, noting_lfs_pointers, raise_if_other_format
 from .formats import READERS
 from .reading.conversion import Conversion
 from .reading.files import explained
 from .reading.names import require_known_names
+from .reading.object_source import object_source
 from .reading.options import Options
-from .reading.saved import object_source
 from .reading.source import Source, SourceBlock
 
 _METADATA_BYTES = MAX_BYTES // 2  # the other half stays free for the user's own notes
@@ -72,9 +72,9 @@ def import_dataset(
     split : int, optional
         The number of steps in a chunk of the new store.
     rename : dict of str, optional
-        The name to give to some of the source's arrays, groups or facts, by the source's names for them.
+        The name to give to some of the source's arrays, groups or labels, by the source's names for them.
     exclude : str or iterable of str
-        The source's arrays, groups or facts to leave out.
+        The source's arrays, groups or labels to leave out.
     join : dict, optional
         For a new field, the columns to put side by side in it: a list of names, or a pattern such as "obs_*".
     episodes : int or iterable of int, optional
@@ -144,26 +144,26 @@ def import_dataset(
         trust=trust,
     )
     local_text(path)  # refuses a URL now, before any time is spent on reading the source
-    with noting_pointers(source), contextlib.ExitStack() as stack:
-        name, file, _, dataset = open_dataset(source, format, options, schema or {}, stack)
-        settings = {"schema": dataset.schema, "capacity": capacity, "split": split, "ends": dataset.flags}
+    with noting_lfs_pointers(source), contextlib.ExitStack() as stack:
+        name, file, _, conversion = open_dataset(source, format, options, schema or {}, stack)
+        settings = {"schema": conversion.schema, "capacity": capacity, "split": split, "ends": conversion.flags}
         buf = stack.enter_context(new_store(path, [file] if file else [], overwrite, **settings))
-        advance = stack.enter_context(bar("Importing", dataset.source.total, progress))
+        advance = stack.enter_context(bar("Importing", conversion.source.total, progress))
         writer = buf.vector_writer(1)  # only a vector writer can end episodes within a block where no flag is set
-        for block in _explained(name, dataset.blocks):
+        for block in _reading(name, conversion.blocks):
             try:
-                steps = nest(dataset.labeller.fields(block))
+                steps = nest(conversion.naming.stored(block.fields))
                 ids = writer.extend(steps, np.zeros(len(block.last), int), ended=block.last)
             except SchemaError as error:
                 raise DatasetError(
                     f"cannot import {name}, from step {buf.stop}: {error}; see schema=, rename=, exclude="
                 ) from None
             with explained(f"cannot import {name}: ", damage=False):
-                dataset.labeller.label(buf, block, ids, dataset.flags)
+                conversion.labeller.label(buf, block, ids, conversion.flags)
             advance(len(block.last))
         with explained(f"cannot import {name}: "):
             require_known_names(options)
-        _add_notes(buf, dataset.source.attrs)
+        _add_notes(buf, conversion.source.attrs)
     return ReplayBuffer(path, mode="r+")
 
 
@@ -175,7 +175,8 @@ def reading_options(**given: Any) -> Options:
 
     given = {name: value for name, value in given.items() if value is not None}
     for name in given.keys() & {"exclude", "episode_column", "ends", "checkpoints", "episodes"}:
-        given[name] = given[name] if isinstance(given[name], range) else as_list(given[name])
+        if not isinstance(given[name], range):  # which may be very long
+            given[name] = as_list(given[name])
     if isinstance(given.get("episodes"), list):
         given["episodes"] = [whole_number(number, "episodes", 0) for number in given["episodes"]]
     if "episode_length" in given:
@@ -191,6 +192,7 @@ class Opened(NamedTuple):
     name: str
     """What messages call it."""
     path: Path | None
+    """None for an object in memory."""
     format: str
     conversion: Conversion
 
@@ -204,10 +206,12 @@ def open_dataset(
         if format is not None:
             raise ValueError(f"got format={format!r} for a {type(source).__name__}, expected it only for a path")
         name = f"the {type(source).__name__}"
+
+        def open_object(_: contextlib.ExitStack) -> Source:
+            return object_source(Path(), [Path()], lambda _: source, options)
+
         with explained(f"cannot import {name}: "):
-            conversion = Conversion(
-                lambda _: object_source(Path(), [Path()], lambda _: source, options), options, declared, stack
-            )
+            conversion = Conversion(open_object, options, declared, stack)
         return Opened(name, None, "an object", conversion)
 
     path, found = find_dataset(Path(local_text(source)).expanduser(), format)
@@ -219,13 +223,13 @@ def open_dataset(
         with explained(f"cannot import {path}: "):
             return Opened(str(path), path, found, Conversion(open_source, options, declared, stack))
     except DatasetError:
-        other = true_format(path) if format else None
-        if format and other not in (None, format) and not READERS[format].detect(path):
-            raise DatasetError(wrong_format(path, format, str(other))) from None
+        if format and not READERS[format].detect(path):
+            raise_if_other_format(path, format)
         raise
 
 
-def _explained(name: str, blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
+def _reading(name: str, blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
+    """Pass the blocks on. Errors in reading them name the dataset, but errors in storing them do not come here."""
     with explained(f"cannot import {name}: "):
         yield from blocks
 

@@ -11,12 +11,14 @@ from ..schema.flags import renamed_ends
 MARKER = "mmreplay"
 """The key under which an exported dataset keeps its `Marker`."""
 LABEL_PREFIX = "label_"
-"""Before the name of an array that has a label for each episode."""
+"""The prefix of the name of an array that has a label for each episode."""
 FLAGS = ("terminated", "truncated")
 """The usual fields that end an episode."""
 
 
 class Marker(NamedTuple):
+    """What an export records about the store that it came from."""
+
     names: dict[str, str]
     """The field name for each of the dataset's arrays, in the order of the store's fields."""
     ends: list[str]

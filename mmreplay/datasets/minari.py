@@ -19,8 +19,8 @@ from .reading import hdf5
 from .reading.arrays import Arrays, Facts, read_run
 from .reading.columns import to_numpy
 from .reading.files import natural_order, read_json, within
+from .reading.flat_names import in_group, top_level, with_top_renamed
 from .reading.options import Options
-from .reading.paths import top_level, with_top_renamed
 from .reading.source import Source, SourceArray, SourceBlock
 
 ARRAY_NAMES = {
@@ -82,9 +82,10 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
             f"it is cut short: it has {len(keys)} episodes, and its metadata says {metadata['total_episodes']}; "
             "episodes= imports some"
         )
-    numbers, images = options.pick(keys), dict[str, str | None]()
+    numbers = options.pick(keys)
+    images: dict[str, str | None] = {}  # the arrays of JPEG files, which get no codec. The first episode fills it
     # There is no array for `next_obs`, but the marker lists it if the store had it.
-    has_next = not marker or any(top_level(field) == "next_obs" for field in marker.names.values())
+    has_next = not marker or bool(in_group(marker.names.values(), "next_obs"))
 
     def blocks() -> Iterator[SourceBlock]:
         for key in map(keys.__getitem__, numbers):
@@ -96,7 +97,8 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
                 arrays = _step_arrays(arrays, spaces, images, has_next)
             yield from read_run(arrays, options, _labels(facts, marker), f"episode {key}")
 
-    source = Source(blocks(), metadata.get("total_steps"), episodes="as stored", image_codecs=images)
+    total = metadata.get("total_steps") if options.episodes is None else None
+    source = Source(blocks(), total, episodes="as stored", image_codecs=images)
     if marker:
         names = {name: field for name, field in marker.names.items() if top_level(field) != "next_obs"}
         source.marker, source.attrs = marker._replace(names=names, ends=list(FLAGS)), marker.attrs
@@ -107,7 +109,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 
 
 def _labels(facts: Facts, marker: Marker | None) -> Facts:
-    """Those facts that the table of episodes does not have anyway. Seeds are text, since most have 64 bits."""
+    """The facts that the episode table does not have anyway. Seeds are text, since most have 64 bits."""
     names = marker.labels if marker else {}
     own = {name for name in facts if name in OWN_FACTS or name.startswith("rewards_")} - names.keys()
     kept = {name: value for name, value in facts.items() if name not in own}
@@ -137,7 +139,8 @@ def _step_arrays(arrays: Arrays, spaces: dict[str, Any], images: dict[str, str |
     for name, array in arrays.items():
         shape = tuple(spaces.get(name, {}).get("shape", ()))
         if len(shape) >= 2 and array.shape[1:] != shape:  # the space is of images, but the rows are not
-            images[name], array = None, _as_files(array)
+            images[name] = None
+            array = _as_files(array)
         if top_level(name) == "observations" and array.shape[0] != count + 1:
             raise DatasetError(f"{name!r} has {array.shape[0]} rows, expected {count + 1}: one more than the steps")
         if top_level(name) == "observations" and not has_next:
@@ -154,10 +157,10 @@ def _as_files(array: SourceArray) -> SourceArray:
 
 
 def _hdf5_episode(group: Any, options: Options) -> tuple[Arrays, Facts]:
-    """The arrays and facts of one episode. Minari names the parts of a Tuple "_index_0" and so on, and we "0"."""
+    """The arrays and facts of one episode. The part of a Tuple that Minari names "_index_0" becomes "0"."""
     datasets = hdf5.datasets_in(group, options, lambda name: name.replace("/_index_", "/"))
     values = {name: hdf5.value_of(dataset) for name, dataset in datasets.items() if not dataset.shape}
-    arrays = {name: hdf5.column(name, dataset) for name, dataset in datasets.items() if dataset.shape}
+    arrays = {name: hdf5.source_array(name, dataset) for name, dataset in datasets.items() if dataset.shape}
     return arrays, hdf5.attributes(group) | values
 
 

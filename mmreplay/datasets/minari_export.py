@@ -17,7 +17,7 @@ from .export import Export
 from .marker import MARKER, Marker
 from .minari import ARRAY_NAMES, NOTES, OWN_FACTS
 from .reading import hdf5
-from .reading.paths import top_level
+from .reading.flat_names import in_group, top_level
 
 _MINARI_VERSION = "0.5.3"
 _VERSION_FOR_IMAGES = "0.5.4"  # 0.5.3 takes all images for JPEG files
@@ -56,15 +56,11 @@ def write(export: Export, path: Path) -> None:
     (path / "data/metadata.json").write_text(json.dumps(metadata))
 
 
-def _fields_in(export: Export, group: str) -> list[str]:
-    return [name for name in export.schema if top_level(name) == group]
-
-
 def _require_matching_next_obs(export: Export) -> None:
     """Raise `DatasetError` if there is a `next_obs` whose fields, shapes or dtypes differ from those of `obs`."""
 
     def forms(group: str) -> dict[str, Any]:
-        kinds = {name: kind_of(export.schema[name]) for name in _fields_in(export, group)}
+        kinds = {name: kind_of(export.schema[name]) for name in in_group(export.schema, group)}
         return {name: (kind.shape, kind.dtype) for name, kind in kinds.items()}
 
     obs, next_obs = forms("obs"), forms("next_obs")
@@ -89,7 +85,7 @@ def _array_name(field: str) -> str:
 
 def _has_images(export: Export) -> bool:
     """Whether an observation or an action is what Minari counts as an image."""
-    kinds = [kind_of(export.schema[name]) for group in ("obs", "action") for name in _fields_in(export, group)]
+    kinds = [kind_of(export.schema[name]) for group in ("obs", "action") for name in in_group(export.schema, group)]
     return any(kind.dtype == np.uint8 and len(kind.shape) in (2, 3) and min(kind.shape[:2]) >= 32 for kind in kinds)
 
 
@@ -109,8 +105,8 @@ class _EpisodeWriter:
         self._file = file
         self._table = export.table
         self._marker = marker
-        self._obs_fields = _fields_in(export, "obs")
-        self._next_obs_fields = set(_fields_in(export, "next_obs"))
+        self._obs_fields = in_group(export.schema, "obs")
+        self._next_obs_fields = set(in_group(export.schema, "next_obs"))
         self.episodes_done = 0
         self._steps_done = 0  # of the current episode
         self._expected_obs: dict[str, Array] = {}  # the `next_obs` of the last step that was written

@@ -9,7 +9,7 @@ from numpy.lib import format as npy
 
 from ..errors import DatasetError
 from ..schema.kinds import Text, kind_of
-from . import ogbench
+from . import imitation, ogbench
 from .export import Export
 from .marker import LABEL_PREFIX
 from .reading.files import has_files
@@ -20,15 +20,19 @@ from .reading.source import Source
 
 
 def detect(path: Path) -> bool:
-    """Whether `path` is named like an .npz file, is a zip file of arrays, or is a folder with an .npz file in it."""
-    return has_files(path, [".npz"]) or bool(names_in(path))
+    """Whether `path` is named like an .npz file, is a zip file of arrays, or is a folder of files of one dataset."""
+    if not has_files(path, [".npz"]):
+        return bool(names_in(path))
+    first = npz_files(path)[0]
+    is_folder_of_datasets = path.is_dir() and (imitation.detect(first) or ogbench.detect(first))
+    return not is_folder_of_datasets
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:
     """Open a file, or a folder of files."""
     source = array_source(path, npz_files(path), lambda file, opened: open_npz(file, opened, options), options)
     source.is_quick_to_reread = True
-    if options.alignment is None and ogbench.could_be(path):
+    if options.alignment is None and ogbench.could_be(npz_files(path)[0]):
         options.warn_once(
             "it has just the arrays of OGBench, in which 'terminals' flags a row with only a final observation, but "
             "each row is read as a step. Pass format='ogbench' if it is from there, and alignment='step' if not"

@@ -22,7 +22,7 @@ def detect(path: Path) -> bool:
 
 
 def could_be(path: Path) -> bool:
-    """Whether `path` has just OGBench's arrays, and whole episodes of one length. So may other demonstrations."""
+    """Whether `path` has just OGBench's arrays, and several whole episodes of one length, as other data may too."""
     names = names_in(path) if path.is_file() else set()
     if not _NEEDED <= names <= _NEEDED | _STATES:
         return False
@@ -31,7 +31,8 @@ def could_be(path: Path) -> bool:
         if flags is None or len(flags.shape) != 1:
             return False
         lengths = np.diff(np.flatnonzero(flags.whole()), prepend=-1)
-    return bool(lengths.sum() == flags.shape[0] > 0 and lengths.min() == lengths.max() > 1)
+    are_whole = lengths.sum() == flags.shape[0]
+    return bool(len(lengths) > 1 and are_whole and lengths.min() == lengths.max() > 1)
 
 
 def read(path: Path, options: Options, stack: ExitStack) -> Source:

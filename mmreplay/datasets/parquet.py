@@ -60,7 +60,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
     source = table_source(tables, options, rows_are_steps=marker is not None)
     if len(files) == 1 and source.is_table:
         source.total = total
-    return _as_exported(source, marker, schema) if marker else source
+    return _as_exported(source, marker, schema, options) if marker else source
 
 
 def _batches(path: Path, options: Options) -> Iterator[Any]:
@@ -69,17 +69,18 @@ def _batches(path: Path, options: Options) -> Iterator[Any]:
         for index in range(file.num_row_groups):
             group = file.metadata.row_group(index)
             values = sum(group.column(at).num_values for at in range(group.num_columns))
-            row_bytes = max(group.total_byte_size, 4 * values) // max(1, group.num_rows)  # the file's own may be packed
+            size = max(group.total_byte_size, 4 * values)  # values that the file has packed take more room in memory
+            row_bytes = size // max(1, group.num_rows)
             yield from file.iter_batches(block_rows(row_bytes), [index], names, use_threads=False)
 
 
-def _as_exported(source: Source, marker: Marker, schema: Any) -> Source:
-    """A column that has been removed is no loss, since a cut-off file would not open at all."""
+def _as_exported(source: Source, marker: Marker, schema: Any, options: Options) -> Source:
+    """Describe the table by its marker. A missing column was removed on purpose: a cut-off file would not open."""
     arrow = require("pyarrow", "datasets")
     last, episode = (unused_name(name, marker.names) for name in (_LAST, _EPISODE))
-    if last not in schema.names and episode not in schema.names:
+    wanted = list(filter(options.wants, schema.names))
+    if last not in wanted and episode not in wanted:
         raise DatasetError(f"it has lost both {episode!r} and {last!r}, which show where episodes end; keep one")
-
     if episode not in schema.names:
         warn(f"the export has lost {episode!r}, so if its rows with {last!r} were removed too, episodes are joined")
 
@@ -102,9 +103,9 @@ def _as_exported(source: Source, marker: Marker, schema: Any) -> Source:
         marker.attrs,
         marker._replace(names=present, ends=ends),
         schema=fields,
-        label_columns={name: label for name, label in marker.labels.items() if name in schema.names},
+        label_columns={name: label for name, label in marker.labels.items() if name in wanted},
         episodes="as exported",
-        episode_column=[episode] if episode in schema.names else [],
+        episode_column=[episode] if episode in wanted else [],
         is_table=True,
     )
 
@@ -132,7 +133,10 @@ def write(export: Export, path: Path) -> None:
 
 
 def open_writer(path: Path, schema: Any, repetitive: Iterable[str] = ()) -> Any:
-    """Parquet keeps small integers in 32 bits, unless they go through a dictionary. So do the `repetitive` columns."""
+    """Open a writer that uses dictionaries for the `repetitive` columns, and for small integers.
+
+    Without a dictionary, Parquet keeps those in 32 bits each.
+    """
     types, leaves = require("pyarrow.types", "datasets"), list(repetitive)
     for column in schema:
         leaf, kind = column.name, column.type

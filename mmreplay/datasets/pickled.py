@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..classic._pickles import load_joblib, unpickle
-from .reading.files import files_at, has_suffix, starts_with
+from .reading.files import GZIP_MAGIC, files_at, has_suffix, starts_with
 from .reading.npy import holds_objects, open_npy
+from .reading.object_source import object_source
 from .reading.options import Options
-from .reading.saved import object_source
 from .reading.source import Source
 
 _SUFFIXES = (".pkl", ".pickle", ".p", ".pkl.gz", ".pickle.gz", ".joblib", ".npy")
@@ -32,7 +32,7 @@ def _load(path: Path, trust: bool) -> Any:
     if has_suffix(path, [".joblib"]):
         return load_joblib(path, trust)
     file: Any
-    with gzip.open(path) if starts_with(path, b"\x1f\x8b") else open(path, "rb") as file:
+    with gzip.open(path) if starts_with(path, GZIP_MAGIC) else open(path, "rb") as file:
         if holds_objects(path):
             return open_npy("", file, trust)
         loaded = [unpickle(file, trust)]

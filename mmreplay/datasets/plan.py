@@ -11,15 +11,16 @@ from .reading.source import FOLLOWING
 def plan_of(opened: Opened) -> dict[str, Any]:
     """Describe the import in plain values. Only the dataset's first rows have been read."""
     conversion = opened.conversion
-    rows = conversion.labeller.fields(conversion.sample) if conversion.sample else {}
+    first = conversion.first_steps
+    rows = conversion.naming.stored(first.fields) if first else {}
     return {
         "path": opened.name,
         "format": opened.format,
         "steps": conversion.source.total,
         "fields": [_describe(name, values, conversion) for name, values in rows.items()],
-        "ends": conversion.ends.describe() if rows else "nowhere, as there are no steps",
-        "alignment": conversion.alignment.describe() if rows else "none",
-        "labels": list(conversion.labeller.labels_at(conversion.sample, 0)) if conversion.sample else [],
+        "ends": conversion.ends.describe() if first else "nowhere, as there are no steps",
+        "alignment": conversion.alignment.describe() if first else "none",
+        "labels": list(conversion.labeller.labels_at(first, 0)) if first else [],
         "notes": list(conversion.source.attrs),
         "left_out": conversion.options.left_out,
     }
@@ -36,6 +37,7 @@ def _describe(name: str, rows: Array, conversion: Conversion) -> dict[str, str]:
 
 
 def _origin(field: str, conversion: Conversion) -> str:
+    """The arrays that a field comes from, in words."""
     naming = conversion.naming
     if field in naming.array_names:
         array = naming.array_names[field]

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 from ..errors import DatasetError
 from .reading.arrays import read_run
 from .reading.files import read_json, within
+from .reading.flat_names import with_top_renamed
 from .reading.options import Options, as_ranges
-from .reading.paths import with_top_renamed
 from .reading.source import Source, SourceArray, SourceBlock
 from .reading.tfrecord import parse_example, records
 from .rlds_features import Feature, features_of
 
 _STEPS, _METADATA = "steps/", "episode_metadata/"
+_FINAL_FLAG = "is_last"
 _FIELD_NAMES = {"observation": "obs", "is_terminal": "terminated"}
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _SHARD = re.compile(r".*\.tfrecord-\d+-of-\d+")
@@ -45,7 +46,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         raise DatasetError(f"its files are in the format {info['fileFormat']!r}, expected 'tfrecord': prepare it so")
     described = read_json(folder / "features.json")
     with within("features.json"):
-        features = features_of(described, lambda key: options.wants(_name(key)))
+        features = features_of(described, lambda key: options.wants(_name(key)) or key == _STEPS + _FINAL_FLAG)
     if not any(key.startswith(_STEPS) for key in features):
         raise DatasetError(f"it has the features {list(features)[:10]}, expected 'steps' among them, as RLDS has")
     with within("dataset_info.json"):
@@ -56,7 +57,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         raise DatasetError(
             f"{missing} is missing. episodes= imports some of the episodes that are there: {_listed(present)}"
         )
-    numbers = set(options.pick(number for shard in present for number in _bounded(shard)))
+    numbers = set(options.pick(number for shard in present for number in _checked_episodes(shard)))
 
     def blocks() -> Iterator[SourceBlock]:
         for shard in present:
@@ -74,7 +75,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         episodes=f"at the end of each record ({_listed(present)})",
         finished=True,
         alignment="final-obs",
-        final_flag="is_last",
+        final_flag=_FINAL_FLAG,
         has_next_of_obs_only=True,
     )
 
@@ -97,17 +98,18 @@ def _shards(folder: Path, info: dict[str, Any]) -> Iterator[_Shard]:
             first += length
 
 
-def _bounded(shard: _Shard) -> range:
-    """The shard's episodes, if its file could have so many."""
+def _checked_episodes(shard: _Shard) -> range:
+    """The shard's episodes. A damaged count is refused here, before a list of that many is made."""
     if len(shard.episodes) > shard.path.stat().st_size:
         raise DatasetError(f"{shard.path.name} is cut short: it is too small for {len(shard.episodes)} records")
     return shard.episodes
 
 
 def _listed(shards: list[_Shard]) -> str:
+    """The numbers of the episodes in each split, in words."""
     splits: dict[str, list[int]] = {}
     for shard in shards:
-        splits.setdefault(shard.split, []).extend(_bounded(shard))
+        splits.setdefault(shard.split, []).extend(_checked_episodes(shard))
     return ", ".join(f"{as_ranges(numbers)} in {split!r}" for split, numbers in splits.items()) or "none"
 
 
@@ -117,11 +119,12 @@ def _episode(
     with within(origin):
         example = parse_example(data)
         steps = {key: feature for key, feature in features.items() if key.startswith(_STEPS)}
-        count = next(
-            (count for key, one in steps.items() if (count := one.count_steps(key, example)) is not None), None
-        )
+        counts = (feature.count_steps(key, example) for key, feature in steps.items())
+        count = next((count for count in counts if count is not None), None)
         if count is None:
-            raise DatasetError("no feature shows the number of steps; exclude= fewer")
+            raise DatasetError("no feature shows the number of steps; leave out fewer with exclude=")
         arrays = {_name(key): SourceArray.of(feature.rows(key, example, count)) for key, feature in steps.items()}
         facts = {_name(key): one.rows(key, example, 1)[0] for key, one in features.items() if key not in steps}
+    if "split" in facts:
+        facts["source_split"] = facts.pop("split")
     return read_run(arrays, options, {**facts, "split": split}, origin)

@@ -38,7 +38,8 @@ class Feature(NamedTuple):
         """The number of steps, if this feature shows it."""
         if self.is_sequence or (None in self.shape and not self._is_packed):
             return None
-        return len(_values(key, example)) // (1 if self._is_packed else max(1, math.prod(filter(None, self.shape))))
+        values_per_step = 1 if self._is_packed else math.prod(filter(None, self.shape))
+        return len(_values(key, example)) // values_per_step
 
     @property
     def _is_packed(self) -> bool:
@@ -68,12 +69,14 @@ class Feature(NamedTuple):
             return np.stack(arrays) if arrays and None not in self.shape else as_objects(arrays)
         if self.dtype == "string":
             flat = as_objects(list(values))
-            flat = flat if holds_images(flat) else as_objects([_text(key, data) for data in flat])
+            if not holds_images(flat):
+                flat = as_objects([_text(key, data) for data in flat])
         else:
             flat = np.array(values, np.float32 if self.dtype.startswith("float") else np.int64).astype(self.dtype)
         if None not in self.shape and len(flat) % max(1, math.prod(shape)):
             raise DatasetError(f"{key!r} has {len(flat)} values, expected a multiple of its shape, {self.shape}")
-        return flat.reshape(count if None in self.shape and count is not None else -1, *shape)
+        has_unknown_axis = None in self.shape and count is not None  # only one length can be left to numpy
+        return flat.reshape(count if has_unknown_axis else -1, *shape)
 
     def _unpacked(self, data: bytes) -> Array:
         if self.encoding == "png":  # the four bytes of each float are the four channels
@@ -115,8 +118,8 @@ def _leaves(node: Any, key: str, depth: int, wants: Callable[[str], bool]) -> It
         yield from _leaves(body["feature"], key, depth + (key != "steps"), wants)
         return
     feature = _leaf(kind, body, depth)
-    varying = 0 if feature is None or feature.dtype == "image" else feature.shape.count(None)
-    if feature is None or depth + varying > 1 or (varying and feature.shape[0] is not None):
+    unknown_axes = 0 if feature is None or feature.dtype == "image" else feature.shape.count(None)
+    if feature is None or depth + unknown_axes > 1 or (unknown_axes and feature.shape[0] is not None):
         raise DatasetError(f"{key!r} is a {kind} of a form that cannot be imported; exclude= imports the rest")
     if key.startswith("steps/") and depth and feature.dtype in ("image", "string"):
         raise DatasetError(f"{key!r} has a list of {feature.dtype}s at each step; exclude= imports the rest")

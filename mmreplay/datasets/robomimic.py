@@ -6,19 +6,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..errors import DatasetError
 from .reading import hdf5
-from .reading.arrays import count_rows, read_run, repeated, with_raw_flag
+from .reading.arrays import count_rows, read_run, with_raw_flag
 from .reading.files import files_at, origin_of, within
 from .reading.options import Options
-from .reading.source import Source, SourceBlock
+from .reading.source import Source, SourceArray, SourceBlock
 
 _PREFIX = "demo_"
 _LIBERO_TASK = "problem_info"
 
 
 def detect(path: Path) -> bool:
-    """Whether `path` is such a file, or a folder of LIBERO's. In robomimic's, each file has the same episodes."""
+    """Whether `path` is such a file, or a folder of LIBERO's. A folder of robomimic's repeats the same episodes."""
 
     def has_demos(file: Any) -> bool:
         return hdf5.has_numbered(file.get("data"), _PREFIX) and (path.is_file() or _is_libero(file))
@@ -27,7 +29,7 @@ def detect(path: Path) -> bool:
 
 
 def _is_libero(file: Any) -> bool:
-    """Its raw recordings have no observations, and copies that others have made anew lack these attributes."""
+    """Whether LIBERO's own script wrote the file. Its raw recordings, and others' replays, lack these attributes."""
     attrs = file["data"].attrs
     return _LIBERO_TASK in attrs and "bddl_file_name" in attrs and "num_demos" in attrs
 
@@ -49,7 +51,8 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 
     source = Source(blocks(), episodes="at the end of each demonstration", finished=True)
     if len(files) == 1:
-        source.attrs, source.total = notes, notes.get("total") if options.episodes is None else None
+        source.attrs = notes
+        source.total = notes.get("total") if options.episodes is None else None
     if is_libero:  # it records the observation after the action, but the simulator's state before it
         source.alignment, source.with_action = "action-before", ["states", "raw_dones"]
     return source
@@ -68,7 +71,7 @@ def _demos(file: Any, options: Options, common: dict[str, Any]) -> Iterator[Sour
             count = count_rows(arrays, options)
             for name, array in arrays.items():
                 if array.shape[0] == 1 and options.meaning(name) is None:  # such as Isaac Lab's initial state
-                    arrays[name] = repeated(array.whole()[0], count)
+                    arrays[name] = SourceArray.of(np.broadcast_to(array.whole(), (count, *array.shape[1:])))
         facts.pop("num_samples", None)
         facts |= common | {name: key in members for name, members in masks.items()}
         yield from read_run(with_raw_flag(arrays, "dones", options), options, facts, key)

@@ -17,10 +17,9 @@ from .formats import FORMATS
 
 # Messages and the command's help list first the formats that no suffix picks, and then the rest by name.
 _LISTED = sorted(FORMATS, key=lambda format: (bool(format.suffixes), format.name))
-WRITERS = {format.name: format.writer for format in _LISTED if format.writer is not None}
-"""The module that writes each format that can be exported."""
+EXPORT_FORMATS = {format.name: format for format in _LISTED if format.writer is not None}
+"""The formats that can be exported, by name."""
 _SUFFIXES = {suffix: format.name for format in _LISTED for suffix in format.suffixes}
-_BY_NAME = {format.name: format for format in FORMATS}
 
 
 def export_dataset(
@@ -72,26 +71,27 @@ def export_dataset(
         If the first steps of an episode have expired, which no format can record, or something else is left out.
     """
     format_name = format or _SUFFIXES.get(Path(path).suffix.lower())
-    if format_name not in WRITERS:
+    if format_name not in EXPORT_FORMATS:
         raise ValueError(
-            f"got format={format!r} for {path}, expected one of {list(WRITERS)}, or a suffix of {list(_SUFFIXES)}"
+            f"got format={format!r} for {path}, expected one of {list(EXPORT_FORMATS)}, or a suffix of "
+            f"{list(_SUFFIXES)}"
         )
     if fps is not None and format_name != "lerobot":
         raise ValueError(f"got fps={fps!r} for the format {format_name!r}, expected it only for 'lerobot'")
     fps = None if fps is None else whole_number(fps, "fps")
+    chosen = EXPORT_FORMATS[format_name]
 
     def write(sources: Sequence[StepSource]) -> int:
         """Write the dataset, and return how many of its episodes lack their first steps."""
         table = sources[0].episodes()
         with (
-            new_file(path, [buffer_of(source).path], overwrite, _BY_NAME[format_name].folder_marker) as target,
+            new_file(path, [buffer_of(source).path], overwrite, chosen.folder_marker) as target,
             bar("Exporting", int(table["length"].sum()), progress) as advance,
         ):
-            holds_any_field, destination = _BY_NAME[format_name].holds_any_field, Path(absolute(path))
-            export = Export(
-                buffer_of(sources[0]), table, advance, destination, holds_any_field=holds_any_field, fps=fps
-            )
-            WRITERS[format_name].write(export, target)
+            buf, destination = buffer_of(sources[0]), Path(absolute(path))
+            export = Export(buf, table, advance, destination, holds_any_field=chosen.holds_any_field, fps=fps)
+            assert chosen.writer is not None
+            chosen.writer.write(export, target)
         return int(table["expired"].sum())
 
     opened = contextlib.nullcontext(buffer) if isinstance(buffer, StepSource) else ReplayBuffer(buffer, mode="r")

@@ -43,7 +43,7 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
         pickled = {
             name: _unpickled(name, dataset, options) for name, dataset in datasets.items() if _is_pickle(dataset)
         }
-        arrays: Arrays = {name: hdf5.column(name, one) for name, one in datasets.items() if name not in pickled}
+        arrays: Arrays = {name: hdf5.source_array(name, one) for name, one in datasets.items() if name not in pickled}
         for slots, span in rings:
             steps = {name: oldest_first(array.part(slots.start, slots.stop), span) for name, array in arrays.items()}
             for name, rows in pickled.items():

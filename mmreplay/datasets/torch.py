@@ -10,8 +10,8 @@ from typing import Any
 from .._util.optional import require
 from ..errors import DatasetError
 from .reading.files import files_at, has_files
+from .reading.object_source import object_source
 from .reading.options import Options
-from .reading.saved import object_source
 from .reading.source import Source
 
 _SUFFIXES = (".pt", ".pth")

@@ -48,3 +48,9 @@ def test_lerobot_in_and_out(command, tmp_path):
 )
 def test_slips(command, flags, told):
     assert told in command("import", "set", *flags, status=2)
+
+
+def test_join_twice_for_one_field(command, tmp_path):
+    samples.table().to_csv(tmp_path / "log.csv", index=False)
+    command("import", "log.csv", "out", "--join", "obs=obs_1", "--join", "obs=obs_0")
+    assert ReplayBuffer(tmp_path / "out").get(1)["obs"].tolist() == [-1, 1]

@@ -9,4 +9,4 @@ def any_block_size(request, monkeypatch):
     """No result may depend on where blocks are cut."""
     monkeypatch.setattr(ordered, "BLOCK_BYTES", request.param)
     if request.param == 1:
-        monkeypatch.setattr(blocks, "SAMPLE_ROWS", 6)
+        monkeypatch.setattr(blocks, "_FIRST_BLOCK_ROWS", 6)

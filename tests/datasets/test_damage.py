@@ -19,7 +19,7 @@ def marker(**change):
     [
         ({"note": NOT_UNICODE}, "not Unicode"),
         ({"note": NOT_UNICODE.reshape(())}, "not Unicode"),
-        ({"x/y/z": [1]}, "a field and a group"),
+        ({"x/y/z": [1]}, "as a field, and as a group"),
         (marker(attrs=[]), "expected names, ends and attrs"),
         (marker(names={"x": ".."}, ends=[".."]), "all dots"),
     ],

@@ -1,4 +1,5 @@
 import os
+import warnings
 
 import h5py
 import minari
@@ -267,3 +268,16 @@ def test_minari_lists_an_export_in_a_namespace_and_gets_a_true_version(tmp_path,
     versions = {name: metadata["minari_version"] for name, metadata in minari.list_local_datasets().items()}
     assert versions == {"me/runs-v0": "0.5.3", "pixels-v0": "0.5.4"}
     assert next(iter(minari.load_dataset("me/runs-v0").storage.get_episode_metadata([0])))["task"] == "plie é"
+
+
+@pytest.mark.parametrize("excluded", ["task", "episode_index"])
+def test_a_column_of_a_parquet_export_that_is_no_field_can_be_excluded(tmp_path, path, excluded):
+    back = import_dataset(export_dataset(labelled(path), tmp_path / "a.parquet"), tmp_path / "b", exclude=excluded)
+    assert back.episodes()["length"].tolist() == [2, 2, 2] and ("task" in back.labels) == (excluded != "task")
+
+
+@pytest.mark.parametrize(("name", "format"), TARGETS)
+def test_a_subset_with_no_episodes(tmp_path, path, name, format):
+    buf = labelled(path).subset([])
+    with warnings.catch_warnings(action="ignore"):
+        assert len(import_dataset(export_dataset(buf, tmp_path / name, format), tmp_path / "back")) == 0

@@ -214,3 +214,22 @@ def test_a_whole_run_of_dqn_replay(tmp_path, path):
         np.save(file, 21 % 8)
     buf = import_dataset(logs, path)
     assert buf.get(buf.ids)["action"].tolist() == list(range(1, 13))
+
+
+def test_a_folder_of_npz_files_that_are_each_a_dataset(tmp_path, path):
+    check(import_dataset(samples.imitation(tmp_path / "expert/rollouts.npz").parent, path), ENDS)
+    (folder := tmp_path / "ogbench").mkdir()
+    arrays = {"observations": np.arange(10), "actions": np.ones(10), "terminals": np.arange(10) % 5 == 4}
+    np.savez(folder / "cube-play-v0.npz", **arrays)
+    assert ends_of(import_dataset(folder, tmp_path / "a")) == [(4, "truncated")] * 2
+    np.savez(folder / "cube-play-v0-val.npz", **arrays)
+    refused(folder, "several datasets")
+
+
+def test_two_episodes_with_one_number(tmp_path):
+    with h5py.File(file := samples.maniskill(tmp_path / "a.h5"), "a") as handle:
+        handle.copy("traj_8", "traj_08")
+    refused(file, "'traj_08' and 'traj_8' have the same number")
+    root = samples.aloha(tmp_path / "task")
+    shutil.copy(root / "episode_9.hdf5", root / "episode_8.h5")
+    refused(root, "two have the same number")

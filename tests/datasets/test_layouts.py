@@ -345,3 +345,53 @@ def test_other_files_beside_a_dataset_are_no_datasets(tmp_path, path):
     assert len(import_dataset(tmp_path / "run", path)) == 9
     (tmp_path / "run/a.h5").unlink()
     refused(tmp_path / "run", r"files of the formats \['csv', 'torch'\]")
+
+
+@pytest.mark.parametrize("action_leads", [False, True])
+@pytest.mark.parametrize("options", [{"rename": {"action": "u", "reward": "r"}}, {"join": {"u": "action"}}])
+def test_an_action_under_another_name_is_still_aligned(tmp_path, path, action_leads, options):
+    buf = import_dataset(dreamer_file(tmp_path / "a.h5", action_leads), path, **options)
+    rows = buf.get(buf.ids)
+    assert (rows["u"] == STEPS["actions"]).all() and "next_u" not in rows
+    assert (rows["r" if "rename" in options else "reward"] == STEPS["rewards"]).all()
+
+
+def test_numbered_columns_of_the_action_are_aligned(path):
+    arrays = {"obs": [0, 1, 2], "action_0": [0, 5, 6], "action[1]": [0, 7, 8], "action_mask": [1, 2, 3]}
+    rows = import_dataset(arrays, path, alignment="action-before").get(range(2))
+    assert [rows[name].tolist() for name in arrays] == [[0, 1], [5, 6], [7, 8], [1, 2]]
+
+
+def test_padding_may_come_first_but_not_between_steps(tmp_path, path):
+    buf = import_dataset(grid_arrays(GRID) | {"attention_mask": np.arange(5) >= [[0], [3], [5], [4]]}, path)
+    assert buf.get(buf.ids)["obs"][:, 0].tolist() == [0, 1, 2, 3, 4, 103, 104, 304]
+    refused(write(tmp_path / "a.npz", grid_arrays(GRID) | {"valid": GRID != 102}), "'valid' is not set between")
+
+
+def test_an_episode_is_padded_only_once_all_its_agents_are_done(path):
+    is_last = np.stack([GRID == 102, GRID < 0], -1)
+    assert len(import_dataset(grid_arrays(GRID) | {"is_last": is_last}, path, axes="episode-step")) == 20
+
+
+def test_one_array_that_lacks_the_second_axis_is_pointed_out(path):
+    with pytest.warns(ReplayWarning, match="read as 4 steps with several rewards each, since 'goal'.*exclude="):
+        import_dataset(grid_arrays(GRID) | {"goal": np.ones((4, 3))}, path)
+
+
+def test_a_flag_with_a_row_more_than_the_steps(tmp_path):
+    file = write(tmp_path / "a.npz", {"obs": np.arange(4), "reward": np.ones(3), "dones": [0, 0, 0, 1]})
+    refused(file, "'dones' has one row more than the steps.*rename=")
+
+
+@pytest.mark.parametrize(("flag", "options"), [("is_last", {}), ("over", {"ends": "over"})])
+def test_a_reset_row_follows_every_kind_of_end(tmp_path, path, flag, options):
+    arrays = {"obs": np.arange(6), flag: np.arange(6) % 3 == 1}
+    buf = import_dataset(arrays, path, alignment="reset-row", **options)
+    assert buf.get(buf.ids)["next_obs"].tolist() == [1, 2, 4, 5]
+
+
+def test_reset_rows_that_no_flag_shows(tmp_path):
+    file = write(tmp_path / "a.npz", {"obs": np.arange(6), "episode": np.arange(6) // 3})
+    refused(file, "alignment='reset-row', but it has no end flags", alignment="reset-row")
+    file = write(tmp_path / "b.npz", {"obs": np.arange(6), "terminals": np.zeros(6)})
+    refused(file, "reaches episode_length= with no end flag", alignment="reset-row", episode_length=2)

@@ -177,3 +177,19 @@ def test_torch(tmp_path):
     refused(tmp_path / "code.pt", "trust=True")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "list.pt").read_bytes()[:-99])
     refused(tmp_path / "cut.pt", "cut.pt: it is damaged or cut short")
+
+
+def test_an_object_with_tensors_and_numpys_own_integers(tmp_path, path):
+    parts = FLAT | {"actions": torch.tensor(FLAT["actions"]), "pos": np.int64(8), "full": np.False_}
+    check(import_dataset(argparse.Namespace(**parts), path), FLAGGED[:2], episodes=(0, 1))
+
+
+def test_a_list_of_trajectories_for_each_member_of_a_group(path):
+    lists = FORMS["a list for each field"][0]
+    groups = {name: {"x": lists[name]} for name in ("observations", "next_observations")}
+    check(import_dataset(lists | groups, path), ENDS, obs="obs/x")
+
+
+def test_two_values_for_one_label(tmp_path):
+    (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([one | {"a": 1, "b": 2} for one in TRAJECTORIES]))
+    refused(file, "both 'a' and 'b' would become the label 'b'", rename={"a": "b"})

@@ -119,3 +119,23 @@ def test_other_damage(tmp_path):
     refused(root, "in features.json, it is damaged")
     (root / "dataset_info.json").write_text('{"fileFormat": "array_record"}')
     refused(root, "'array_record', expected 'tfrecord'")
+
+
+@pytest.mark.parametrize("options", [{"exclude": ["is_first", "is_last"]}, {"rename": {"is_last": "end"}}])
+def test_the_final_row_is_no_step_whatever_becomes_of_is_last(tmp_path, path, options):
+    check(import_dataset(samples.rlds(tmp_path / "toy"), path, **options), ENDS, obs="obs/state")
+
+
+def test_a_renamed_observation_keeps_its_final_value(tmp_path, path):
+    buf = import_dataset(samples.rlds(tmp_path / "toy"), path, rename={"observation/state": "joints"})
+    check(buf, ENDS, obs="joints")
+
+
+def test_metadata_named_split_is_not_replaced(tmp_path, path):
+    root = samples.rlds(
+        tmp_path / "toy", change=lambda _, values, n: values.update({"episode_metadata/split": n[:1] // 100})
+    )
+    file = root / "features.json"
+    file.write_text(file.read_text().replace('"length": {', '"split": {'))
+    table = import_dataset(root, path).episodes()
+    assert table["split"].tolist() == ["train", "train", "val"] and table["source_split"].tolist() == [0, 1, 2]

@@ -329,3 +329,22 @@ def test_cells_that_were_printed_from_objects_are_pointed_out(tmp_path, path):
 def test_csv_that_is_ambiguous_or_broken(tmp_path, text, message):
     (file := tmp_path / "a.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     refused(file, f"a.csv.*{message}")
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize(
+    "options", [{"last_step": "drop"}, {"alignment": "action-before", "last_step": "no-next-obs"}], ids=str
+)
+def test_a_label_comes_from_the_last_row_even_if_that_is_dropped(path, options):
+    table = with_lists().assign(success=TABLE["done"])
+    assert import_dataset(table, path, **options).episodes()["success"].tolist() == [False, True, False]
+
+
+def test_lists_in_csv_keep_their_axes(tmp_path, path):
+    cube = np.arange(8.0).reshape(2, 2, 2)
+    (tmp_path / "a.csv").write_text(f'n,a,b\n1,"{cube}","{cube.tolist()}"\n')
+    step = import_dataset(tmp_path / "a.csv", path).get(0)
+    assert step["a"].tolist() == step["b"].tolist() == cube.tolist()
+    for cell in ("[[1, 2], 3]", "[[1, 2]", "[1-2]"):
+        (tmp_path / "a.csv").write_text(f'n,a\n1,"{cell}"\n')
+        refused(tmp_path / "a.csv", "'a' has .*expected .*lists? of numbers")

@@ -12,10 +12,12 @@ import numpy as np
 from ...errors import DatasetError
 from ...schema.field import Array
 from ..marker import FLAGS
+from .blank_rows import blank_rows, guess_alignment
 from .blocks import next_within_run, with_next_row
 from .ends import Ends
+from .flat_names import in_group
+from .names import Naming, unstored_key
 from .options import Options
-from .paths import top_level
 from .source import Source, SourceBlock
 
 _DESCRIPTIONS = {
@@ -29,98 +31,71 @@ _LAST_STEP = {
     "repeat": "next_obs is the next row's obs, and at the last step its own",
     "drop": "next_obs is the next row's obs, and the last step of each episode is dropped",
 }
-_NEXT_OBS = re.compile(r"(next|new)_?(obs|state)|(obs|observation|state)s?(_|2|_next|_prime)$", re.IGNORECASE)
-_OF_THE_ACTION = ("action", "logprob", "log_prob")
-_OF_THE_REWARD = ("reward", "discount")
+_LIKE_NEXT_OBS = re.compile(r"(next|new)_?(obs|state)|(obs|observation|state)s?(_|2|_next|_prime)$", re.IGNORECASE)
 
 
 class Alignment:
     """How the rows of a dataset become steps.
+
+    A *final row* is the last row of an episode, if that is no step and only completes the step before it.
 
     Attributes
     ----------
     name : str
         One of `options.ALIGNMENTS`.
     is_shifted : bool
-        Whether an episode has a row more than it has steps.
+        Whether the dataset has final rows, so that an episode has a row more than it has steps.
     from_next_row : list of str
         The fields that a step takes from the row after its own.
     with_next : list of str
         The fields whose value in the next row becomes a field too, with "next_" before its name.
+    derives_next : bool
+        Whether `next_obs` can only be taken from the following step, so that the last step of an episode lacks it.
     """
 
-    def __init__(self, sample: SourceBlock, source: Source, ends: Ends, options: Options) -> None:
-        self._source, self._ends, self._options = source, ends, options
-        rows = sample.fields
-        has_next = any(top_level(name) == "next_obs" for name in rows)
+    def __init__(self, first: SourceBlock, source: Source, naming: Naming, ends: Ends, options: Options) -> None:
+        self._source, self._naming, self._ends, self._options = source, naming, ends, options
+        rows = first.fields
+        has_next = bool(in_group(rows, "next_obs"))
         stated = options.alignment or ("step" if has_next or source.marker else source.alignment)
         self._is_guess = stated is None
-        self.name = stated or self._guess(sample)
+        self.name = stated or guess_alignment(first, naming, ends, options)
         self.is_shifted = self.name not in ("step", "reset-row")
         if self.is_shifted and has_next:
             raise DatasetError(f"got alignment={self.name!r}, but it has next observations, so each row is a step")
 
-        of_action = [name for name in rows if top_level(name) in (*_OF_THE_ACTION, *source.with_action)]
-        of_reward = [name for name in rows if top_level(name) in _OF_THE_REWARD]
+        of_action = naming.with_role("action", "logprob", "log_prob", *source.with_action)
+        of_reward = naming.with_role("reward", "discount")
         self.from_next_row = {"action-before": of_action + of_reward, "reward-before": of_reward}.get(self.name, [])
         self._flags = list(dict.fromkeys([*FLAGS, *ends.flags]))
-        self._spent = {ends.starts, source.final_flag, *ends.done} if self.is_shifted else set()
-        if source.final_flag and self.is_shifted:
-            self._spent.add("is_first")
+        # These fields mark first and final rows, and would say nothing true of the steps.
+        self._row_marks = {ends.starts, *ends.done} if self.is_shifted else set()
+        if self.is_shifted and source.final_flag:
+            self._row_marks |= {naming.fields.get(source.final_flag), "is_first"}
 
-        if self.is_shifted and not source.has_next_of_obs_only:
-            others = {*of_action, *of_reward, *self._flags, *self._spent, *ends.order.keys, ends.order.step}
-            self.with_next = [name for name in rows if name not in others and f"next_{name}" not in rows]
+        if not self.is_shifted:
+            self.with_next = in_group(rows, "obs") if source.derive_next and not source.marker and not has_next else []
+        elif source.has_next_of_obs_only:
+            self.with_next = naming.with_role("obs")
         else:
-            wanted = self.is_shifted or (source.derive_next and not source.marker and not has_next)
-            self.with_next = [name for name in rows if top_level(name) == "obs" and wanted]
+            not_states = {*of_action, *of_reward, *self._flags, *self._row_marks, *ends.order.keys, ends.order.step}
+            self.with_next = [
+                name for name in naming.stored(rows) if name not in not_states and f"next_{name}" not in rows
+            ]
         self.derives_next = bool(self.with_next) and not self.is_shifted
         if options.last_step == "no-next-obs":
             self.with_next = []
-        if options.last_step == "drop" and not self.derives_next and not source.final_flag:
+
+        has_steps_without_next = self.derives_next or bool(source.final_flag)
+        self._drops_last_steps = options.last_step == "drop" and bool(self.with_next) and has_steps_without_next
+        if options.last_step == "drop" and not has_steps_without_next:
             options.warn_once("last_step='drop' drops nothing, since no next_obs has to be made up for this dataset")
-        if self.derives_next and self.with_next and (unused := next(filter(_NEXT_OBS.match, rows), None)):
+        overlooked = next(filter(_LIKE_NEXT_OBS.match, rows), None)
+        if overlooked and self.derives_next and self.with_next:
             options.warn_once(
-                f"next_obs is made from obs, though {unused!r} may have it. To use that, make it 'next_obs' with "
+                f"next_obs is made from obs, though {overlooked!r} may have it. To use that, make it 'next_obs' with "
                 "rename= or join="
             )
-
-    def _guess(self, sample: SourceBlock) -> str:
-        """Blank rows alone may be chance, so they count only beside the arrays that Dreamer or dm_env would write."""
-        rows = sample.fields
-        if not any(top_level(name) == "action" for name in rows):
-            return "step"
-        first = self._ends.first_rows(sample)
-        last = np.append(first[1:], False) & ~first
-        for name in self._ends.done:
-            last |= rows[name].reshape(-1) != 0
-        no_action, no_reward = _blank(rows, "action", first), _blank(rows, "reward", first)
-        if no_action[~first & ~last].all():
-            return "step"
-        is_empty = any(_is_nan(rows, group, first) for group in ("action", "reward"))
-        starts_blank, ends_blank = (no_action & no_reward)[first].all(), last.any() and no_action[last].all()
-        is_continuous = all(rows[name].dtype.kind == "f" for name in rows if top_level(name) == "action")
-        has_marks = bool(self._ends.starts and (self._ends.done or "discount" in rows))
-        if first.any() and starts_blank and not ends_blank:
-            if has_marks or _is_nan(rows, "action", first) or ("discount" in rows and is_continuous):
-                return "action-before"
-        elif _is_nan(rows, "action", last) or (has_marks and ends_blank):
-            if is_empty or (no_reward[first].all() and not no_reward[last].all()):
-                return "reward-before"
-            if not no_reward[first].all() or not any(top_level(name) == "reward" for name in rows):
-                return "final-obs" if no_reward[last].all() else "step"
-            raise DatasetError(
-                "the last row of each episode has no action, but the rewards do not show which action they follow: "
-                "pass alignment='reward-before' if a reward is in the row after its action, or else 'final-obs'"
-            )
-        is_suspect = (starts_blank and first.sum() > 1) or (ends_blank and last.sum() > 1)
-        if is_suspect and (is_continuous or "discount" in rows):
-            options = "'action-before'" if starts_blank else "'final-obs' or 'reward-before'"
-            self._options.warn_once(
-                f"the {'first' if starts_blank else 'last'} row of each episode has an action of zeros, but is read as "
-                f"a step. Pass alignment='step' if it is one, and otherwise {options}"
-            )
-        return "step"
 
     def describe(self) -> str:
         text = f"{self.name}: {_DESCRIPTIONS[self.name]}"
@@ -135,77 +110,73 @@ class Alignment:
             return
         starts_episode = True
         for block, next_row in with_next_row(blocks):
-            rows = {name: some for name, some in block.fields.items() if name not in self._spent}
-            for name in self.with_next:
-                rows[f"next_{name}"] = next_within_run(name, block, next_row)
             is_final = self._final_rows(block)
-            ends_next = np.append(is_final[1:], next_row is not None and self._final_rows(next_row)[0]) & ~block.last
+            next_row_is_final = next_row is not None and self._final_rows(next_row)[0]
+            before_final = np.append(is_final[1:], next_row_is_final) & ~block.last
             if self.is_shifted:
-                first = np.append(starts_episode, block.last[:-1])
-                self._check_unused_rows(block, first, is_final)
-                rows |= {name: next_within_run(name, block, next_row) for name in self.from_next_row}
-                for name in [name for name in self._flags if name in rows]:
-                    takes_next = ends_next.reshape(-1, *[1] * (rows[name].ndim - 1)) & (rows[name] == 0)
-                    rows[name] = np.where(takes_next, next_within_run(name, block, next_row), rows[name])
-                self._complete_flags(rows, ends_next)
-            if self._options.last_step == "drop" and self.with_next and (self.derives_next or self._source.final_flag):
-                rows["truncated"] = ends_next & ~rows["terminated"] if self.is_shifted else ends_next
+                self._check_dropped_values(block, np.append(starts_episode, block.last[:-1]), is_final)
             starts_episode = bool(block.last[-1])
-            steps = block._replace(fields=rows, last=block.last | ends_next)
+            rows = self._completed(block, next_row, before_final)
+            steps = block._replace(fields=rows, last=block.last | before_final)
             yield steps.cut(~is_final) if is_final.any() else steps
 
     def _final_rows(self, block: SourceBlock) -> Array:
-        """A mask of the rows that are no steps, and only have the next observation of the row before them."""
-        flag, drops = self._source.final_flag, self._options.last_step == "drop" and self.with_next
-        if drops or (self.is_shifted and not flag):
+        """A mask of the final rows. With `last_step="drop"`, the last step of an episode serves as one."""
+        flag = self._source.final_flag
+        if self._drops_last_steps or (self.is_shifted and not flag):
             return block.last
-        if self.is_shifted and flag in block.fields:
-            return np.asarray(block.last & (block.fields[flag].reshape(-1) != 0))
+        if self.is_shifted and flag and unstored_key(flag) in block.fields:
+            return np.asarray(block.last & (block.fields[unstored_key(flag)].reshape(-1) != 0))
         return np.zeros_like(block.last)
 
-    def _complete_flags(self, rows: dict[str, Array], last: Array) -> None:
-        """Where nothing says that an episode with a final observation timed out, it did unless it terminated."""
-        if "terminated" not in rows:
-            discount = rows.get("discount", np.empty(0))
-            rows["terminated"] = last & (discount.reshape(-1) == 0 if discount.size == len(last) else False)
-        if not self._ends.done:
-            rows["truncated"] = rows.get("truncated", False) | last
-        rows["truncated"] = rows.get("truncated", False) & ~rows["terminated"]
+    def _completed(self, block: SourceBlock, next_row: SourceBlock | None, before_final: Array) -> dict[str, Array]:
+        """The fields of each row, together with what its step takes from the next row."""
+        rows = {name: values for name, values in block.fields.items() if name not in self._row_marks}
+        for name in self.with_next:
+            rows[f"next_{name}"] = next_within_run(name, block, next_row)
+        for name in (*self.from_next_row, *self._naming.label_keys):  # a label is in an episode's very last row
+            rows[name] = next_within_run(name, block, next_row)
+        if self.is_shifted:
+            for name in [name for name in self._flags if name in rows]:  # a flag of a final row moves to the last step
+                takes_next = before_final.reshape(-1, *[1] * (rows[name].ndim - 1)) & (rows[name] == 0)
+                rows[name] = np.where(takes_next, next_within_run(name, block, next_row), rows[name])
+            self._add_flags(rows, before_final)
+        if self._drops_last_steps:
+            rows["truncated"] = before_final & ~rows["terminated"] if self.is_shifted else before_final
+        return rows
 
-    def _check_unused_rows(self, block: SourceBlock, first: Array, final: Array) -> None:
-        """Raise or warn if an action or a reward that is about to be dropped is not blank."""
+    def _add_flags(self, rows: dict[str, Array], before_final: Array) -> None:
+        """Give the steps both flags. An episode that has a final row and did not terminate has timed out.
+
+        If the dataset has a flag such as "is_last", `Ends` has set `truncated` from that instead.
+        """
+        if "terminated" not in rows:
+            rows["terminated"] = np.zeros_like(before_final)
+            for name in self._naming.with_role("discount"):
+                if rows[name].size == len(before_final):
+                    rows["terminated"] = before_final & (rows[name].reshape(-1) == 0)
+        truncated = rows.get("truncated", np.zeros_like(before_final))
+        if not self._ends.done:
+            truncated = truncated | before_final
+        rows["truncated"] = truncated & ~rows["terminated"]
+
+    def _check_dropped_values(self, block: SourceBlock, first: Array, final: Array) -> None:
+        """Raise or warn if an action or a reward that belongs to no step is not blank."""
         if self._ends.starts:  # a dataset may start in the middle of an episode
             first = first & self._ends.first_rows(block)
-        unused, which = (final, "last") if self.name == "final-obs" else (first, "first")
-        for group in ("action", "reward") if self.name == "action-before" else ("reward",):
-            if _blank(block.cut(unused).fields, group, unused[unused]).all():
+        dropped, which = (block.cut(final), "last") if self.name == "final-obs" else (block.cut(first), "first")
+        for role in ("action", "reward") if self.name == "action-before" else ("reward",):
+            if blank_rows(dropped, self._naming.with_role(role)).all():
                 continue
             if self._is_guess:
                 raise DatasetError(
-                    f"in its first episodes {_DESCRIPTIONS[self.name]}, but a later one has its {group} in the {which} "
+                    f"in its first episodes {_DESCRIPTIONS[self.name]}, but a later one has its {role} in the {which} "
                     "row: say which holds with alignment="
                 )
             if not self._options.alignment:
                 self._options.warn_once(
-                    f"in this format {_DESCRIPTIONS[self.name]}, so the {group} of each episode's {which} row is "
+                    f"in this format {_DESCRIPTIONS[self.name]}, so the {role} of each episode's {which} row is "
                     f"dropped, though some are not zero. alignment='step' keeps all rows as they are, and "
                     f"alignment={self.name!r} drops them without a warning",
                     "alignment",
                 )
-
-
-def _blank(rows: dict[str, Array], group: str, like: Array) -> Array:
-    """A mask of the rows in which all numbers of a field or group are zero or NaN."""
-    blank = np.ones(len(like), bool)
-    for name, values in rows.items():
-        if top_level(name) == group and values.dtype.kind in "biuf" and values.size:
-            blank &= ((values == 0) | (values != values)).reshape(len(like), -1).all(axis=1)
-    return blank
-
-
-def _is_nan(rows: dict[str, Array], name: str, where: Array) -> bool:
-    """Whether a field is NaN in the rows `where`, and only there, as the empty cells of a table are."""
-    if name not in rows or rows[name].dtype.kind != "f" or not where.any():
-        return False
-    is_nan = np.asarray(np.isnan(rows[name]).reshape(len(where), -1).all(axis=1))
-    return bool(is_nan[where].all() and not is_nan[:-1][~where[:-1]].any())

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ...bulk.blocks import block_rows
 from ...errors import DatasetError
 from ...schema.field import Array
+from ...schema.meanings import FLAG_MEANINGS
 from ...schema.ragged import as_objects
 from .files import within
 from .options import Options
@@ -19,10 +20,14 @@ Arrays = dict[str, SourceArray]
 Facts = Mapping[str, Any]
 
 
-def count_rows(arrays: Arrays, options: Options) -> int:
-    """The number of steps. Observations may have a row more, so an array that cannot is asked first."""
-    if not arrays:
+def require_arrays(names: Collection[str]) -> None:
+    if not names:
         raise DatasetError("it has no arrays with a row for each step")
+
+
+def count_rows(arrays: Arrays, options: Options) -> int:
+    """The number of steps. Observations may have a row more, so the reward, the action or a flag decides if it can."""
+    require_arrays(arrays)
     meanings = {options.meaning(name): array for name, array in reversed(arrays.items())}
     for meaning in ("reward", "action", "terminated"):
         if meaning in meanings:
@@ -43,7 +48,7 @@ def read_run(arrays: Arrays, options: Options, facts: Facts | None = None, origi
     with within(origin):
         count = count_rows(arrays, options)
         _require_lengths(arrays, count, count + 1)
-        # Arrays are read only forward, so the row that two blocks share is kept.
+        # Two blocks share a row of such an array. It is kept, since going back in a file may be slow.
         shared = {name: array.read(0, 1) for name, array in arrays.items() if array.shape[0] > count}
         size = rows_per_block(arrays.values())
         for lo in range(0, count, size):
@@ -53,8 +58,17 @@ def read_run(arrays: Arrays, options: Options, facts: Facts | None = None, origi
                 following = rows[name + FOLLOWING] = arrays[name].read(lo + 1, hi + 1)
                 rows[name] = np.concatenate([shared[name], following[:-1]])
                 shared[name] = following[-1:]
-            rows = {name: rows[name] for name in arrays} | rows
+            rows = {name: rows[name] for name in arrays} | rows  # in the dataset's order
             yield SourceBlock(rows, np.arange(lo + 1, hi + 1) == count, repeated_facts(facts, hi - lo), origin)
+
+
+def read_trajectory(arrays: Arrays, facts: dict[str, Any], options: Options, origin: str) -> Iterator[SourceBlock]:
+    """Yield one episode. If it has no flags, a fact such as "terminal" says how it ended, as in `imitation`."""
+    terminated = next((name for name in facts if options.meaning(name) == "terminated"), None)
+    if terminated and arrays and not any(options.meaning(name) in FLAG_MEANINGS for name in arrays):
+        stops = np.array([count_rows(arrays, options)])
+        arrays = arrays | end_flags(stops, np.array([bool(facts.pop(terminated))]))
+    return read_run(arrays, options, facts, origin)
 
 
 def read_episodes(
@@ -76,8 +90,7 @@ def read_episodes(
             )
         _require_lengths(arrays, count, count + len(stops))
         _require_lengths(facts or {}, len(stops))
-        if not arrays:
-            raise DatasetError("it has no arrays with a row for each step")
+        require_arrays(arrays)
         values = {name: array.whole() for name, array in (facts or {}).items()}
 
         def facts_of(episode: int) -> Facts:
@@ -115,25 +128,27 @@ def _require_lengths(arrays: Arrays, count: int, or_else: int | None = None) -> 
 
 
 def repeated_facts(facts: Facts | None, count: int) -> Array | None:
+    """`SourceBlock.facts` for rows of one episode."""
     return as_objects([facts]).repeat(count) if facts else None
 
 
-def repeated(row: Array, count: int) -> SourceArray:
-    """An array that has the same row `count` times."""
-    return SourceArray.of(np.broadcast_to(row, (count, *row.shape)))
-
-
-def end_flags(count: int, *, terminated: bool) -> Arrays:
-    """The two flags, for an episode of which a format says only whether it terminated."""
-    is_last = np.arange(count) == count - 1
-    return {"terminated": SourceArray.of(is_last & terminated), "truncated": SourceArray.of(is_last & (not terminated))}
+def end_flags(stops: Array, terminated: Array) -> Arrays:
+    """The two flags of each step, for episodes of which a format says only whether each of them terminated."""
+    flags = {}
+    for name, is_set in (("terminated", terminated), ("truncated", ~terminated)):
+        rows = np.zeros(stops[-1], bool)
+        rows[stops[is_set & (stops > 0)] - 1] = True
+        flags[name] = SourceArray.of(rows)
+    return flags
 
 
 def with_raw_flag(arrays: Arrays, name: str, options: Options) -> Arrays:
     """Add a copy of a flag that may be set within episodes, where the field that it becomes is cleared."""
     copy = f"raw_{name.rpartition('.')[2]}"
-    is_due = name in arrays and options.renamed(name) in (None, "terminated") and options.wants(copy)
-    return arrays | {copy: arrays.get(copy, arrays[name])} if is_due else arrays
+    becomes_terminated = name in arrays and options.renamed(name) in (None, "terminated")
+    if becomes_terminated and options.wants(copy) and copy not in arrays:
+        return arrays | {copy: arrays[name]}
+    return arrays
 
 
 def oldest_first(ring: SourceArray, span: Sequence[int]) -> SourceArray:

@@ -9,6 +9,7 @@ import numpy as np
 from ..._util.optional import require
 from ...errors import DatasetError
 from ...schema.field import Array
+from ...schema.labels import LARGEST_EXACT
 from ...schema.ragged import as_objects
 from .options import Options
 
@@ -20,7 +21,6 @@ def arrays_of(table: Any, options: Options) -> dict[str, Array]:
         if field.name.startswith("__index_level_"):
             options.left_out[field.name] = "it is the index of a pandas table"
             continue
-        values = values.combine_chunks() if hasattr(values, "combine_chunks") else values
         for name, leaf in leaves(field.name, values, options):
             if name in arrays:
                 raise DatasetError(f"it has two columns named {name!r}, expected one")
@@ -29,14 +29,16 @@ def arrays_of(table: Any, options: Options) -> dict[str, Array]:
 
 
 def leaves(name: str, values: Any, options: Options) -> Iterator[tuple[str, Any]]:
-    """The flat name and the values of a column, or of each part of a struct. Hugging Face keeps an image in one."""
+    """Yield the flat name and the values of a column, or of each part of it if it is a struct."""
     if not options.wants(name):
         return
+    if hasattr(values, "combine_chunks"):
+        values = values.combine_chunks()
     if not _types().is_struct(values.type):
         yield name, values
         return
     parts = dict(zip((part.name for part in values.type), values.flatten(), strict=True))
-    if parts.keys() == {"bytes", "path"}:
+    if parts.keys() == {"bytes", "path"}:  # an image of Hugging Face
         if parts["bytes"].null_count:
             raise DatasetError(f"{name!r} has the paths of images, expected their bytes; exclude=[{name!r}] skips it")
         yield name, parts["bytes"]
@@ -46,7 +48,7 @@ def leaves(name: str, values: Any, options: Options) -> Iterator[tuple[str, Any]
 
 
 def _in_shape(rows: Array, field: Any) -> Array:
-    """An export flattens each value, and notes its shape. A tool may have changed the column since."""
+    """Give the rows the shape that an export has noted, unless a tool has changed the column since."""
     noted = (field.metadata or {}).get(b"shape", b"")
     if not noted.startswith(b"[") or not len(rows):
         return rows
@@ -75,9 +77,8 @@ def to_numpy(name: str, values: Any, options: Options) -> Array:
             return np.asarray(values.to_numpy_ndarray())
         return rows.reshape(len(rows), *kind.shape) if is_tensor else rows
     if types.is_dictionary(kind):
-        return to_numpy(
-            name, values.cast(arrow.dictionary(arrow.int64(), _plain(kind.value_type))).dictionary_decode(), options
-        )
+        plain_type = arrow.dictionary(arrow.int64(), _plain(kind.value_type))
+        return to_numpy(name, values.cast(plain_type).dictionary_decode(), options)
     if _is_structured(kind):
         return as_objects([json.dumps(value, default=str) for value in values.to_pylist()])
     if is_list(kind):
@@ -87,11 +88,13 @@ def to_numpy(name: str, values: Any, options: Options) -> Array:
     elif types.is_decimal(kind) or types.is_null(kind):
         values = values.cast(arrow.float64())
     values = values.cast(_plain(values.type))
-    rows = (_filled(name, values, options) if values.null_count else values).to_numpy(zero_copy_only=False)
-    return np.asarray(rows)
+    if values.null_count:
+        values = _filled(name, values, options)
+    return np.asarray(values.to_numpy(zero_copy_only=False))
 
 
 def _plain(kind: Any) -> Any:
+    """The ordinary type for text or bytes that Arrow keeps in a special way."""
     arrow, types = require("pyarrow", "datasets"), _types()
     if types.is_string_view(kind):
         return arrow.large_string()
@@ -128,7 +131,7 @@ def _filled(name: str, values: Any, options: Options) -> Any:
 
 
 def _fits_floats(values: Any) -> bool:
-    return bool((np.abs(values.drop_null().to_numpy()) <= 2**53).all())
+    return bool((np.abs(values.drop_null().to_numpy()) <= LARGEST_EXACT).all())
 
 
 def _no_value(name: str) -> DatasetError:

@@ -1,77 +1,77 @@
-"""The way from a dataset's rows to the steps of a new store. The first rows settle all that has to be decided."""
+"""Turning a dataset's rows into the steps of a new store. Every decision is made from the first block."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 
 from ...errors import DatasetError
-from ...schema.field import Field
+from ...schema.field import Array, Field
 from ..marker import FLAGS
 from .alignment import Alignment
-from .blocks import evened
+from .arrays import require_arrays
+from .blocks import evened, peek
 from .declaring import declared_for
 from .ends import Ends
 from .facts import Labeller
 from .images import Images
 from .names import Naming, require_known_names
 from .options import Options
-from .paths import top_level
-from .reset_rows import has_reset_rows, without_reset_rows
+from .reset_rows import ResetRows, has_reset_rows
 from .source import Source, SourceBlock
 
-Opener = Callable[[contextlib.ExitStack], Source]
+_Opener = Callable[[contextlib.ExitStack], Source]
 
 
 class Conversion:
-    """Opens a dataset, and reads its first rows. `asked` is the caller's schema.
+    """Opens a dataset, and reads its first block. `asked` is the caller's schema.
 
     Attributes
     ----------
     blocks : iterator of SourceBlock
-        The steps, ready to be stored once `labeller.fields` has picked their fields.
-    sample : SourceBlock or None
-        The first steps, with their images not yet converted. None if there are none.
+        The steps. `naming.stored` picks the fields to store from a block.
+    first_steps : SourceBlock or None
+        The first block of steps, with its images not yet converted. None if there are no steps.
     schema : dict of Field
         The fields to declare.
     flags : list of str
         The ends of the new store.
+    naming : Naming
+    ends : Ends
+    alignment : Alignment
+    labeller : Labeller
+        What has been decided. The last three are set only if there are steps.
     """
 
-    def __init__(self, open_source: Opener, options: Options, asked: dict[str, Field], stack: contextlib.ExitStack):
-        self.source, self.options, self._open_source = open_source(stack), options, open_source
-        source = self.source
-        self._lengths_may_vary = source.is_table or any(one.ragged for one in (asked | source.schema).values())
-        first, rows = _peek(self._rows_of(source, stack))
+    def __init__(self, open_source: _Opener, options: Options, asked: dict[str, Field], stack: contextlib.ExitStack):
+        self.source = source = open_source(stack)
+        self.options, self._open_source = options, open_source
+        self._lengths_may_vary = source.is_table or any(field.ragged for field in (asked | source.schema).values())
+        self._reset_rows: ResetRows | None = None
+        first, rows = peek(self._rows_of(source, stack))
         self._require_options_used()
-        self.sample: SourceBlock | None = None
+
+        self.first_steps: SourceBlock | None = None
         self.blocks: Iterator[SourceBlock] = iter(())
-        if first is not None:
-            self.naming = Naming(first.fields, source, options)
-            self.sample, steps = _peek(self._steps(first, rows))
-        elif source.marker:  # only the export of a store may have no steps
+        if first is None and source.marker:  # only the export of a store may have no steps
             self.naming = Naming(source.marker.names, source, options)
-        if self.sample is None and not (source.marker and first is None):
+            self.schema = declared_for(None, asked, source, self.naming, ()).schema
+            self.flags = source.marker.ends_after(self.naming.fields)
+            return
+        if first is not None:
+            self._judge_layout(first)
+            self.first_steps, steps = peek(self._steps(rows))
+        if self.first_steps is None:
             raise DatasetError("it has no steps")
 
-        with_next = self.alignment.with_next if self.sample else []
-        self.schema, of_source, files = declared_for(self.sample, asked, source, self.naming, with_next)
-        self.flags = source.marker.ends_after(self.naming.fields) if source.marker else []
-        if self.sample:
-            chosen = [] if options.ends is None else self.ends.flags
-            flags = self.flags if source.marker else [name for name in FLAGS if name in self.sample.fields]
-            self.flags = list(dict.fromkeys([*flags, *(name for name in chosen if name in self.sample.fields)]))
-            self.blocks = _closed_by(stack, Images(self.sample.fields, self.schema, of_source, files).converted(steps))
+        fields = self.naming.stored(self.first_steps.fields)
+        declared = declared_for(
+            self.first_steps._replace(fields=fields), asked, source, self.naming, self.alignment.with_next
+        )
+        images = Images(fields, declared.schema, declared.of_source, declared.files)
+        self.schema, self.flags = images.schema, self._flags_among(fields)
+        self.blocks = _closed_by(stack, images.converted(steps))
 
     def _rows_of(self, source: Source, stack: contextlib.ExitStack) -> Iterator[SourceBlock]:
         return evened(_closed_by(stack, source.blocks), lengths_may_vary=self._lengths_may_vary)
-
-    def _named(self, block: SourceBlock) -> SourceBlock:
-        return block._replace(fields=self.naming.apply(block.fields))
-
-    def _without_resets(self, blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
-        has_next = any(top_level(name) == "next_obs" for name in self.naming.array_names)
-        add_next = not has_next and self.options.last_step != "no-next-obs"
-        return without_reset_rows(blocks, add_next=add_next) if self._has_reset_rows else blocks
 
     def _require_options_used(self) -> None:
         if self.options.episodes is not None and "episodes" not in self.options.used:
@@ -79,55 +79,55 @@ class Conversion:
         if self.options.axes not in (None, "step") and "axes" not in self.options.used:
             raise DatasetError("got axes=, but this dataset has its own way to show its episodes; omit it")
 
-    def _steps(self, first: SourceBlock, rows: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
-        """Judge the layout by the `first` block of `rows`, and yield the steps."""
+    def _judge_layout(self, first: SourceBlock) -> None:
+        """Decide, from the first block of rows, on the names, the ends, the alignment and the labels."""
         source, options = self.source, self.options
-        if not self.naming.fields:
-            raise DatasetError("it has no arrays with a row for each step")
-        first = self._named(first)
-        self._has_reset_rows = not source.marker and has_reset_rows(first, options)
-        if self._has_reset_rows:
+        self.naming = Naming(first.fields, source, options)
+        require_arrays(self.naming.fields)
+        first = self.naming.apply(first)
+        if not source.marker and has_reset_rows(first, options):
             options.alignment = "reset-row"
-            first = next(self._without_resets(iter([first])))
+            self._reset_rows = ResetRows(first, self.naming, options)
+            first = next(self._reset_rows.dropped(iter([first])))
         self.ends = Ends(first, source, self.naming, options)
-        self.alignment = Alignment(first, source, self.ends, options)
+        self.alignment = Alignment(first, source, self.naming, self.ends, options)
         has_named_episodes = bool(self.ends.order.episode) and not source.marker
-        self.labeller = Labeller(source, options, finishes=source.finished or has_named_episodes)
+        self.labeller = Labeller(source, self.naming, options, finishes=source.finished or has_named_episodes)
         self.labeller.note_names(first)
         require_known_names(options, has_more_parts=bool(first.origin) or first.facts is not None)
-        add_truncated = self._needs_truncated(first)
-        del first
+        self._adds_truncated = "truncated" not in first.fields and self._needs_truncated()
 
-        marked = self.ends.marked(
-            self._without_resets(map(self._named, rows)), add_truncated, extra_rows=self.alignment.is_shifted
-        )
-        marked = self.ends.require_some_end(marked, derives_next=self.alignment.derives_next)
-        yield from (self.ends.tidied(block) for block in self.alignment.steps(marked) if len(block.last))
-
-    def _needs_truncated(self, first: SourceBlock) -> bool:
-        """Whether to add that field. A dataset that can be read twice gets it only if some episode does time out."""
-        if "truncated" in first.fields or not self.ends.may_find_time_outs:
+    def _needs_truncated(self) -> bool:
+        """Whether to add that field. A dataset that is quick to reread gets it only if some episode does time out."""
+        if not self.ends.may_find_time_outs:
             return False
         if self.alignment.is_shifted or not self.source.is_quick_to_reread:
             return True
         with contextlib.ExitStack() as stack:
-            rows = self._without_resets(map(self._named, self._rows_of(self._open_source(stack), stack)))
-            return any(block.fields["truncated"].any() for block in self.ends.marked(rows, True, extra_rows=0))
+            rows = self._rows_of(self._open_source(stack), stack)
+            return any(block.fields["truncated"].any() for block in self._marked(rows, add_truncated=True))
+
+    def _marked(self, rows: Iterator[SourceBlock], *, add_truncated: bool) -> Iterator[SourceBlock]:
+        """The rows under the names of their fields, with the last one of each episode marked."""
+        named: Iterator[SourceBlock] = map(self.naming.apply, rows)
+        if self._reset_rows:
+            named = self._reset_rows.dropped(named)
+        return self.ends.marked(named, add_truncated=add_truncated, has_final_rows=self.alignment.is_shifted)
+
+    def _steps(self, rows: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
+        marked = self._marked(rows, add_truncated=self._adds_truncated)
+        marked = self.ends.require_some_end(marked, derives_next=self.alignment.derives_next)
+        return (self.ends.with_flags_only_at_ends(block) for block in self.alignment.steps(marked) if len(block.last))
+
+    def _flags_among(self, fields: dict[str, Array]) -> list[str]:
+        """The ends of the new store: those of the exported store or else the usual ones, and any that `ends=` names."""
+        marker = self.source.marker
+        usual = marker.ends_after(self.naming.fields) if marker else [name for name in FLAGS if name in fields]
+        chosen = [] if self.options.ends is None else [name for name in self.ends.flags if name in fields]
+        return list(dict.fromkeys([*usual, *chosen]))
 
 
 def _closed_by(stack: contextlib.ExitStack, blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
-    """A generator holds open files or threads until it is closed."""
+    """Have `stack` close `blocks` if it is a generator, which may hold open files or threads until then."""
     stack.callback(getattr(blocks, "close", lambda: None))
     return blocks
-
-
-def _peek(blocks: Iterator[SourceBlock]) -> tuple[SourceBlock | None, Iterator[SourceBlock]]:
-    """The first block, and all of them again. The iterator does not keep the first one once it has yielded it."""
-    held = list(itertools.islice(blocks, 1))
-
-    def again() -> Iterator[SourceBlock]:
-        while held:
-            yield held.pop()
-        yield from blocks
-
-    return held[0] if held else None, again()

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 class Declared(NamedTuple):
     schema: dict[str, Field]
+    """The fields of the new store."""
     of_source: dict[str, Field]
     """The fields as the dataset itself describes them."""
     files: list[str]
@@ -25,12 +26,13 @@ class Declared(NamedTuple):
 
 
 def declared_for(
-    sample: SourceBlock | None, asked: dict[str, Field], source: Source, naming: Naming, with_next: Collection[str]
+    first: SourceBlock | None, asked: dict[str, Field], source: Source, naming: Naming, with_next: Collection[str]
 ) -> Declared:
-    """`sample` has the first steps, and `with_next` the fields that have a twin for their next value."""
-    rows = sample.fields if sample else {}
+    """Complete the caller's schema, `asked`. `first` has the first steps, and `with_next` is that of `Alignment`."""
+    rows = first.fields if first else {}
     asked = _with_reward_dtypes(spread(asked, rows), rows)
-    of_source, codecs = _by_field(source.schema, naming, with_next), _by_field(source.image_codecs, naming, with_next)
+    of_source = _by_field(source.schema, naming, with_next)
+    codecs = _by_field(source.image_codecs, naming, with_next)
     defaults, files = dict(of_source), []
     for name, values in rows.items():
         field = asked.get(name, Field())
@@ -38,20 +40,20 @@ def declared_for(
             continue
         if images.holds_images(values) and not field.opaque:
             files.append(name)
-            with within(images.origin_of(name, sample)):
+            with within(images.origin_of(name, first)):
                 defaults[name] = images.field_for(values[0], codecs.get(name), is_chosen=name in codecs)
         elif holds_arrays(values) and values.ndim == 1 and field.codec != JPEG:
             defaults[name] = Field((None, *values[0].shape[1:]), values[0].dtype)
     for name in files:  # an image that is also the next image of another step is stored once
-        pair = [name, f"next_{name}"]
-        if pair[1] in files and defaults[name].codec and defaults[name] == defaults[pair[1]]:
-            defaults |= dict.fromkeys(pair, replace(defaults[name], pool=name.replace("/", ".")))
+        following = f"next_{name}"
+        if following in files and defaults[name].codec and defaults[name] == defaults[following]:
+            defaults[name] = defaults[following] = replace(defaults[name], pool=name.replace("/", "."))
     schema = asked | {name: completed(name, asked.get(name, field), field) for name, field in defaults.items()}
     return Declared(schema, of_source, files)
 
 
 def _by_field(by_array: Mapping[str, T], naming: Naming, with_next: Collection[str]) -> dict[str, T]:
-    """What a format says about its arrays, by the names of their fields and of those fields' twins."""
+    """What a format says about its arrays, by the names of their fields, and of the "next_" fields of those."""
     arrays = {field: name.removesuffix(FOLLOWING) for name, field in naming.fields.items()}
     arrays |= {f"next_{field}": arrays[field] for field in with_next if field in arrays}
     return {field: by_array[name] for field, name in arrays.items() if name in by_array}

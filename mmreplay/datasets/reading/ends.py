@@ -6,124 +6,120 @@ import numpy as np
 
 from ...errors import DatasetError
 from ...schema.field import Array
-from ...schema.meanings import hints_at_ends, is_opposite_of_done, meaning_of
+from ...schema.meanings import hints_at_ends
 from ..marker import FLAGS
 from .blocks import next_values, with_next_row
-from .names import Naming, as_flag, is_from_done, own_key
+from .flags import EndFlags, done_flags, named_flags, single_numbers, usual_flags
+from .flat_names import in_group
+from .names import Naming, as_flag, is_from_done
 from .options import Options
 from .order import RowOrder
-from .paths import top_level
 from .source import FOLLOWING, Source, SourceBlock
 
-D3RLPY_ENDS = "episode_terminals"
-"""It flags the last step of every episode, however that ended."""
+_D3RLPY_ENDS = "episode_terminals"  # it flags the last step of every episode, however that ended
 _STARTS = ("is_first", "episode_start", "episode_starts", "step_type")
 _ROUNDING = 2e-4  # two copies of an observation may have been written with different numbers of digits
 _LONGEST_UNMARKED = 1000  # the usual time limit: more steps with no end are probably several episodes
 
 
 class Ends:
-    """The signs of an end that a dataset has, judged by its first rows.
+    """The signs of an end that a dataset has, judged by its first block.
+
+    One sign is a *jump*: a row whose `next_obs` is not the `obs` of the row after it.
 
     Attributes
     ----------
-    flags : list of str
-        The fields that are set on the last row of an episode.
     done : list of str
-        Those of them that do not say whether it terminated.
+        The fields that flag an end, and do not say whether the episode terminated.
     starts : str or None
         The field that shows the first row of an episode.
     order : RowOrder
         The columns that number the episodes and their steps.
-    uses_resets : bool
-        Whether an episode ends where `next_obs` is not the next row's `obs`.
     """
 
-    def __init__(self, sample: SourceBlock, source: Source, naming: Naming, options: Options) -> None:
+    def __init__(self, first: SourceBlock, source: Source, naming: Naming, options: Options) -> None:
         self._source, self._options, self._array_names = source, options, naming.array_names
-        rows = sample.fields
-        single = [name for name, some in rows.items() if "/" not in name and some.size == len(some)]
-        numbers = [name for name in single if rows[name].dtype.kind in "biuf"]
-        self.flags, self.done, self.starts, self.uses_resets = list[str](), list[str](), None, False
-        self._not_done: str | None = None
-        self._sees_resets = False
+        rows = first.fields
+        self.done: list[str] = []
+        self.starts: str | None = None
+        self._flags = EndFlags(naming)
+        self._ends_at_jumps = self._warns_of_jumps = False
+        longer = [name.removesuffix(FOLLOWING) for name in naming.fields if name.endswith(FOLLOWING)]
+        self._with_final_obs = longer[0] if longer else None  # an array that has a row more than the others
 
-        is_open = not source.episodes and not source.marker and options.ends is None
-        has_flags = any(name in FLAGS or name == D3RLPY_ENDS for name in rows)
-        self.order = RowOrder(rows, source, naming, options, guess=is_open and (source.is_table or not has_flags))
-        self.is_declared = bool(source.episodes or self.order.episode) and options.ends is None
+        must_guess = not source.episodes and not source.marker and options.ends is None
+        has_flags = any(name in FLAGS or name == _D3RLPY_ENDS for name in rows)
+        self.order = RowOrder(rows, source, naming, options, guess=must_guess and (source.is_table or not has_flags))
+        # If the format or a column tells the episodes apart, flags only say how they ended.
+        self._are_known = bool(source.episodes or self.order.episode) and options.ends is None
+
         if options.ends is not None:
-            self.flags = [self._field_for(name, naming) for name in options.ends if name != "next_obs"]
-            self.uses_resets = "next_obs" in options.ends
-            if self.uses_resets and not self._can_compare(rows):
+            self._flags = named_flags(options.ends, naming)
+            self._ends_at_jumps = "next_obs" in options.ends
+            if self._ends_at_jumps and not self._can_find_jumps(rows):
                 raise DatasetError("ends= names 'next_obs', but it has no next observations in the form of its obs")
         elif source.marker and not source.episodes:
-            self.flags = [name for name in FLAGS if name in rows]
-        elif is_open and D3RLPY_ENDS in rows:
-            self.flags = self.done = [D3RLPY_ENDS]
-        elif is_open:
-            self.done = [name for name in numbers if _is_done(name) and np.isin(rows[name], (0, 1)).all()]
-            self.starts = next((name for name in numbers if name.lower() in _STARTS), None)
-            if not self.is_declared:
-                self.flags = [*(name for name in FLAGS if name in rows), *self.done]
-                if "terminated" not in rows:
-                    self._not_done = next(filter(is_opposite_of_done, numbers), None)
-                self._sees_resets = self._shows_resets(sample)
-                self.uses_resets = self._sees_resets and (source.omits_flags or not ("truncated" in rows or self.done))
-                self._warn_of_hints(numbers)
+            self._flags = EndFlags(naming, [name for name in FLAGS if name in rows])
+        elif must_guess and _D3RLPY_ENDS in rows:
+            self.done = [_D3RLPY_ENDS]
+            self._flags = EndFlags(naming, self.done)
+        elif must_guess:
+            self._guess_signs(first, naming)
 
-    @staticmethod
-    def _field_for(name: str, naming: Naming) -> str:
-        if name not in naming.array_names and name not in naming.fields:
-            raise DatasetError(f"ends= names {name!r}, expected some of {list(naming.array_names)!r:.2000}")
-        return naming.fields.get(name, name)
-
-    def _can_compare(self, rows: dict[str, Array]) -> bool:
-        """Whether the dataset has a `next_obs` of its own, for each part of `obs`."""
-        names = [name for name in rows if top_level(name) == "obs"]
-        is_own = all(f"next_{name}" in self._array_names for name in names) and not self._with_final_obs()
-        return bool(names) and is_own and all(rows[f"next_{name}"].shape == rows[name].shape for name in names)
-
-    def _shows_resets(self, sample: SourceBlock) -> bool:
-        """Whether most steps lead to the next row. If not, the rows may be shuffled, or `next_obs` may be scaled."""
-        rows = sample.fields
-        if not self._can_compare(rows):
-            return False
-        is_inner = ~(self._flagged(rows, len(sample.last)) | sample.last)[:-1]
-        if 2 * (_resets(sample, None)[:-1] & is_inner).sum() <= is_inner.sum():
-            return True
-        if "truncated" not in rows:
-            self._options.warn_once(
-                "next_obs is mostly not the obs of the next row, so the rows may not be in order, and episodes may "
-                "be joined. If the flags do mark all ends, name them with ends="
-            )
-        return False
-
-    def _warn_of_hints(self, numbers: list[str]) -> None:
-        has_signs = self.flags or self.starts or self._not_done or self.uses_resets or self.order.step
-        hints = [name for name in numbers if hints_at_ends(name) and name != "discount"]
+    def _guess_signs(self, first: SourceBlock, naming: Naming) -> None:
+        rows = first.fields
+        self.done = done_flags(rows)
+        self.starts = next((name for name in single_numbers(rows) if name.lower() in _STARTS), None)
+        if self._are_known:
+            return
+        self._flags = usual_flags(rows, naming)
+        if self._can_find_jumps(rows) and self._jumps_are_rare(first):
+            flags_time_outs = "truncated" in rows or bool(self.done)
+            self._ends_at_jumps = self._source.omits_flags or not flags_time_outs
+            self._warns_of_jumps = not self._ends_at_jumps
+        has_signs = self.flags or self._flags.not_done or self.starts or self._ends_at_jumps or self.order.step
+        hints = [name for name in single_numbers(rows) if hints_at_ends(name) and name != "discount"]
         if hints and not has_signs and self._options.episode_length is None:
             self._options.warn_once(
                 f"{hints[0]!r} may show where episodes end, but is not used. Rename it to 'terminated' with rename= if "
                 "it is set at the ends, or to 'not_done' if it is zero there"
             )
 
-    def _with_final_obs(self) -> str | None:
-        names = (name for name in self._array_names.values() if name.endswith(FOLLOWING))
-        return next((name.removesuffix(FOLLOWING) for name in names), None)
+    def _can_find_jumps(self, rows: dict[str, Array]) -> bool:
+        """Whether the dataset has a `next_obs` of its own, for each part of `obs`."""
+        names = in_group(rows, "obs")
+        is_own = all(f"next_{name}" in self._array_names for name in names) and not self._with_final_obs
+        return bool(names) and is_own and all(rows[f"next_{name}"].shape == rows[name].shape for name in names)
+
+    def _jumps_are_rare(self, first: SourceBlock) -> bool:
+        """Whether most steps lead to the next row. If not, the rows may be shuffled, or `next_obs` may be scaled."""
+        goes_on = ~(self._flags.flagged(first) | first.last)[:-1]
+        if 2 * (_jumps(first, None)[:-1] & goes_on).sum() <= goes_on.sum():
+            return True
+        if "truncated" not in first.fields:
+            self._options.warn_once(
+                "next_obs is mostly not the obs of the next row, so the rows may not be in order, and episodes may "
+                "be joined. If the flags do mark all ends, name them with ends="
+            )
+        return False
+
+    @property
+    def flags(self) -> list[str]:
+        """The fields that end an episode where they are set."""
+        return list(self._flags.set_at_ends)
 
     @property
     def may_find_time_outs(self) -> bool:
-        return bool(self.done) or self.uses_resets
+        return bool(self.done) or self._ends_at_jumps
 
     def describe(self) -> str:
         """Where episodes end, in words."""
         signs = [f"where {self._array_names[name]!r} is set" for name in self.flags]
-        if self._not_done:
-            signs.append(f"where {self._not_done!r} is zero")
-        if self.starts and not self.is_declared:
+        if self._flags.not_done:
+            signs.append(f"where {self._flags.not_done!r} is zero")
+        if self.starts and not self._are_known:
             signs.append(f"before {self.starts!r} marks a start")
-        if self.uses_resets:
+        if self._ends_at_jumps:
             signs.append("where next_obs is not the next row's obs")
         signs += self.order.describe()
         if self._options.episode_length:
@@ -131,55 +127,36 @@ class Ends:
         return "; ".join([*signs, self._source.episodes or f"at {self._source.breaks}"])
 
     def first_rows(self, block: SourceBlock) -> Array:
-        """A mask of the rows that start episodes, for the first block, as far as it can be told without `marked`."""
+        """A mask of the rows that start episodes, as far as this block alone shows."""
         if self.starts:
             return _as_starts(self.starts, block.fields[self.starts])
-        last = block.last | self._flagged(block.fields, len(block.last))
-        return np.append(True, (last | self.order.changes(block, None))[:-1])
+        last = block.last | self._flags.flagged(block) | self.order.changes(block, None)
+        return np.append(True, last[:-1])
 
-    def _flagged(self, rows: dict[str, Array], count: int) -> Array:
-        flagged = np.zeros(count, bool)
-        for name in self.flags:
-            flagged |= as_flag(self._array_names[name], rows[name])
-        if self._not_done:
-            flagged |= ~as_flag(self._not_done, rows[self._not_done])
-        return flagged
-
-    def marked(self, blocks: Iterator[SourceBlock], add_truncated: bool, *, extra_rows: int) -> Iterator[SourceBlock]:
+    def marked(
+        self, blocks: Iterator[SourceBlock], *, add_truncated: bool, has_final_rows: bool
+    ) -> Iterator[SourceBlock]:
         """Yield the blocks with all ends in `last`, and with the flags that the signs imply.
 
-        `extra_rows` is how many more rows an episode has than steps.
+        `has_final_rows` says that an episode has one row more than it has steps.
         """
-        source, limit = self._source, self._options.episode_length
-        rows_before, seen = 0, set[object]()
+        limit = self._options.episode_length
+        rows_before = 0  # of the block's first episode
+        past_episodes: set[object] = set()
         for block, next_row in with_next_row(blocks):
-            rows, count = dict(block.fields), len(block.last)
-            flagged = self._flagged(rows, count)
+            rows = dict(block.fields)
             breaks = self._breaks(block, next_row)
-            ended = flagged | self.order.changes(block, next_row) | (breaks if source.episodes else False)
-            if self.starts and not self.is_declared:
-                ended |= _as_starts(self.starts, next_values(self.starts, block, next_row)) & ~breaks
-            ended |= self.order.restarts(block, next_row, ended | breaks)
-            self.order.check(block, next_row, seen, is_flagged=self._any_flag(rows, count))
+            ended = self._ended(block, next_row, breaks)
+            self.order.check(block, next_row, past_episodes, is_flagged=self._has_any_flag(block))
+            if self._flags.not_done:
+                rows["terminated"] = rows[self._flags.not_done].reshape(-1) == 0
 
-            if self._not_done:
-                rows["terminated"] = rows[self._not_done].reshape(-1) == 0
-            timed_out = np.zeros(count, bool)
-            for name in self.done:
-                timed_out |= as_flag(name, rows[name])
-            if self.uses_resets:
-                timed_out |= _resets(block, next_row) & ~breaks
-            elif self._sees_resets and (_resets(block, next_row) & ~ended & ~breaks).any():
-                self._options.warn_once(
-                    "next_obs is not always the obs of the next row where no flag is set, so some episodes may be "
-                    "joined. Name the flags with ends=, and also 'next_obs' if episodes are to end there"
-                )
-            if timed_out.any() and "terminated" in rows:
-                timed_out &= ~as_flag("terminated", rows["terminated"])
-            if not self.is_declared:
+            timed_out = self._time_outs(block._replace(fields=rows), next_row, ended, breaks)
+            if not self._are_known:
                 ended |= timed_out
             if limit:
-                at_limit, rows_before = _at_time_limit(ended | breaks, rows_before, limit + extra_rows)
+                at_limit, rows_before = _at_time_limit(ended | breaks, rows_before, limit + has_final_rows)
+                self._require_resets_flagged(at_limit & ~ended & ~breaks)
                 timed_out |= at_limit & ~ended
                 if is_from_done(self._array_names) and "truncated" not in rows:  # "done" is set at a time-out too
                     timed_out |= at_limit
@@ -187,92 +164,135 @@ class Ends:
                 ended |= at_limit
             if add_truncated or limit or ("truncated" in rows and timed_out.any()):
                 rows["truncated"] = rows.get("truncated", False) | timed_out
-            if not source.episodes and (longer := self._with_final_obs()) and (ended & ~block.last).any():
+
+            if self._with_final_obs and not self._source.episodes and (ended & ~block.last).any():
                 raise DatasetError(
-                    f"{longer!r} has one row more than the steps, but they are several episodes; see exclude=, ends="
+                    f"{self._with_final_obs!r} has one row more than the steps, but they are several episodes; see "
+                    "exclude=, ends="
                 )
             yield block._replace(fields=rows, last=ended | breaks)
 
-    def _any_flag(self, rows: dict[str, Array], count: int) -> Array:
-        flags = [rows[name] for name in (*FLAGS, *self.done) if name in rows and rows[name].size == count]
-        return np.asarray(np.any([np.zeros(count), *(flag.reshape(-1) for flag in flags)], axis=0))
-
     def _breaks(self, block: SourceBlock, next_row: SourceBlock | None) -> Array:
-        """The format's own breaks, less those that an episode is shown to go on past."""
+        """A mask of the format's own breaks, without those that an episode is shown to go on past."""
         breaks = block.last.copy()
-        if self._source.may_continue and not self._with_final_obs():
+        if self._source.may_continue and not self._with_final_obs:
             if self._options.episode_column:
                 breaks[:] = False
             elif self.starts:
-                breaks &= _as_starts(self.starts, next_values(self.starts, block, next_row))
+                breaks &= self._precedes_start(self.starts, block, next_row)
             else:
                 breaks &= ~self.order.goes_on(block, next_row)
         breaks[-1] |= next_row is None
         return breaks
 
+    @staticmethod
+    def _precedes_start(starts: str, block: SourceBlock, next_row: SourceBlock | None) -> Array:
+        return _as_starts(starts, next_values(starts, block, next_row))
+
+    def _ended(self, block: SourceBlock, next_row: SourceBlock | None, breaks: Array) -> Array:
+        """A mask of the ends that the format, the flags, the starts or the numbering columns show."""
+        ended: Array = self._flags.flagged(block) | self.order.changes(block, next_row)
+        if self._source.episodes:
+            ended |= breaks
+        if self.starts and not self._are_known:
+            ended |= self._precedes_start(self.starts, block, next_row) & ~breaks
+        ended |= self.order.restarts(block, next_row, ended | breaks)
+        return ended
+
+    def _time_outs(self, block: SourceBlock, next_row: SourceBlock | None, ended: Array, breaks: Array) -> Array:
+        """A mask of the rows that have not terminated, though a flag in `done` or a jump ends the episode there."""
+        rows, timed_out = block.fields, np.zeros(len(block.last), bool)
+        for name in self.done:
+            timed_out |= as_flag(name, rows[name])
+        if self._ends_at_jumps:
+            timed_out |= _jumps(block, next_row) & ~breaks
+        elif self._warns_of_jumps and (_jumps(block, next_row) & ~ended & ~breaks).any():
+            self._options.warn_once(
+                "next_obs is not always the obs of the next row where no flag is set, so some episodes may be "
+                "joined. Name the flags with ends=, and also 'next_obs' if episodes are to end there"
+            )
+        if timed_out.any() and "terminated" in rows:
+            timed_out &= ~as_flag("terminated", rows["terminated"])
+        return timed_out
+
+    def _require_resets_flagged(self, unflagged_time_outs: Array) -> None:
+        if self._options.alignment == "reset-row" and unflagged_time_outs.any():
+            raise DatasetError(
+                "an episode reaches episode_length= with no end flag, but with alignment='reset-row' only a flag shows "
+                "that the next row is a reset: add a flag for time-outs to the dataset"
+            )
+
+    def _has_any_flag(self, block: SourceBlock) -> Array:
+        """A mask of the rows in which a usual flag is set, whether or not that flag ends episodes."""
+        is_set = np.zeros(len(block.last), bool)
+        for name in (*FLAGS, *self.done):
+            if name in block.fields and block.fields[name].size == len(is_set):
+                is_set |= block.fields[name].reshape(-1).astype(bool)
+        return is_set
+
     def require_some_end(self, blocks: Iterator[SourceBlock], *, derives_next: bool) -> Iterator[SourceBlock]:
-        """Pass the blocks on, but raise `DatasetError` in the end if they were many steps with no end between them."""
-        is_settled = self.is_declared or self._options.episode_length or self._options.ends is not None
-        matters = derives_next or (self._source.is_table and not self.flags and not self.uses_resets)
+        """Pass the blocks on. After the last, raise `DatasetError` if they were many steps with no end between them."""
         count = ends = 0
         for block in blocks:
             count, ends = count + len(block.last), ends + int(block.last.sum())
-            is_flagged = bool(self._any_flag(block.fields, len(block.last))[-1])
+            ends_with_flag = bool(self._has_any_flag(block)[-1])
             yield block
-        is_one_run = ends == 1 and count > _LONGEST_UNMARKED and not is_flagged and not self.order.step
-        if matters and is_one_run and not is_settled and "truncated" not in self._array_names:
+        is_one_run = ends == 1 and count > _LONGEST_UNMARKED and not ends_with_flag
+        is_told = self._options.episode_length is not None or self._options.ends is not None
+        would_show_ends = self._are_known or self.order.step or "truncated" in self._array_names
+        is_bare_table = self._source.is_table and not self.flags and not self._ends_at_jumps
+        if is_one_run and not is_told and not would_show_ends and (derives_next or is_bare_table):
             raise DatasetError(
                 f"it marks no episode's end in {count} steps, so a next observation could come from another episode: "
                 f"pass the time limit as episode_length=, or {count} if it is all one episode. If an array shows the "
                 "ends, name it with ends= or episode_column="
             )
 
-    def tidied(self, block: SourceBlock) -> SourceBlock:
-        """The block of steps with its flags set only at the ends of episodes, and without what only marked them."""
-        unwanted = {own_key(name) for name in self._source.episode_column}
-        rows = {name: some for name, some in block.fields.items() if name not in unwanted}
+    def with_flags_only_at_ends(self, steps: SourceBlock) -> SourceBlock:
+        """Clear `terminated` and `truncated` within episodes. The flags of an export stay as they are."""
         if self._source.marker:
-            return block._replace(fields=rows)
-        if self.done == [D3RLPY_ENDS]:
-            rows.pop(D3RLPY_ENDS, None)
-        is_expected = self._source.flags_may_repeat if self._source.episodes else self.done == [D3RLPY_ENDS]
+            return steps
+        rows, is_d3rlpy = dict(steps.fields), self.done == [_D3RLPY_ENDS]
+        if is_d3rlpy:
+            rows.pop(_D3RLPY_ENDS, None)
+        may_repeat = self._source.flags_may_repeat if self._source.episodes else is_d3rlpy
         for name in [name for name in FLAGS if name in rows]:
-            if not is_expected and name in self._array_names and (rows[name] & ~block.last).any():
+            if not may_repeat and name in self._array_names and (rows[name] & ~steps.last).any():
                 array = self._array_names[name]
                 self._options.warn_once(
                     f"{array!r} is also set on steps that end no episode, and is cleared there. To end episodes at "
                     f"it, pass ends=[{array!r}]. To keep it as it is, give it another name with rename="
                 )
-            rows[name] = rows[name] & block.last
-        return block._replace(fields=rows)
-
-
-def _is_done(name: str) -> bool:
-    return meaning_of(name) == "done" or name == "dones_float"
+            rows[name] = rows[name] & steps.last
+        return steps._replace(fields=rows)
 
 
 def _as_starts(name: str, rows: Array) -> Array:
-    """dm_env gives the first step the type 0."""
+    """A mask of the rows that the field `name` marks as starts. dm_env gives the first step the type 0."""
     return np.asarray(rows.reshape(-1) == 0) if name.lower() == "step_type" else as_flag(name, rows)
 
 
-def _resets(block: SourceBlock, next_row: SourceBlock | None) -> Array:
+def _jumps(block: SourceBlock, next_row: SourceBlock | None) -> Array:
     """A mask of the rows whose `next_obs` is not the `obs` of the row after them."""
-    differs = np.zeros(len(block.last), bool)
-    for name in [name for name in block.fields if top_level(name) == "obs"]:
-        claimed, found = block.fields[f"next_{name}"], next_values(name, block, next_row)
-        if claimed.dtype == object or found.dtype == object or claimed.shape != found.shape:
-            differs |= [not np.array_equal(one, other) for one, other in zip(claimed, found, strict=True)]
-            continue
-        if claimed.dtype.kind == found.dtype.kind == "f":
-            narrower = min(claimed.dtype, found.dtype, key=lambda dtype: dtype.itemsize)
-            claimed, found = claimed.astype(narrower, copy=False), found.astype(narrower, copy=False)
-        suspects = np.flatnonzero((claimed != found).reshape(len(differs), -1).any(axis=1))
-        if len(suspects) and claimed.dtype.kind == found.dtype.kind == "f":
-            is_close = np.isclose(claimed[suspects], found[suspects], 1e-6, _ROUNDING, equal_nan=True)
-            suspects = suspects[~is_close.reshape(len(suspects), -1).all(axis=1)]
-        differs[suspects] = True
-    differs[-1] &= next_row is not None
+    jumps = np.zeros(len(block.last), bool)
+    for name in in_group(block.fields, "obs"):
+        jumps |= _differing_rows(block.fields[f"next_{name}"], next_values(name, block, next_row))
+    jumps[-1] &= next_row is not None
+    return jumps
+
+
+def _differing_rows(a: Array, b: Array) -> Array:
+    """A mask of the rows that differ. Floats have to differ by more than rounding."""
+    if a.dtype == object or b.dtype == object or a.shape != b.shape:
+        return np.array([not np.array_equal(one, other) for one, other in zip(a, b, strict=True)])
+    are_floats = a.dtype.kind == b.dtype.kind == "f"
+    if are_floats:
+        narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+        a, b = a.astype(narrower, copy=False), b.astype(narrower, copy=False)
+    differs: Array = (a != b).reshape(len(a), -1).any(axis=1)
+    if are_floats and differs.any():  # `isclose` is slow, so it gets only the rows that are not equal
+        is_close = np.isclose(a[differs], b[differs], rtol=1e-6, atol=_ROUNDING, equal_nan=True)
+        differs[differs.copy()] = ~is_close.reshape(len(is_close), -1).all(axis=1)
     return differs
 
 

@@ -11,55 +11,55 @@ from ...errors import DatasetError, SchemaError
 from ...schema.field import Array
 from ...schema.labels import HIDDEN, LARGEST_EXACT, as_labels, check_label_name
 from ...store.log.labels import FINISHED, Entries
-from .names import own_key
+from .names import Naming
 from .options import Options
 from .source import Source, SourceBlock
 
 _LONGEST_TEXT = 4096  # labels are kept in memory, and shown in tables
-_TABLE_COLUMNS = {"success": "success", "is_success": "success", "task": "task"}
 
 
 class Labeller:
-    """Labels the episodes of a new store as they end."""
+    """Labels the episodes of a new store as they end. With `finishes`, those that no flag ends count as finished."""
 
-    def __init__(self, source: Source, options: Options, *, finishes: bool) -> None:
-        self._source, self._options, self._finishes = source, options, finishes
+    def __init__(self, source: Source, naming: Naming, options: Options, *, finishes: bool) -> None:
+        self._options, self._finishes = options, finishes
+        self._label_keys, self._is_export = naming.label_keys, source.marker is not None
         self._types: dict[str, type] = {}
 
     def note_names(self, block: SourceBlock) -> None:
-        """Make the names of the facts in a block known to the options."""
-        for facts in () if block.facts is None else filter(None, block.facts[np.append(True, block.last[:-1])]):
-            for name, _ in _flat(facts):
-                self._options.wants(name)
-        for label in self._source.label_columns.values():
+        """Tell the options the names of a block's facts, so that `rename=` and `exclude=` can be checked."""
+        if block.facts is not None:
+            for facts in block.facts[np.append(True, block.last[:-1])]:
+                for name, _ in _flat(facts or {}):
+                    self._options.wants(name)
+        for label in self._label_keys.values():
             self._options.wants(label)
 
     def labels_at(self, block: SourceBlock, row: int) -> dict[str, Any]:
-        """The labels of the episode that a step belongs to."""
+        """The labels that a step gives to its episode."""
         facts = dict(block.facts[row] or {}) if block.facts is not None else {}
-        for name, label in self._columns(block).items():
-            facts[label] = block.fields[name][row]
-        labels = {}
+        for key, label in self._label_keys.items():
+            if block.fields[key].ndim == 1:
+                facts[label] = block.fields[key][row]
+        labels: dict[str, Any] = {}
+        fact_names: dict[str, str] = {}
         for name, fact in _flat(facts):
             value = self._plain(name, fact) if self._options.wants(name) else None
-            if value is not None and value == value and value != "":
-                label = self._label_for(name)
-                labels[label] = self._typed(name, label, value)
+            if value is None or value == "" or value != value:  # the last is NaN
+                continue
+            label = self._label_for(name)
+            if fact_names.setdefault(label, name) != name:
+                raise DatasetError(
+                    f"both {fact_names[label]!r} and {name!r} would become the label {label!r}; see rename=, exclude="
+                )
+            labels[label] = self._typed(name, label, value)
         return labels
 
-    def _columns(self, block: SourceBlock) -> dict[str, str]:
-        """The columns whose value at an episode's last step is a label. Only a table's own stay fields as well."""
-        columns = {own_key(name): label for name, label in self._source.label_columns.items()}
-        for name, label in _TABLE_COLUMNS.items() if self._source.is_table and not self._source.marker else ():
-            name = f"next_{name}" if f"next_{name}" in block.fields else name
-            if name in block.fields and block.fields[name].ndim == 1:
-                columns[name] = label
-        return columns
-
     def _plain(self, name: str, value: Any) -> Any:
-        """A bool, a number or text. Lists become JSON, and integers that a float cannot hold become text."""
+        """A bool, a number, text, or None. Lists become JSON, and integers that a float cannot hold become text."""
         if isinstance(value, np.ndarray) and value.size > _LONGEST_TEXT:
-            return self._options.leave_out(name, f"it has {value.size:,} values, which is too many for a label")
+            self._options.leave_out(name, f"it has {value.size:,} values, which is too many for a label")
+            return None
         if isinstance(value, np.ndarray | np.generic):
             value = value.item() if value.size == 1 else value.tolist()
         if isinstance(value, bytes):
@@ -68,8 +68,9 @@ class Labeller:
             value = str(value)
         if value is not None and not isinstance(value, bool | int | float | str):
             value = json.dumps(value, default=str)
-        if isinstance(value, str) and len(value) > _LONGEST_TEXT and not self._source.marker:
-            return self._options.leave_out(name, f"it has over {_LONGEST_TEXT:,} letters, too many for a label")
+        if isinstance(value, str) and len(value) > _LONGEST_TEXT and not self._is_export:
+            self._options.leave_out(name, f"it has over {_LONGEST_TEXT:,} characters, which is too many for a label")
+            return None
         return value
 
     def _label_for(self, name: str) -> str:
@@ -80,44 +81,49 @@ class Labeller:
             return check_label_name(f"source_{label}")
 
     def _typed(self, name: str, label: str, value: Any) -> Any:
-        """The value in the type that the label's first value has fixed."""
+        """Convert the value to the type that the label's first value has fixed, if nothing is lost by that."""
         found = type(value) if isinstance(value, bool | str) else float
         expected = self._types.setdefault(label, found)
-        if expected is str or found is expected or (found is not str and (expected is float or value in (0, 1))):
-            return expected(value)
-        raise DatasetError(
-            f"an episode has {value!r:.60} for {name!r}, but an earlier one has a "
-            f"{'bool' if expected is bool else 'number'}; exclude=[{name!r}] imports the rest"
-        )
-
-    def fields(self, block: SourceBlock) -> dict[str, Array]:
-        """The block's fields, without the columns that hold only labels."""
-        unwanted = set(map(own_key, self._source.label_columns))
-        return {name: rows for name, rows in block.fields.items() if name not in unwanted}
+        fits = expected is str or (found is not str and (expected is float or value in (0, 1)))
+        if not fits:
+            raise DatasetError(
+                f"an episode has {value!r:.60} for {name!r}, but an earlier one has a "
+                f"{'bool' if expected is bool else 'number'}; exclude=[{name!r}] imports the rest"
+            )
+        return expected(value)
 
     def label(self, buf: ReplayBuffer, block: SourceBlock, ids: range, flags: list[str]) -> None:
-        """Label the episodes that end in a block, which has just been stored at `ids`."""
-        has_facts = block.facts is not None or self._columns(block)
+        """Label the episodes that end in a block, which has just been stored at `ids`. `flags` are the store's ends."""
+        has_facts = block.facts is not None or bool(self._label_keys)
         if not has_facts and not self._finishes:
             return
-        rows = np.flatnonzero(block.last)
-        rows = rows[ids.start + rows >= buf.start]
-        episodes = buf.links(ids.start + rows)["episode"]
-        found: dict[str, dict[int, Any]] = {}
-        for episode, row in zip(episodes.tolist(), rows.tolist(), strict=True) if has_facts else ():
-            for label, value in self.labels_at(block, row).items():
-                found.setdefault(label, {})[episode] = value
-        entries = {
-            label: Entries(np.array(list(values)), as_labels({label: list(values.values())}, (len(values),))[label])
-            for label, values in found.items()
-        }
-        unflagged = np.ones(len(rows), bool)
-        for flag in [name for name in flags if name in block.fields and len(rows)]:
-            unflagged &= ~block.fields[flag][rows].reshape(len(rows), -1).all(axis=1)
-        if self._finishes and unflagged.any():
-            entries[FINISHED] = Entries(episodes[unflagged], unflagged[unflagged])
+        last_rows = np.flatnonzero(block.last)
+        last_rows = last_rows[ids.start + last_rows >= buf.start]  # the others have expired already
+        if not len(last_rows):
+            return
+        episodes = buf.links(ids.start + last_rows)["episode"]
+        entries = self._entries(block, last_rows, episodes) if has_facts else {}
+        if self._finishes:
+            is_flagged = np.zeros(len(last_rows), bool)
+            for flag in flags:
+                if flag in block.fields:
+                    is_flagged |= block.fields[flag][last_rows].reshape(len(last_rows), -1).all(axis=1)
+            finished = episodes[~is_flagged]
+            if len(finished):
+                entries[FINISHED] = Entries(finished, np.ones(len(finished), bool))
         if entries:
             Internals(buf).label(entries)
+
+    def _entries(self, block: SourceBlock, last_rows: Array, episodes: Array) -> dict[str, Entries]:
+        by_label: dict[str, dict[int, Any]] = {}
+        for episode, row in zip(episodes.tolist(), last_rows.tolist(), strict=True):
+            for label, value in self.labels_at(block, row).items():
+                by_label.setdefault(label, {})[episode] = value
+        entries = {}
+        for label, by_episode in by_label.items():
+            values = as_labels({label: list(by_episode.values())}, (len(by_episode),))[label]
+            entries[label] = Entries(np.array(list(by_episode)), values)
+        return entries
 
 
 def _flat(facts: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:

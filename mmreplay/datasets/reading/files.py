@@ -10,6 +10,7 @@ from typing import Any
 
 from ...errors import DatasetError, SchemaError
 
+GZIP_MAGIC = b"\x1f\x8b"
 ZIP_MAGIC = b"PK\x03\x04"
 _NOT_THE_DATASETS_FAULT = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE)
 
@@ -34,7 +35,7 @@ def has_suffix(path: Path, suffixes: Collection[str]) -> bool:
 def files_at(path: Path, suffixes: Collection[str], *, deep: bool = False) -> list[Path]:
     """`path` itself if it is a file. Otherwise the files in it that have one of the suffixes, in natural order.
 
-    Hidden files are skipped. With `deep`, so are folders such as Spark's "_temporary".
+    Hidden files are skipped. With `deep`, subfolders are searched too, apart from those such as Spark's "_temporary".
     """
     if not path.is_dir():
         return [path]
@@ -42,10 +43,11 @@ def files_at(path: Path, suffixes: Collection[str], *, deep: bool = False) -> li
     for entry in sorted(path.iterdir(), key=natural_order):
         if entry.name.startswith("."):
             continue
-        if not entry.is_dir():
-            found += [entry] if has_suffix(entry, suffixes) else []
-        elif deep and not entry.is_symlink() and not entry.name.startswith("_"):
-            found += files_at(entry, suffixes, deep=True)
+        if entry.is_dir():
+            if deep and not entry.is_symlink() and not entry.name.startswith("_"):
+                found += files_at(entry, suffixes, deep=True)
+        elif has_suffix(entry, suffixes):
+            found.append(entry)
     return found
 
 

@@ -58,8 +58,13 @@ def is_group(node: Any) -> bool:
 
 
 def numbered(group: Any, prefix: str) -> dict[int, str]:
-    """The members of a group that are named by `prefix` and a number, by that number."""
-    return {int(match[1]): match[0] for name in group if (match := re.fullmatch(rf"{prefix}(\d+)", name))}
+    """The names in a group that are made up of `prefix` and a number, by that number."""
+    names: dict[int, str] = {}
+    for name in group:
+        match = re.fullmatch(rf"{prefix}(\d+)", name)
+        if match and names.setdefault(int(match[1]), name) != name:
+            raise DatasetError(f"{names[int(match[1])]!r} and {name!r} have the same number; rename one in the file")
+    return names
 
 
 def has_numbered(group: Any, prefix: str) -> bool:
@@ -72,9 +77,7 @@ def datasets_in(group: Any, options: Options, name_of: Callable[[str], str] = st
     for count, (name, node) in enumerate(_walk(group, "", (group.id,), options, name_of)):
         if count > _MOST_NODES:
             raise DatasetError(f"it has more than {_MOST_NODES:,} arrays and groups in {group.name}")
-        if hasattr(node, "dtype") and not hasattr(node, "shape"):  # a named datatype
-            continue
-        if not is_group(node):
+        if hasattr(node, "shape"):  # groups and named datatypes have none
             found[name] = node
     return found
 
@@ -92,7 +95,8 @@ def _walk(
         node = group.get(key)
         if node is None and hasattr(link, "path"):
             raise DatasetError(f"{name!r} is a link to {link.path!r}, which is missing; exclude=[{name!r}] skips it")
-        node = group[key] if node is None else node  # which raises the library's own error
+        if node is None:
+            node = group[key]  # which raises the library's own error
         yield name, node
         if is_group(node) and node.id not in ancestors:
             if len(ancestors) > MAX_DEPTH:
@@ -105,9 +109,9 @@ def contents_of(group: Any, options: Options) -> tuple[Arrays, dict[str, Any]]:
     arrays, values = {}, attributes(group)
     for name, dataset in datasets_in(group, options).items():
         if dataset.shape:
-            raw = _undecoded(name, dataset)
-            files = as_files(raw)
-            arrays[name] = _with_text(raw, dataset) if files is raw else files
+            undecoded = _undecoded(name, dataset)
+            files = as_files(undecoded)
+            arrays[name] = _with_text(undecoded, dataset) if files is undecoded else files
         else:
             values[name] = value_of(dataset)
     return arrays, values
@@ -130,7 +134,7 @@ def _plain(value: Any) -> Any:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
-def column(name: str, dataset: Any) -> SourceArray:
+def source_array(name: str, dataset: Any) -> SourceArray:
     """A `SourceArray` that reads an `h5py.Dataset`. Strings are read as str."""
     return _with_text(_undecoded(name, dataset), dataset)
 
@@ -147,7 +151,7 @@ def _with_text(array: SourceArray, dataset: Any) -> SourceArray:
 
 
 def _require_filters(name: str, dataset: Any) -> None:
-    """The package hdf5plugin registers more compressions when it is imported."""
+    """Make the dataset's compressions available, or raise. Importing the package hdf5plugin registers many."""
     settings = dataset.id.get_create_plist()
     for number, *_ in map(settings.get_filter, range(settings.get_nfilters())):
         if not _h5py().h5z.filter_avail(number):

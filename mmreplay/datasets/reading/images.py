@@ -1,5 +1,6 @@
 """Images that a dataset has as files or as frames of a video, and pixels that are to be stored as JPEG."""
 
+import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +23,8 @@ from .files import within
 from .source import SourceArray, SourceBlock
 
 _PNG = b"\x89PNG\r\n\x1a\n"
-_MAGICS = (jpeg.MAGIC, _PNG, b"II*\0\x08\0\0\0")
+_TIFF = b"II*\0\x08\0\0\0"
+_MAGICS = (jpeg.MAGIC, _PNG, _TIFF)
 _FORMATS = ["JPEG", "PNG", "TIFF"]
 _THREADS = min(16, os.cpu_count() or 1)
 
@@ -34,24 +36,24 @@ def holds_images(rows: Array) -> bool:
 
 
 def as_files(array: SourceArray) -> SourceArray:
-    """If each row is an image file as numbers or as a string, perhaps padded with zeros, the array of those files."""
-    if len(array.shape) > 2 or not array.shape[0] or (array.itemsize != 1 and len(array.shape) == 2):
+    """Turn an array whose rows are image files, as uint8 or as strings, into one of bytes. Others stay as they are."""
+    may_be_files = len(array.shape) == 1 or (len(array.shape) == 2 and array.itemsize == 1)
+    if not may_be_files or not array.shape[0]:
         return array
     first = array.read(0, 1)[0]
-    if not (isinstance(first, bytes | np.void) or (getattr(first, "dtype", None) == np.uint8 and np.ndim(first) == 1)):
-        return array
-    if not bytes(first).startswith(_MAGICS):
+    is_uint8_row = isinstance(first, np.ndarray) and first.dtype == np.uint8 and first.ndim == 1
+    if not (is_uint8_row or isinstance(first, bytes | np.void)) or not bytes(first).startswith(_MAGICS):
         return array
     return SourceArray(array.shape[:1], len(bytes(first)), lambda lo, hi: _unpadded(array.read(lo, hi)))
 
 
 def _unpadded(rows: Array) -> Array:
-    """A JPEG file never ends with a zero, and other decoders ignore what follows a file."""
+    """Strip the zeros after each JPEG file, which never ends with one. Other files are decoded, padding and all."""
     return as_objects([file.rstrip(b"\0") if file.startswith(jpeg.MAGIC) else file for file in map(bytes, rows)])
 
 
 def _reformatter() -> Any:
-    """PyAV's default is slow to set up for each frame, or in later versions has threads that hang a forked process."""
+    """A converter for frames. PyAV's default one is set up anew for each frame, or has threads that hang a fork."""
     return require("av.video.reformatter", "video").VideoReformatter()
 
 
@@ -59,7 +61,8 @@ def pixels_of(image: Any, reformatter: Any = None) -> Array:
     """Decode a file, or convert a frame of a video."""
     if not isinstance(image, bytes):
         return np.asarray((reformatter or _reformatter()).reformat(image, format="rgb24").to_ndarray())
-    if image.startswith(_PNG) and image[24:25] == b"\x10" and image[25:26] != b"\0":
+    bit_depth, colour_type = image[24:25], image[25:26]  # in the header of a PNG file, where the type 0 is grey
+    if image.startswith(_PNG) and bit_depth == b"\x10" and colour_type != b"\0":
         return _deep_colours(image)
     opened = require("PIL.Image", "datasets").open(io.BytesIO(image), formats=_FORMATS)
     return np.asarray(opened.convert("RGB") if opened.mode == "P" else opened)
@@ -73,8 +76,8 @@ def _deep_colours(png: bytes) -> Array:
 
 
 def field_for(first: Any, codec: str | None, *, is_chosen: bool) -> Field:
-    """The field for images like this one. Unless the format has chosen `codec`, nothing is lost."""
-    if is_jpeg(first) and (codec == JPEG or not is_chosen):
+    """The field for images like this one. Unless `codec` is the format's choice, the field loses no detail."""
+    if _is_jpeg(first) and (codec == JPEG or not is_chosen):
         return Field(jpeg.shape_of(first), np.uint8, codec=JPEG)
     pixels = pixels_of(first)
     fits_jpeg = pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,))
@@ -83,35 +86,46 @@ def field_for(first: Any, codec: str | None, *, is_chosen: bool) -> Field:
     return Field(pixels.shape, pixels.dtype, codec=codec)
 
 
-def is_jpeg(image: Any) -> bool:
+def _is_jpeg(image: Any) -> bool:
     return isinstance(image, bytes) and image.startswith(jpeg.MAGIC)
 
 
 class Images:
-    """Converts images to what the new store takes, on all cores. JPEG files are kept as they are, where it can."""
+    """Converts images to what the new store takes, on all cores. JPEG files are kept as they are, where it can.
+
+    Attributes
+    ----------
+    schema : dict of Field
+        The declared fields, with the shapes of those that are encoded here filled in.
+    """
 
     def __init__(
         self, rows: Mapping[str, Array], declared: dict[str, Field], of_source: Mapping[str, Field], files: list[str]
     ) -> None:
-        """`files` are the fields that have files or frames, and `of_source` describes those that a store exported."""
+        """`rows` are the first steps. The other arguments are the parts of a `Declared`."""
+        self.schema = dict(declared)
         self._converters: dict[str, Callable[[Array], Array]] = {}
-        for name, field in list(declared.items()):
+        for name, field in declared.items():
             if name not in rows:
                 continue
-            values, source = rows[name], of_source.get(name, Field())
+            values, original = rows[name], of_source.get(name, Field())
             encodes_here = field.codec == JPEG and field.stack_axis is None
-            if source.codec == JPEG:
-                if not takes_files_of(field, source):
-                    self._converters[name] = lambda files, name=name, old=source: decoded_files(name, old, files)  # type: ignore[misc]
+            if original.codec == JPEG:  # the files of a store that was exported
+                if not takes_files_of(field, original):
+                    self._converters[name] = functools.partial(decoded_files, name, original)
             elif name in files:
                 self._converters[name] = _to_jpeg(field) if encodes_here else _to_pixels(field)
             elif encodes_here and not field.pool and values.dtype == np.uint8 and values.ndim > 2:
-                declared[name] = completed(name, field, Field(values.shape[1:]))
-                if declared[name].shape == values.shape[1:]:
-                    self._converters[name] = _to_jpeg(declared[name])
-        decoded = [name for name in self._converters if not (declared[name].codec == JPEG and is_jpeg(rows[name][0]))]
-        plain = {name: replace(declared[name], codec=None, quality=None) for name in decoded}
-        self._most_rows = block_rows(step_bytes(plain, decoded))
+                self.schema[name] = completed(name, field, Field(values.shape[1:]))
+                if self.schema[name].shape == values.shape[1:]:
+                    self._converters[name] = _to_jpeg(self.schema[name])
+        # A block of files grows when it is decoded, so it is cut by the size of its pixels.
+        as_pixels = {
+            name: replace(self.schema[name], codec=None, quality=None)
+            for name in self._converters
+            if not (self.schema[name].codec == JPEG and _is_jpeg(rows[name][0]))
+        }
+        self._most_rows = block_rows(step_bytes(as_pixels))
 
     def converted(self, blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
         if not self._converters:
@@ -129,6 +143,7 @@ class Images:
 
 
 def origin_of(name: str, block: SourceBlock | None) -> str:
+    """What messages call an image of a field."""
     return f"an image of {name!r}" + (f" in or after {block.origin}" if block and block.origin else "")
 
 
@@ -154,7 +169,7 @@ def _to_jpeg(field: Field) -> Callable[[Array], Array]:
     shape, quality = field.shape or (), field.quality or jpeg.DEFAULT_QUALITY
 
     def is_kept(image: Any) -> bool:
-        return is_jpeg(image) and jpeg.shape_of(image)[:2] == shape[:2]
+        return _is_jpeg(image) and jpeg.shape_of(image)[:2] == shape[:2]
 
     def convert(images: Array) -> Array:
         if all(map(is_kept, images)):

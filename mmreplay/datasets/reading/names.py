@@ -3,19 +3,20 @@
 import difflib
 import fnmatch
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ...errors import DatasetError
-from ...schema.field import Array
-from ...schema.meanings import SPELLINGS
+from ...errors import DatasetError, SchemaError
+from ...schema.field import Array, require_no_field_is_a_group
+from ...schema.labels import LARGEST_EXACT
+from ...schema.meanings import SPELLINGS, meaning_of
 from ..marker import FLAGS
 from .files import natural_order
+from .flat_names import is_within, top_level
 from .options import Options
-from .paths import is_within, top_level
-from .source import FOLLOWING, Source
+from .source import FOLLOWING, Source, SourceBlock
 
 OLD_GYM_FLAG = "TimeLimit.truncated"
 _USUAL_NAMES = {field: words for field, words in SPELLINGS.items() if field != "done"}
@@ -26,6 +27,8 @@ _FALLBACK_NAMES = {
     "reward": ("next.reward",),
     "terminated": ("done", "is_done", "next.done"),
 }
+_TABLE_LABELS = {"success": "success", "is_success": "success", "task": "task"}  # columns that give a label too
+_COLUMN_NUMBER = re.compile(r"[\W_]*\d+\W*$")  # as in "action_0" and "action[0]"
 
 
 class Naming:
@@ -39,53 +42,103 @@ class Naming:
         The arrays in each of those, in order.
     array_names : dict of str
         The inverse of `fields`.
+    label_keys : dict of str
+        The keys of the columns that hold a label at each row, and the names of those labels.
     """
 
     def __init__(self, names: Iterable[str], source: Source, options: Options) -> None:
         self._source = source
-        given = [name for name in names if name not in source.label_columns and name not in source.episode_column]
-        kept = [name for name in given if not name.endswith(FOLLOWING) and options.wants(name)]
+        names = list(names)
+        not_fields = [*source.label_columns, *source.episode_column]
+        kept = [name for name in names if name not in not_fields and not name.endswith(FOLLOWING)]
+        kept = list(filter(options.wants, kept))
         if source.marker:
-            expected = [name for name in source.marker.names if options.wants(name)]
+            expected = list(filter(options.wants, source.marker.names))
             if missing := [name for name in expected if name not in kept]:
                 raise DatasetError(f"the arrays {missing} are missing; exclude= imports the rest")
             kept = list(dict.fromkeys([*expected, *kept]))
-        self.joins = {field: _members(field, patterns, kept) for field, patterns in options.join.items()}
-        if "obs" in self.joins and "next_obs" not in (*self.joins, *options.rename.values()):
-            following = [f"next_{name}" for name in self.joins["obs"]]
-            if set(following) <= set(kept):
-                self.joins["next_obs"] = following
-        members = {name for names in self.joins.values() for name in names}
-        kept = [name for name in kept if name not in members]
+
+        self.joins = _joins(kept, options)
+        joined = {name for parts in self.joins.values() for name in parts}
+        kept = [name for name in kept if name not in joined]
         if twice := [field for field in self.joins if field in kept]:
             raise DatasetError(f"join= makes {twice[0]!r}, which is an array already; choose another name")
-        pinned = replace(options, rename={**{field: field for field in self.joins}, **options.rename})
-        self.fields = field_names([*self.joins, *kept], pinned, source)
+        rename = {field: field for field in self.joins} | dict(options.rename)  # no name is guessed for a joined field
+        self.fields = field_names([*self.joins, *kept], replace(options, rename=rename), source)
         for name, field in list(self.fields.items()):
-            if self.joins.get(name, [name])[0] + FOLLOWING in given:
+            if self._parts_of(name)[0] + FOLLOWING in names:
+                _require_no_flag(name, field)
                 self.fields[name + FOLLOWING] = f"next_{field}"
         _require_distinct(self.fields)
         self.array_names = {field: name for name, field in self.fields.items()}
+        self._roles = {field: self._role_of(field) for field in self.array_names}
 
-    def apply(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        """The fields of some rows. The arrays that hold labels or mark episodes keep their names."""
-        source, arrays = self._source, dict(arrays)
+        self._unstored_arrays = not_fields + [name for name in names if name == source.final_flag]
+        self._label_fields = _label_fields(self.array_names) if source.is_table and not source.marker else {}
+        labels = {**source.label_columns, **self._label_fields}
+        self.label_keys = {unstored_key(name): label for name, label in labels.items()}
+
+    def _parts_of(self, name: str) -> list[str]:
+        return self.joins.get(name, [name])
+
+    def _role_of(self, field: str) -> set[str]:
+        """The usual meaning of the field's name, or else of its array's. Failing that, those names themselves."""
+        tops = [top_level(name) for name in (field, *self._parts_of(self.array_names[field]))]
+        meanings = (meaning_of(top) or meaning_of(_COLUMN_NUMBER.sub("", top)) for top in tops)
+        meaning = next(filter(None, meanings), None)
+        return {meaning} if meaning else set(tops)
+
+    def with_role(self, *roles: str) -> list[str]:
+        """The fields that are, or are part of, such a thing as "action" or "discount", even if they were renamed."""
+        return [field for field, own in self._roles.items() if not own.isdisjoint(roles)]
+
+    def apply(self, block: SourceBlock) -> SourceBlock:
+        """The block under the names of its fields. What is needed only during the import gets an `unstored_key`."""
+        source, arrays = self._source, dict(block.fields)
         for field, names in self.joins.items():
-            for suffix in ("", FOLLOWING) if field + FOLLOWING in self.fields else ("",):
-                arrays[field + suffix] = _side_by_side(arrays, [name + suffix for name in names])
+            arrays[field] = _side_by_side(arrays, names)
+            if field + FOLLOWING in self.fields:
+                arrays[field + FOLLOWING] = _side_by_side(arrays, [name + FOLLOWING for name in names])
         rows = {field: arrays[name] for name, field in self.fields.items()}
-        if source.is_table and "action" in rows and rows["action"].dtype.kind == "f":
-            is_blank = np.isnan(rows["action"]).reshape(len(rows["action"]), -1).all(axis=1)
-            for name in [name for name in FLAGS if name in rows and rows[name].ndim == 1 and is_blank.any()]:
-                rows[name] = np.where(is_blank & (rows[name] != rows[name]), False, rows[name])
+        if source.is_table:  # a row that is no step may have empty cells for the flags, as it has for the action
+            is_empty = block._replace(fields=rows).nan_rows(self.with_role("action"))
+            for name in FLAGS:
+                if name in rows and rows[name].ndim == 1 and rows[name].dtype.kind == "f":
+                    rows[name] = np.where(is_empty & np.isnan(rows[name]), 0, rows[name])
         if not source.marker:
             normalize(rows, self.array_names, keep_shapes=source.name_of is not None)
-        return rows | {own_key(name): arrays[name] for name in (*source.label_columns, *source.episode_column)}
+        rows |= {unstored_key(name): rows[name] for name in self._label_fields}
+        rows |= {unstored_key(name): arrays[name] for name in self._unstored_arrays}
+        return block._replace(fields=rows)
+
+    def stored(self, rows: dict[str, Array]) -> dict[str, Array]:
+        """The fields among `rows`, without what has an `unstored_key`."""
+        unstored = {*map(unstored_key, self._unstored_arrays), *self.label_keys}
+        return {name: values for name, values in rows.items() if name not in unstored}
 
 
-def own_key(name: str) -> str:
-    """The key, among the fields, of an array that is no field. No field may have such a name."""
-    return f"__{name}"
+def unstored_key(name: str) -> str:
+    """The key, among the fields of a block, of a column that guides the import and is not stored."""
+    return f"(not stored) {name}"
+
+
+def _label_fields(fields: Collection[str]) -> dict[str, str]:
+    """The fields of a table that give a label too, and the names of those labels."""
+    found = {}
+    for name, label in _TABLE_LABELS.items():
+        field = f"next_{name}" if f"next_{name}" in fields else name
+        if field in fields:
+            found[field] = label
+    return found
+
+
+def _require_no_flag(name: str, field: str) -> None:
+    """Raise `DatasetError` if an array that has a row more than the steps is an end flag."""
+    if field in FLAGS:
+        raise DatasetError(
+            f"{name!r} has one row more than the steps, so it is not clear which step each of its flags belongs to: "
+            "remove its first or its last row, or give it another name with rename="
+        )
 
 
 def field_names(names: Sequence[str], options: Options, source: Source) -> dict[str, str]:
@@ -105,14 +158,14 @@ def field_names(names: Sequence[str], options: Options, source: Source) -> dict[
 def require_known_names(options: Options, *, has_more_parts: bool = False) -> None:
     """Raise `DatasetError` if `rename=` or `exclude=` names something that the dataset has not shown.
 
-    What is excluded may yet turn up in a later file or episode, unless its name looks like a slip.
+    With `has_more_parts`, an excluded name may yet turn up in a later file or episode. It is then refused only if it
+    looks like a misspelling of a known one.
     """
     known = [*options.known, *options.join]
     for asked in (*options.rename, *options.exclude):
-        may_come = (
-            has_more_parts and asked not in options.rename and not difflib.get_close_matches(asked, known, 1, 0.9)
-        )
-        if not may_come and not any(is_within(name, asked) for name in known):
+        if any(is_within(name, asked) for name in known):
+            continue
+        if not has_more_parts or asked in options.rename or difflib.get_close_matches(asked, known, n=1, cutoff=0.9):
             raise DatasetError(f"rename= or exclude= names {asked!r}, expected one of {known!r:.2000}")
 
 
@@ -136,7 +189,7 @@ def _guessed_renames(options: Options, names: Sequence[str], state_is_obs: bool)
 
 
 def _from_next_group(options: Options, names: Sequence[str]) -> dict[str, str]:
-    """TorchRL keeps what follows the action in the group "next". Its other flags are from before the action."""
+    """The renames for TorchRL's group "next", which has what follows the action. Flags outside it are from before."""
     if "next/done" not in names or options.renamed("next/done"):
         return {}
     tops = {top_level(name) for name in names}
@@ -164,26 +217,35 @@ def _require_distinct(fields: dict[str, str]) -> None:
                 f"two arrays would become one field, {field!r}: separate {arrays[field]!r} and {name!r} with rename= "
                 "or exclude=, or combine them with join="
             )
-    groups = {field[:at] for field in arrays for at, letter in enumerate(field) if letter == "/"}
-    if both := groups & arrays.keys():
-        raise DatasetError(
-            f"{min(both)!r} would be a field and a group of fields: separate them with rename= or exclude="
-        )
+    try:
+        require_no_field_is_a_group(arrays)
+    except SchemaError as error:
+        raise DatasetError(f"{error} with rename=, or see exclude=") from None
 
 
-def _members(field: str, patterns: Sequence[str], names: Sequence[str]) -> list[str]:
+def _joins(names: Sequence[str], options: Options) -> dict[str, list[str]]:
+    """The arrays in each field of `join=`. If each part of `obs` has a "next_" array, those make `next_obs`."""
+    joins = {field: _matching(field, patterns, names) for field, patterns in options.join.items()}
+    if "obs" in joins and "next_obs" not in (*joins, *options.rename.values()):
+        following = [f"next_{name}" for name in joins["obs"]]
+        if set(following) <= set(names):
+            joins["next_obs"] = following
+    return joins
+
+
+def _matching(field: str, patterns: Sequence[str], names: Sequence[str]) -> list[str]:
     """The arrays that `join=` names for a field. Those that differ only in a number are put in its order."""
-    members = []
+    if not patterns:
+        raise DatasetError(f"join= names no arrays for {field!r}, expected some of {list(names)!r:.2000}")
+    matching = []
     for pattern in patterns:
         wildcards = pattern.replace("[", "[[]")  # columns are often named like "obs[0]"
         found = [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, wildcards)]
         if not found:
             raise DatasetError(f"join= names {pattern!r} for {field!r}, expected some of {list(names)!r:.2000}")
         is_numbered = len({re.sub(r"\d+", "0", name) for name in found}) == 1
-        members += sorted(found, key=natural_order) if is_numbered else found
-    if not members:
-        raise DatasetError(f"join= names no arrays for {field!r}, expected some of {list(names)!r:.2000}")
-    return members
+        matching += sorted(found, key=natural_order) if is_numbered else found
+    return matching
 
 
 def _side_by_side(arrays: dict[str, Array], names: Sequence[str]) -> Array:
@@ -191,8 +253,9 @@ def _side_by_side(arrays: dict[str, Array], names: Sequence[str]) -> Array:
         if name not in arrays or arrays[name].dtype.kind not in "biuf":
             raise DatasetError(f"join= names {name!r}, expected only numbers of a fixed shape, with equally many rows")
     rows = np.concatenate([arrays[name].reshape(len(arrays[name]), -1) for name in names], axis=1)
-    for name in names if rows.dtype.kind == "f" else ():
-        if arrays[name].dtype.kind in "iu" and (np.abs(arrays[name]) > 2**53).any():
+    for name in names:
+        became_floats = rows.dtype.kind == "f" and arrays[name].dtype.kind in "iu"
+        if became_floats and (np.abs(arrays[name]) > LARGEST_EXACT).any():
             raise DatasetError(f"join= would round the large integers of {name!r} to floats; leave it out of join=")
     return rows
 

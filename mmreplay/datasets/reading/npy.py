@@ -28,7 +28,7 @@ def npz_files(path: Path) -> list[Path]:
 
 
 def names_in(path: Path) -> set[str]:
-    """The arrays of an .npz file, or of the first one in a folder. It is empty for anything else."""
+    """The names of the arrays in an .npz file, or in the first one of a folder. Anything else has none."""
     files = npz_files(path)
     if not files or not starts_with(files[0], ZIP_MAGIC) or not zipfile.is_zipfile(files[0]):
         return set()
@@ -51,7 +51,6 @@ def open_npz(path: Path, stack: ExitStack, options: Options) -> Contents:
         name = member.removesuffix(".npy")
         if name != member and (name == MARKER_ARRAY or options.wants(name)):
             add_npy(contents, name, stack.enter_context(archive.open(member)), options)
-    options.known.pop(MARKER_ARRAY, None)
     return contents._replace(marker=Marker.loads(contents.values.pop(MARKER_ARRAY, None)))
 
 
@@ -65,9 +64,9 @@ def add_npy(contents: Contents, name: str, file: IO[bytes], options: Options) ->
 
 
 def open_npy(name: str, file: IO[bytes], trust: bool) -> SourceArray | Array:
-    """Read a single value, or an array that is pickled or in Fortran order, whole. Others are read in parts.
+    """Open a .npy file. A single value or a pickle is returned as an array, and anything else as a `SourceArray`.
 
-    If the file is compressed, going back decompresses it from its start.
+    An array in Fortran order is read whole. If the file is compressed, going back decompresses it from its start.
     """
     shape, fortran_order, dtype = npy_header(file)
     data_offset = file.tell()

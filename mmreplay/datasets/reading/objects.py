@@ -37,6 +37,11 @@ def as_list(value: Any) -> Sequence[Any] | None:
     return list(value) if isinstance(value, list | tuple | deque) and as_dict(value) is None else None
 
 
+def is_list_of_dicts(value: Any) -> bool:
+    items = as_list(value)
+    return items is not None and len(items) > 0 and as_dict(items[0]) is not None
+
+
 def unwrapped(value: Any) -> Any:
     """The object inside an array with no axes, which is how `np.save` stores a dict."""
     return value.item() if isinstance(value, np.ndarray) and value.dtype == object and not value.ndim else value
@@ -44,18 +49,23 @@ def unwrapped(value: Any) -> Any:
 
 def contents_of(value: Any, options: Options) -> Contents:
     """The arrays and single values of a dict, or of a list of steps. The parts of a tuple are named by their places."""
-    contents, items = Contents({}, {}), as_list(value)
+    items = as_list(value)
     if items and as_dict(items[0]) is None:
-        are_steps = as_list(items[0]) is not None and (type(value) is not tuple or type(items[0]) is tuple)
-        value = [dict(enumerate(item)) for item in items] if are_steps else dict(enumerate(items))
-    if (steps := as_list(value)) and as_dict(steps[0]) is not None:
-        value = _with_terminations(_by_key("", steps, options), options)
+        # A tuple of lists or arrays has a part for each field. Any other nesting has an item for each step.
+        is_tuple_of_fields = type(value) is tuple and type(items[0]) is not tuple
+        if as_list(items[0]) is None or is_tuple_of_fields:
+            value = dict(enumerate(items))
+        else:
+            value = items = [dict(enumerate(item)) for item in items]
+    if items and as_list(value) is not None:
+        value = _with_terminations(_by_key("", items, options), options)
+    contents = Contents({}, {})
     add_value(contents, "", value, options)
     return contents
 
 
 def _with_terminations(columns: dict[Any, list[Any]], options: Options) -> dict[Any, list[Any]]:
-    """Many write None for the next observation of a step that terminates. It becomes the step's own."""
+    """A next observation of None marks a termination. Replace it by the step's own, and add a flag if there is none."""
     keys = {options.meaning(str(key)) or _STATES.get(str(key)): key for key in columns}
     if "obs" not in keys or "next_obs" not in keys or not any(value is None for value in columns[keys["next_obs"]]):
         return columns
@@ -87,7 +97,7 @@ def add_value(contents: Contents, name: str, value: Any, options: Options) -> No
 
 
 def _by_key(name: str, steps: Sequence[Any], options: Options) -> dict[Any, list[Any]]:
-    """A list of dicts as a dict of lists. Infos often have keys at some steps only, which no field can hold."""
+    """Turn a list of dicts into a dict of lists. A key that only some steps have is refused, or in infos left out."""
     columns: dict[Any, list[Any]] = {}
     for step in steps:
         parts = as_dict(step)
@@ -99,13 +109,12 @@ def _by_key(name: str, steps: Sequence[Any], options: Options) -> dict[Any, list
         columns[OLD_GYM_FLAG] = [bool((as_dict(step) or {}).get(OLD_GYM_FLAG)) for step in steps]
     for key in [key for key, values in columns.items() if len(values) < len(steps)]:
         path = f"{name}/{key}" if name else str(key)
-        if options.wants(path) and "info" in name.lower():
-            options.leave_out(path, "only some steps have it")
-        elif options.wants(path):
-            raise DatasetError(
-                f"only {len(columns[key])} of {len(steps)} steps have {path!r}; exclude=[{path!r}] imports the rest"
-            )
-        del columns[key]
+        count = len(columns.pop(key))
+        if not options.wants(path):
+            continue
+        if "info" not in name.lower():
+            raise DatasetError(f"only {count} of {len(steps)} steps have {path!r}; exclude=[{path!r}] imports the rest")
+        options.leave_out(path, "only some steps have it")
     return columns
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..._util.warn import warn
 from ...errors import DatasetError
 from ...schema.meanings import meaning_of
-from .paths import is_within, top_level
+from .flat_names import is_within, top_level
 
 ALIGNMENTS = ("step", "final-obs", "action-before", "reward-before", "reset-row")
 AXES = ("step", "episode-step", "env-step", "step-env")
@@ -15,7 +15,7 @@ LAST_STEPS = ("repeat", "drop", "no-next-obs")
 
 @dataclass
 class Options:
-    """The arguments of `import_dataset` that affect how a dataset is read. They serve for one import."""
+    """The arguments of `import_dataset` that affect how a dataset is read. An instance serves for one import."""
 
     rename: Mapping[str, str] = field(default_factory=dict)
     exclude: Sequence[str] = ()
@@ -36,13 +36,13 @@ class Options:
     left_out: dict[str, str] = field(default_factory=dict, init=False)
     """Why each part of the dataset is not imported."""
     used: set[str] = field(default_factory=set, init=False)
-    """Those of "episodes" and "axes" that the format has obeyed."""
+    """Which of the options "episodes" and "axes" the format has looked at. Giving another is an error."""
     _warned: set[str] = field(default_factory=set, init=False)
 
     def __post_init__(self) -> None:
         for name, allowed in (("alignment", ALIGNMENTS), ("axes", AXES), ("last_step", LAST_STEPS)):
             value = getattr(self, name)
-            if value not in allowed and (value is not None or name == "last_step"):
+            if value is not None and value not in allowed:
                 raise ValueError(f"got {name}={value!r}, expected one of {list(allowed)}")
 
     def wants(self, name: str) -> bool:
@@ -81,7 +81,7 @@ class Options:
         return sorted(set(self.episodes))
 
     def respell(self, spelling: Callable[[str], str | None]) -> None:
-        """Change the caller's names for arrays into the format's. None drops a name that the format has dealt with."""
+        """Change the caller's names for arrays into the format's. Where `spelling` gives None, the name is dropped."""
 
         def respelled(names: Iterable[str]) -> list[str]:
             return [new for new in map(spelling, names) if new is not None]
@@ -97,6 +97,7 @@ class Options:
         self.warn_once(f"{name!r} is left out, because {reason}; exclude=[{name!r}] does that without a warning", name)
 
     def warn_once(self, message: str, about: str | None = None) -> None:
+        """Warn, unless this import has given the same message already, or another one with the same `about`."""
         if (about or message) not in self._warned:
             self._warned.add(about or message)
             warn(message)

@@ -7,7 +7,7 @@ import numpy as np
 from ...errors import DatasetError
 from ...schema.field import Array
 from .blocks import next_values
-from .names import Naming, own_key
+from .names import Naming, unstored_key
 from .options import Options
 from .source import Source, SourceBlock
 
@@ -28,41 +28,47 @@ class RowOrder:
         Those that name its environment, within which episodes may be numbered.
     step : str or None
         The field that counts the steps.
+    keys : list of str
+        `streams` and `episode`, which together tell episodes apart.
     """
 
     def __init__(self, rows: dict[str, Array], source: Source, naming: Naming, options: Options, *, guess: bool):
         self._options, self._is_table = options, source.is_table
-        self._names = naming.array_names | {own_key(name): name for name in source.episode_column}
-        single = [name for name, some in rows.items() if some.ndim == 1 and name in naming.array_names]
-        self.episode, self.streams, self.step = [own_key(name) for name in source.episode_column], list[str](), None
+        self._names = naming.array_names | {unstored_key(name): name for name in source.episode_column}
+        single = [name for name, values in rows.items() if values.ndim == 1 and name in naming.array_names]
+        self.episode = [unstored_key(name) for name in source.episode_column]
+        self.streams: list[str] = []
+        self.step: str | None = None
         for name in options.episode_column:
             if naming.fields.get(name, name) not in single:
                 raise DatasetError(f"episode_column= names {name!r}, expected one of {single!r:.2000}")
             self.episode.append(naming.fields.get(name, name))
         if guess and not self.episode:
-            self.episode = [name for name in single if _EPISODE.fullmatch(name) and _can_name(rows[name])]
+            self.episode = [name for name in single if _EPISODE.fullmatch(name) and _are_text_or_integers(rows[name])]
         if guess and source.is_table:
             others = [name for name in single if name not in self.episode]
-            self.streams = [name for name in others if _STREAM.fullmatch(name) and _can_name(rows[name])]
+            self.streams = [name for name in others if _STREAM.fullmatch(name) and _are_text_or_integers(rows[name])]
             self.step = next((name for name in others if _STEP.fullmatch(name) and rows[name].dtype.kind in "iu"), None)
         self.keys = [*self.streams, *self.episode]
 
     def describe(self) -> list[str]:
         signs = [f"where {self._names[name]!r} changes" for name in self.keys]
-        return [*signs, f"where {self._names[self.step]!r} starts again"] if self.step and not self.episode else signs
+        if self.step and not self.episode:
+            signs.append(f"where {self._names[self.step]!r} starts again")
+        return signs
 
     def changes(self, block: SourceBlock, next_row: SourceBlock | None) -> Array:
-        """A mask of the rows after which the episode or the environment is another."""
+        """A mask of the rows after which the episode or the environment changes."""
         changed = np.zeros(len(block.last), bool)
         for name in self.keys:
             values = block.fields[name]
-            if (values != values).any():
+            if (values != values).any():  # NaN
                 raise DatasetError(f"{self._names[name]!r} has no value in some rows, expected the episode of each")
             changed |= values != next_values(name, block, next_row)
         return changed
 
     def goes_on(self, block: SourceBlock, next_row: SourceBlock | None) -> Array:
-        """A mask of the rows after which the steps of a named episode are counted on."""
+        """A mask of the rows after which the count of steps goes up by one. It is clear unless episodes are named."""
         if not (self.step and self.episode):
             return np.zeros(len(block.last), bool)
         return np.asarray(next_values(self.step, block, next_row) == block.fields[self.step] + 1)
@@ -73,7 +79,8 @@ class RowOrder:
             return np.zeros(len(block.last), bool)
         steps, following = block.fields[self.step], next_values(self.step, block, next_row)
         falls = (following <= steps) & ~ended
-        is_wrong = falls if self.episode else falls & ((following > 1) | (following == steps))
+        starts_again = (following <= 1) & (following != steps)
+        is_wrong = falls if self.episode else falls & ~starts_again
         if is_wrong.any():
             at, name = is_wrong.argmax(), self._names[self.step]
             raise DatasetError(
@@ -88,13 +95,15 @@ class RowOrder:
         if not self.keys:
             return
         changed = self.changes(block, next_row)
-        is_split = block.last & ~changed & ~is_flagged & ~self.goes_on(block, next_row)
-        is_split[-1] &= next_row is not None
-        if self.episode and self._is_table and not self.step and not self._options.episode_column and is_split.any():
-            self._options.warn_once(
-                f"a file ends with the {self._names[self.episode[0]]!r} that the next one starts with, and they are "
-                f"taken for two episodes. To join them, pass episode_column={self._names[self.episode[0]]!r}"
-            )
+        if self.episode and self._is_table and not self.step and not self._options.episode_column:
+            is_split = block.last & ~changed & ~is_flagged
+            is_split[-1] &= next_row is not None
+            if is_split.any():
+                column = self._names[self.episode[0]]
+                self._options.warn_once(
+                    f"a file ends with the {column!r} that the next one starts with, and they are taken for two "
+                    f"episodes. To join them, pass episode_column={column!r}"
+                )
         stops = np.flatnonzero(changed | block.last)
         keys = zip(*(block.fields[name][stops].tolist() for name in self.keys), strict=True)
         for at, key in zip(stops.tolist(), keys, strict=True):
@@ -111,8 +120,8 @@ class RowOrder:
                 seen.add(key)
 
 
-def _can_name(values: Array) -> bool:
-    """Whether these are text or whole numbers."""
+def _are_text_or_integers(values: Array) -> bool:
+    """Floats count if they are whole numbers, since a column with empty cells is read as floats."""
     if values.dtype.kind == "f":
         return not (values % 1 > 0).any()
     return values.dtype.kind in "iuU" or isinstance(values[0], str)

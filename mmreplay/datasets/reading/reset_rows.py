@@ -4,25 +4,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...schema.field import Array
+from ...errors import DatasetError
 from ..marker import FLAGS
 from .blocks import next_within_run, with_next_row
+from .flags import EndFlags, named_flags, usual_flags
+from .flat_names import in_group
+from .names import Naming
 from .options import Options
-from .paths import top_level
 from .source import SourceBlock
 
 
-def has_reset_rows(sample: SourceBlock, options: Options) -> bool:
+def has_reset_rows(first: SourceBlock, options: Options) -> bool:
     """Whether the option or empty cells say so. A reward of 0 after each end could be chance, and gives a warning."""
-    rows, ends = sample.fields, np.flatnonzero(_flagged(sample)[:-1])
-    if options.alignment or not len(ends) or _flagged(sample)[ends + 1].any():
+    if options.alignment:
         return options.alignment == "reset-row"
+    rows = first.fields
+    flagged = np.any([rows[name] for name in FLAGS if name in rows], axis=0) & ~first.last
+    ends = np.flatnonzero(flagged[:-1])
+    if not len(ends) or flagged[ends + 1].any():
+        return False
     action, reward = rows.get("action"), rows.get("reward")
     if action is not None and action.dtype.kind == "f" and np.isnan(action[ends + 1]).all():
-        return not np.isnan(action[0]).all()  # or else each episode starts with a blank row
+        return not np.isnan(action[0]).all()  # if the very first row is empty too, such rows start episodes
     if reward is None or reward.dtype.kind not in "iuf" or reward[ends + 1].any():
         return False
-    names = [name for name in rows if top_level(name) == "obs" and f"next_{name}" in rows]
+    names = [name for name in in_group(rows, "obs") if f"next_{name}" in rows]
     if names:
         is_suspect = all(np.array_equal(rows[f"next_{name}"][ends], rows[name][ends + 1]) for name in names)
     else:
@@ -35,19 +41,24 @@ def has_reset_rows(sample: SourceBlock, options: Options) -> bool:
     return False
 
 
-def without_reset_rows(blocks: Iterator[SourceBlock], *, add_next: bool) -> Iterator[SourceBlock]:
-    """Drop the row after each flag. Its observation is the final one, which `add_next` keeps as `next_obs`."""
-    follows_flag = False
-    for block, next_row in with_next_row(blocks):
-        rows, flagged = dict(block.fields), _flagged(block)
-        for name in [name for name in rows if add_next and top_level(name) == "obs"]:
-            rows[f"next_{name}"] = next_within_run(name, block, next_row)
-        is_reset, follows_flag = np.append(follows_flag, flagged[:-1]), bool(flagged[-1])
-        if not is_reset.all():
-            yield block._replace(fields=rows).cut(~is_reset)
+class ResetRows:
+    """Drops the row after each end flag. Its observation is the final one, so it is kept as `next_obs`."""
 
+    def __init__(self, first: SourceBlock, naming: Naming, options: Options) -> None:
+        rows = first.fields
+        self._flags: EndFlags = usual_flags(rows, naming) if options.ends is None else named_flags(options.ends, naming)
+        if not self._flags.set_at_ends and not self._flags.not_done:
+            raise DatasetError("got alignment='reset-row', but it has no end flags; name them with ends=")
+        makes_next = not in_group(rows, "next_obs") and options.last_step != "no-next-obs"
+        self._with_next = in_group(rows, "obs") if makes_next else []
 
-def _flagged(block: SourceBlock) -> Array:
-    """The rows that have an end flag, and a next row from the same stream."""
-    flags = [block.fields[name] for name in FLAGS if name in block.fields]
-    return np.asarray(np.any(flags, axis=0) & ~block.last)
+    def dropped(self, blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
+        """Yield the blocks without those rows."""
+        follows_flag = False
+        for block, next_row in with_next_row(blocks):
+            following = {f"next_{name}": next_within_run(name, block, next_row) for name in self._with_next}
+            flagged = self._flags.flagged(block) & ~block.last  # after a break, the next row is from another run
+            is_reset = np.append(follows_flag, flagged[:-1])
+            follows_flag = bool(flagged[-1])
+            if not is_reset.all():
+                yield block._replace(fields=block.fields | following).cut(~is_reset)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...schema.field import Array, Field
 from ..marker import Marker
 
 FOLLOWING = " (next row)"
-"""After the name of an array that has a final observation, it names that array's rows from the second on."""
+"""An array that has a final observation is read as two. This suffix names the one that starts at its second row."""
 
 
 class SourceArray(NamedTuple):
@@ -50,6 +52,13 @@ class SourceBlock(NamedTuple):
         fields = {name: rows[part] for name, rows in self.fields.items()}
         return SourceBlock(fields, self.last[part], None if self.facts is None else self.facts[part], self.origin)
 
+    def nan_rows(self, names: Sequence[str]) -> Array:
+        """A mask of the rows in which these fields are all NaN, as empty cells are. It is clear if there are none."""
+        is_nan = np.full(len(self.last), bool(names))
+        for values in (self.fields[name] for name in names):
+            is_nan &= values.dtype.kind == "f" and np.isnan(values).reshape(len(values), -1).all(axis=1)
+        return is_nan
+
 
 @dataclass
 class Source:
@@ -64,20 +73,20 @@ class Source:
     # Names
 
     marker: Marker | None = None
-    """With one, nothing is guessed, changed or derived."""
+    """The description that an export has left. With one, nothing is guessed, changed or derived."""
     name_of: Callable[[str], str] | None = None
     """The field for an array, if the format fixes its names and shapes. By default they are guessed and tidied."""
     state_is_obs: bool = True
     """Whether an array named "state" may be taken for `obs`."""
     schema: dict[str, Field] = field(default_factory=dict)
-    """The fields that the rows alone would not give rightly, by the dataset's names."""
+    """The fields to declare, where the rows alone would suggest wrong ones. They go by the names of their arrays."""
     label_columns: Mapping[str, str] = field(default_factory=dict)
     """The arrays that are no fields, but have a label at each row, and the names of those labels."""
 
     # Ends
 
     episodes: str | None = None
-    """What an episode is, in words, if `SourceBlock.last` marks all ends. Otherwise the arrays have to show them."""
+    """Where episodes end, in words, if `SourceBlock.last` marks all ends. None if the arrays have to show them."""
     breaks: str = "the end of each file"
     """Without `episodes`: what `SourceBlock.last` marks, in words."""
     may_continue: bool = False
@@ -100,11 +109,11 @@ class Source:
     alignment: str | None = "step"
     """One of `options.ALIGNMENTS`, or None if the arrays have to show it."""
     final_flag: str | None = None
-    """A field without which the last row of an episode is a step like any other, whatever the alignment."""
+    """The array that marks final rows. A last row in which it is not set is a step. It is read even if excluded."""
     with_action: Collection[str] = ()
-    """Other fields that belong to the row's action, and not to its observation."""
+    """Other arrays that belong to the row's action, and not to its observation."""
     has_next_of_obs_only: bool = False
-    """Whether the last row's values mean nothing, apart from `obs`."""
+    """Whether only the observation of a final row means anything, so that no other field gets a "next_" field."""
     derive_next: bool = True
     """Whether to make `next_obs` from `obs`, if the dataset has none."""
 

@@ -1,6 +1,5 @@
 """Tables of any origin, as Arrow's batches. A row is a step, or in some datasets a whole episode."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,14 +11,15 @@ import numpy as np
 from ..._util.optional import require
 from ...bulk.blocks import block_rows
 from ...errors import DatasetError
-from .arrays import Arrays, repeated_facts
+from .arrays import Arrays, read_trajectory, repeated_facts
+from .axes import axes_of
+from .blocks import peek
 from .columns import arrays_of, is_list, leaves, to_numpy
 from .files import origin_of, within
-from .layout import axes_of, read_trajectory
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
 
-_SHARD = re.compile(r"^(part|shard|chunk)[-_.]\d|-\d+-of-\d+|^data_\d+\.", re.IGNORECASE)
+_PART_OF_A_TABLE = re.compile(r"^(part|shard|chunk)[-_.]\d|-\d+-of-\d+|^data_\d+\.", re.IGNORECASE)
 _SPLIT = re.compile(r"(train|test|validation|val)-\d+-of-\d+")
 _ROWS_OF_A_DATASET = 256  # Hugging Face's tables do not say how large their rows are
 
@@ -30,7 +30,7 @@ class Table(NamedTuple):
     batches: Iterable[Any]
     origin: str = ""
     goes_on: bool = False
-    """Whether the next table is just the next shard of this one."""
+    """Whether the next table continues this one, since one table was cut into several files."""
     columns: Mapping[str, Any] = {}
     """Values that all rows have, and that only the file's path shows."""
     facts: Mapping[str, Any] | None = None
@@ -62,24 +62,31 @@ def tables_at(dataset: Path, files: Sequence[Path], batches_of: Callable[[Path],
     """The tables of a folder. A subfolder named like "episode=3" gives a column."""
     for file, following in zip(files, [*files[1:], None], strict=True):
         origin = origin_of(file, dataset)
-        is_shard = bool(_SHARD.search(file.name)) and following is not None and following.parent == file.parent
-        goes_on = is_shard and following is not None and file.name[:4] == following.name[:4]
-        pairs = [part.partition("=") for part in Path(origin).parent.parts if "=" in part]
-        columns = {unquote(key): int(value) if value.isdecimal() else unquote(value) for key, _, value in pairs}
+        goes_on = following is not None and _are_parts_of_one_table(file, following)
+        pairs = [folder.split("=", 1) for folder in Path(origin).parent.parts if "=" in folder]
+        columns = {unquote(key): int(value) if value.isdecimal() else unquote(value) for key, value in pairs}
         split = _SPLIT.match(file.name) if len(files) > 1 else None
         yield Table(batches_of(file), origin, goes_on, columns, {"split": split[1]} if split else None)
 
 
+def _are_parts_of_one_table(file: Path, following: Path) -> bool:
+    """Whether they are named as Spark, DuckDB or Hugging Face name such files, and alike, unlike "train" and "test"."""
+    is_alike = following.parent == file.parent and following.name[:4] == file.name[:4]
+    return is_alike and bool(_PART_OF_A_TABLE.search(file.name))
+
+
 def table_source(tables: Iterable[Table], options: Options, *, rows_are_steps: bool = False) -> Source:
-    """The first rows show whether they are steps or episodes."""
-    batches = _batches(tables)
-    first = list(itertools.islice(batches, 1))
-    with within(first[0][0].origin if first else ""):
-        has_episodes = bool(first) and not rows_are_steps and _has_episodes(first[0][1], options)
+    """Read tables one after another. The first rows show whether they are steps or episodes."""
+    first, batches = peek(_batches(tables))
+    has_episodes = False
+    if first is not None and not rows_are_steps:
+        table, batch, _ = first
+        with within(table.origin):
+            has_episodes = _has_episodes(batch, options)
 
     def blocks() -> Iterator[SourceBlock]:
         number = 0
-        for table, batch, is_last in itertools.chain([first.pop()] if first else (), batches):
+        for table, batch, is_last in batches:
             with within(table.origin):
                 if has_episodes:
                     for at in range(batch.num_rows):
@@ -95,7 +102,7 @@ def table_source(tables: Iterable[Table], options: Options, *, rows_are_steps: b
 
 
 def _batches(tables: Iterable[Table]) -> Iterator[tuple[Table, Any, bool]]:
-    """Yield batches of a block's size that are not empty, each with its table and whether it is the last of that."""
+    """Yield batches of at most a block's size, each with its table and whether it is the table's last."""
     for table in tables:
         with within(table.origin):
             held = None
@@ -132,11 +139,11 @@ def _has_episodes(batch: Any, options: Options) -> bool:
     if "reward" in columns and not is_list(columns["reward"].type):
         return False
     arrays = arrays_of(batch.select([field.name for meaning, field in columns.items() if meaning]), options)
-    if "reward" not in columns:  # as `imitation` saves demonstrations
-        return columns["action"].name == "acts" and "terminal" in arrays
-    if arrays[columns["reward"].name].dtype == object and arrays[columns["action"].name].dtype == object:
+    if columns["action"].name == "acts" and "terminal" in arrays:  # as `imitation` saves demonstrations
         return True
-    if columns["action"].name == "acts" and "terminal" in arrays:
+    if "reward" not in columns:
+        return False
+    if arrays[columns["reward"].name].dtype == object and arrays[columns["action"].name].dtype == object:  # ragged
         return True
     return axes_of({name: SourceArray.of(rows) for name, rows in arrays.items()}, options) == "episode-step"
 
@@ -146,8 +153,9 @@ def _episode(row: Any, table: Table, options: Options, origin: str) -> Iterator[
     arrays: Arrays = {}
     facts = {**table.columns, **(table.facts or {})}
     for field, column in zip(row.schema, row.columns, strict=True):
-        column = column.combine_chunks() if hasattr(column, "combine_chunks") else column
-        for name, values in leaves(field.name, column, options) if not field.name.startswith("__") else ():
+        if field.name.startswith("__"):  # such as the index of a pandas table
+            continue
+        for name, values in leaves(field.name, column, options):
             if is_list(values.type):
                 steps = leaves(name, values.flatten(), options)
                 arrays |= {key: SourceArray.of(to_numpy(key, leaf, options)) for key, leaf in steps}

@@ -9,7 +9,7 @@ from ...errors import DatasetError
 from ...schema.field import Array
 from ...schema.ragged import as_objects
 
-_SEEK_SECONDS = 5  # for a shorter way, decoding on is about as quick as seeking
+_SEEK_SECONDS = 5  # to skip less than this, decoding the frames in between is about as quick as seeking
 
 
 class Video:

@@ -1,4 +1,4 @@
-"""Files that hold one Python object: a dict of arrays, a list of steps, or a list of trajectories."""
+"""Finding the layout of a Python object: a dict of arrays, a list of steps, or a list of trajectories."""
 
 import functools
 from collections import deque
@@ -12,14 +12,17 @@ from ...errors import DatasetError
 from ...schema.field import Array
 from ...schema.meanings import FLAG_MEANINGS
 from ...schema.values import as_array
+from .arrays import Arrays, read_trajectory
+from .axes import axes_of
 from .files import origin_of, within
-from .layout import Contents, array_source, axes_of, read_trajectory
-from .objects import as_dict, as_list, contents_of, unwrapped
+from .flat_names import top_level
+from .layout import Contents, array_source
+from .objects import as_dict, as_list, contents_of, is_list_of_dicts, unwrapped
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
 from .tables import is_table, memory_source
 
-_PLAIN = (np.ndarray, list, tuple, deque, dict, int, float, str)
+_PLAIN = (list, tuple, deque, dict, int, float, str)
 
 
 def object_source(dataset: Path, files: Sequence[Path], load: Callable[[Path], Any], options: Options) -> Source:
@@ -27,10 +30,10 @@ def object_source(dataset: Path, files: Sequence[Path], load: Callable[[Path], A
 
     @functools.lru_cache(1)
     def loaded(file: Path) -> tuple[Any, dict[str, Any]]:
-        value = unwrapped(load(file))
-        if as_dict(value) is None and not is_table(value) and hasattr(value, "__dict__") and vars(value):
-            value = {name: part for name, part in vars(value).items() if isinstance(part, _PLAIN)}  # someone's buffer
-        return _without_wrapper(value, options)
+        return _without_wrapper(_as_data(unwrapped(load(file))), options)
+
+    def contents_in(file: Path, _: object) -> Contents:
+        return _named_contents(loaded(file)[0], options)
 
     with within(origin_of(files[0], dataset)):
         first, notes = loaded(files[0])
@@ -55,19 +58,24 @@ def object_source(dataset: Path, files: Sequence[Path], load: Callable[[Path], A
     if has_trajectories:
         episodes = "at the end of each trajectory"
         return Source(blocks(), None, notes, episodes=episodes, flags_may_repeat=False, finished=True, alignment=None)
-    source = array_source(
-        dataset, files, lambda file, _: _checked(contents_of(loaded(file)[0], options), options), options
-    )
+    source = array_source(dataset, files, contents_in, options)
     source.attrs.update(notes)
     return source
 
 
+def _as_data(value: Any) -> Any:
+    """An instance of someone's own class, such as a buffer, becomes a dict of those attributes that are data."""
+    if as_dict(value) is not None or is_table(value) or not getattr(value, "__dict__", None):
+        return value
+    return {name: part for name, part in vars(value).items() if isinstance(part, _PLAIN) or hasattr(part, "ndim")}
+
+
 def _without_wrapper(value: Any, options: Options) -> tuple[Any, dict[str, Any]]:
-    """If a dict has one list of dicts, and beside it only notes, that list and those notes."""
+    """Split a dict that has one list of dicts, and no arrays, into that list and notes. Other values have no notes."""
     parts = as_dict(value)
     if parts is None or any(options.meaning(str(key)) for key in parts):
         return value, {}
-    lists = [key for key, part in parts.items() if (items := as_list(part)) and as_dict(items[0]) is not None]
+    lists = [key for key, part in parts.items() if is_list_of_dicts(part)]
     if len(lists) != 1 or any(getattr(part, "ndim", 0) for key, part in parts.items() if key != lists[0]):
         return value, {}
     return parts[lists[0]], {str(key): part for key, part in parts.items() if key != lists[0]}
@@ -93,37 +101,56 @@ def _in_dict(parts: Any, options: Options) -> Sequence[Any] | None:
         is_nested = all(as_dict(part) is not None and _parts_for(part, "action", options) for part in values)
         return values if is_nested else None
     lists = [as_list(part) for meaning in ("reward", "action") for part in _parts_for(parts, meaning, options)]
-    if not lists or not all(lists) or len({_length(item) for item in lists[0] or ()} - {None}) < 2:
+    if not lists or not lists[0] or not all(lists):
         return None
-    count = len(lists[0] or ())
-    if uneven := [key for key, part in parts.items() if _length(part) not in (count, None)]:
-        raise DatasetError(f"{uneven[0]!r} does not have {count} trajectories, as the rest do; see exclude=")
-    return [{key: part if _length(part) is None else part[at] for key, part in parts.items()} for at in range(count)]
+    if len({_length(item) for item in lists[0]} - {None}) < 2:  # equal lengths make arrays, which `axes_of` judges
+        return None
+    count = len(lists[0])
+    for key, part in parts.items():
+        if any(_length(leaf) not in (count, None) for leaf in _leaves(part)):
+            raise DatasetError(f"{key!r} does not have {count} trajectories, as the rest do; see exclude=")
+    return [_item_of_each(parts, at) for at in range(count)]
+
+
+def _item_of_each(value: Any, at: int) -> Any:
+    """The value with each list in it replaced by its item `at`."""
+    parts = as_dict(value)
+    if parts is not None:
+        return {key: _item_of_each(part, at) for key, part in parts.items()}
+    return value if _length(value) is None else value[at]
 
 
 def _are_trajectories(items: Sequence[Any], options: Options) -> bool:
     """Whether the items of a list are trajectories, and not steps."""
     if options.axes:
         return options.axes == "episode-step"
-    if _parts_of(items[0]) is None or _is_list_of_steps(items[0]):
-        return _is_list_of_steps(items[0])
+    if _is_list_of_steps(items[0]):
+        return True
+    if _parts_of(items[0]) is None:
+        return False
+    # The first of these that the items have decides. A step has a single value of it, or always equally many.
     for meaning in ("reward", "action", *FLAG_MEANINGS):
         lengths = {_length(part) for item in items for part in _parts_for(item, meaning, options)}
-        if len(lengths) > 1 or lengths & {None, 1}:
-            return len(lengths) > 1 and None not in lengths
+        if None in lengths or lengths == {1}:
+            return False
+        if len(lengths) > 1:
+            return True
         if lengths:
             return _has_time_axis(items, meaning, lengths.pop() or 0, options)
     return False
 
 
 def _has_time_axis(items: Sequence[Any], meaning: str, length: int, options: Options) -> bool:
-    """For items of one length, which may instead be a vector's steps, or steps with several rewards or actions."""
-    observed = {_length(part) for part in _parts_for(items[0], "obs", options)}
-    if observed == {length + 1}:
+    """Whether items whose `meaning` always has the same `length` are trajectories.
+
+    They may instead be the steps of a vector of environments, or steps with several rewards or actions.
+    """
+    obs_lengths = {_length(part) for part in _parts_for(items[0], "obs", options)}
+    if obs_lengths == {length + 1}:
         return True
     if meaning != "reward":
         has_matrices = any(np.ndim(part) > 1 for part in _parts_for(items[0], "action", options))
-        return observed <= {length} and (has_matrices or meaning != "action")
+        return obs_lengths <= {length} and (has_matrices or meaning != "action")
 
     def stacked(name: str) -> SourceArray:
         def read(lo: int, hi: int) -> Array:
@@ -136,13 +163,12 @@ def _has_time_axis(items: Sequence[Any], meaning: str, length: int, options: Opt
 
 
 def _first_values(part: Any) -> Any:
-    """The first array of a group, or for a list of dicts, something of the same length."""
-    items = as_list(part)
-    return np.zeros((len(items), 1)) if items and as_dict(items[0]) is not None else _leaves(part)[0]
+    """An array with the leading axis of `part`, which may also be a group or a list of dicts."""
+    return np.zeros((len(part), 1)) if is_list_of_dicts(part) else _leaves(part)[0]
 
 
 def _is_list_of_steps(value: Any) -> bool:
-    """A step is a dict, or a few values of different kinds."""
+    """Whether the items of a list are all dicts, or tuples or lists whose parts differ in type."""
     steps = as_list(value) or ()
     if not steps or len({type(step) for step in steps}) > 1:
         return False
@@ -181,23 +207,32 @@ def _episodes(trajectories: dict[int, Any], options: Options) -> Iterator[Source
     episodes = {}
     for number in options.pick(trajectories):
         with within(f"trajectory {number}"):
-            episodes[number] = _checked(contents_of(trajectories[number], options), options)
-    # Lists of Python's numbers may be all integers in one trajectory, and not in the next.
+            episodes[number] = _named_contents(trajectories[number], options)
+    _promote_dtypes([contents.arrays for contents in episodes.values()])
+    for number, contents in episodes.items():
+        yield from read_trajectory(contents.arrays, contents.values, options, f"trajectory {number}")
+
+
+def _promote_dtypes(episodes: list[Arrays]) -> None:
+    """Give each array one dtype. A list of Python's numbers may be all integers in one episode, and not in the next."""
     dtypes: dict[str, Any] = {}
-    for contents in episodes.values():
-        for name, array in contents.arrays.items():
-            if array.shape[0] and (dtype := array.read(0, 0).dtype).kind in "biuf":
-                dtypes[name] = np.result_type(dtype, dtypes.get(name, dtype))
-    for number, (arrays, facts, _) in episodes.items():
+    for arrays in episodes:
+        for name, array in arrays.items():
+            rows = array.whole()
+            if len(rows) and rows.dtype.kind in "biuf":
+                dtypes[name] = np.result_type(rows.dtype, dtypes.get(name, rows.dtype))
+    for arrays in episodes:
         for name in arrays.keys() & dtypes.keys():
-            if arrays[name].read(0, 0).dtype.kind in "biuf":
-                arrays[name] = SourceArray.of(arrays[name].whole().astype(dtypes[name], copy=False))
-        yield from read_trajectory(arrays, facts, options, f"trajectory {number}")
+            rows = arrays[name].whole()
+            if rows.dtype.kind in "biuf":
+                arrays[name] = SourceArray.of(rows.astype(dtypes[name], copy=False))
 
 
-def _checked(contents: Contents, options: Options) -> Contents:
+def _named_contents(value: Any, options: Options) -> Contents:
+    """`contents_of`, but it raises `DatasetError` if the arrays have only numbers for names."""
+    contents = contents_of(value, options)
     names = list(contents.arrays)
-    if names and all(name.partition("/")[0].isdecimal() for name in names) and not options.rename:
+    if names and all(top_level(name).isdecimal() for name in names) and not options.rename:
         raise DatasetError(
             f"its steps are tuples, whose parts have no names: give {names} theirs with rename={{'0': 'obs', '1': "
             "'action'}, and so on"
