@@ -1,74 +1,112 @@
 """The statistics that a LeRobot dataset has, with which policies normalise their inputs."""
 
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..analysis.quantiles import RowSample
 from ..schema.field import Array
 
-FRACTIONS = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _LEVELS = np.arange(256) / 255
-_SAMPLE_VALUES, _LEAST_SAMPLE_ROWS = 1 << 20, 200
 _PIXELS_ALONG_A_SIDE = 100  # about so many are looked at
 
 
-class Moments:
-    """The least, greatest and mean value and the spread of each element of a feature, and quantiles of a sample."""
+class _Moments(NamedTuple):
+    """The statistics of some rows of numbers, for each element."""
 
-    def __init__(self) -> None:
-        self.count, self._rng = 0, np.random.default_rng(0)
-        self._sample, self._sampled, self._share = list[Array](), 0, 1.0
+    steps: int
+    least: Array
+    most: Array
+    mean: Array
+    variance: Array
 
-    def add(self, rows: Array) -> None:
-        rows = rows.astype(float).reshape(len(rows), *(rows.shape[1:] or (1,)))
-        with np.errstate(invalid="ignore", over="ignore"):  # the rows may have infinities
-            least, most, mean = rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0)
-            squares = rows.var(axis=0) * len(rows)
-            if self.count:
-                least, most = np.minimum(least, self._least), np.maximum(most, self._most)
-                share, shift = len(rows) / (self.count + len(rows)), mean - self._mean
-                mean, squares = self._mean + shift * share, self._squares + squares + shift**2 * self.count * share
-        self._least: Array = least
-        self._most: Array = most
-        self._mean: Array = mean
-        self._squares: Array = squares
-        self.count += len(rows)
-        self._add_to_sample(rows)
+    @staticmethod
+    def of(rows: Array) -> "_Moments":
+        rows = rows.astype(float)
+        return _Moments(len(rows), rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0), rows.var(axis=0))
 
-    def _add_to_sample(self, rows: Array) -> None:
-        """Each row has the same chance to be in the sample. That chance is halved whenever the sample is full."""
-        kept = rows[self._rng.random(len(rows)) < self._share]
-        self._sample += [kept] if len(kept) else []
-        self._sampled += len(kept)
-        while self._sampled > max(_LEAST_SAMPLE_ROWS, _SAMPLE_VALUES // rows[0].size):
-            self._sample = [np.concatenate(self._sample)[self._rng.random(self._sampled) < 0.5]]
-            self._sampled, self._share = len(self._sample[0]), self._share / 2
+    def join(self, later: "_Moments") -> "_Moments":
+        steps = self.steps + later.steps
+        share, gap = later.steps / steps, later.mean - self.mean
+        variance = (1 - share) * self.variance + share * later.variance + share * (1 - share) * gap**2
+        least, most = np.minimum(self.least, later.least), np.maximum(self.most, later.most)
+        return _Moments(steps, least, most, self.mean + share * gap, variance)
 
-    def to_json(self) -> dict[str, Any]:
-        values = {"min": self._least, "max": self._most, "mean": self._mean, "std": np.sqrt(self._squares / self.count)}
-        with np.errstate(invalid="ignore"):
-            values |= zip(
-                FRACTIONS, np.quantile(np.concatenate(self._sample), [*FRACTIONS.values()], axis=0), strict=True
-            )
-        return {name: value.tolist() for name, value in values.items()} | {"count": [self.count]}
+    def values(self) -> dict[str, Array]:
+        return {"min": self.least, "max": self.most, "mean": self.mean, "std": np.sqrt(self.variance)}
 
 
-class Colours:
-    """The same for a camera: for each channel, from 0 to 1, in the shape (3, 1, 1)."""
+class _Colours(NamedTuple):
+    """The statistics of some frames of a camera, for each channel."""
 
-    def __init__(self) -> None:
-        self.count, self._pixels = 0, np.zeros((3, 256), np.int64)
+    steps: int
+    pixels: Array
+    """For each channel, how many pixels have each of the 256 levels."""
 
-    def add(self, frames: Array) -> None:
-        step = max(1, max(frames.shape[1:3]) // _PIXELS_ALONG_A_SIDE)
-        for channel in range(3):
-            self._pixels[channel] += np.bincount(frames[:, ::step, ::step, channel].ravel(), minlength=256)
-        self.count += len(frames)
+    @staticmethod
+    def of(frames: Array) -> "_Colours":
+        stride = max(1, max(frames.shape[1:3]) // _PIXELS_ALONG_A_SIDE)
+        counts = [np.bincount(frames[:, ::stride, ::stride, channel].ravel(), minlength=256) for channel in range(3)]
+        return _Colours(len(frames), np.array(counts))
 
-    def to_json(self) -> dict[str, Any]:
-        shares = self._pixels / self._pixels.sum(axis=1, keepdims=True)
+    def join(self, later: "_Colours") -> "_Colours":
+        return _Colours(self.steps + later.steps, self.pixels + later.pixels)
+
+    def values(self) -> dict[str, Array]:
+        """They go from 0 to 1, and have the shape (3, 1, 1)."""
+        shares = self.pixels / self.pixels.sum(axis=1, keepdims=True)
         mean, is_seen = shares @ _LEVELS, shares > 0
-        values = {"min": _LEVELS[is_seen.argmax(axis=1)], "max": _LEVELS[::-1][is_seen[:, ::-1].argmax(axis=1)]}
-        values |= {"mean": mean, "std": np.sqrt((shares * (_LEVELS - mean[:, None]) ** 2).sum(axis=1))}
-        values |= {name: _LEVELS[(shares.cumsum(axis=1) >= share).argmax(axis=1)] for name, share in FRACTIONS.items()}
-        return {name: value.reshape(3, 1, 1).tolist() for name, value in values.items()} | {"count": [self.count]}
+        values = {
+            "min": _LEVELS[is_seen.argmax(axis=1)],
+            "max": _LEVELS[::-1][is_seen[:, ::-1].argmax(axis=1)],
+            "mean": mean,
+            "std": np.sqrt((shares * (_LEVELS - mean[:, None]) ** 2).sum(axis=1)),
+        }
+        values |= {name: _LEVELS[(shares.cumsum(axis=1) >= share).argmax(axis=1)] for name, share in _QUANTILES.items()}
+        return {name: value.reshape(3, 1, 1) for name, value in values.items()}
+
+
+class Statistics:
+    """The statistics of each feature, over an episode or over the whole dataset.
+
+    An episode gets its rows from `add`. The dataset's statistics take over those of each episode with `join`. Quantiles
+    cannot be joined, so the dataset also gets all rows from `sample`.
+    """
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], cameras: Collection[str]) -> None:
+        """`shapes` has the shape of each feature of numbers."""
+        self._shapes = {name: shape or (1,) for name, shape in shapes.items()}
+        self._cameras = cameras
+        shares = np.array(list(_QUANTILES.values()))
+        self._samples = {name: RowSample(shares, shape, len(shapes)) for name, shape in self._shapes.items()}
+        self._tallies: dict[str, Any] = {}
+
+    def sample(self, rows: Mapping[str, Array]) -> None:
+        for name, sample in self._samples.items():
+            sample.add(rows[name])
+
+    def add(self, rows: Mapping[str, Array]) -> None:
+        self.sample(rows)
+        with np.errstate(invalid="ignore", over="ignore"):  # the rows may have infinities
+            numbers = {name: _Moments.of(rows[name].reshape(-1, *shape)) for name, shape in self._shapes.items()}
+        self._join(numbers | {name: _Colours.of(rows[name]) for name in self._cameras})
+
+    def join(self, episode: "Statistics") -> None:
+        self._join(episode._tallies)
+
+    def _join(self, tallies: Mapping[str, Any]) -> None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            for name, tally in tallies.items():
+                self._tallies[name] = self._tallies[name].join(tally) if name in self._tallies else tally
+
+    def to_json(self) -> dict[str, dict[str, Any]]:
+        """The statistics as LeRobot names them. This uses up the samples, so call it only once."""
+        result = {}
+        for name, tally in self._tallies.items():
+            values = tally.values()
+            if name in self._samples:
+                values |= zip(_QUANTILES, self._samples[name].quantiles()[0], strict=True)
+            result[name] = {key: value.tolist() for key, value in values.items()} | {"count": [tally.steps]}
+        return result

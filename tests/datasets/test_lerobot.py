@@ -8,7 +8,7 @@ import pytest
 import samples
 
 from mmreplay import Field, ReplayBuffer, export_dataset, import_dataset
-from mmreplay.datasets import lerobot_export, lerobot_stats
+from mmreplay.datasets import lerobot_export
 from mmreplay.errors import DatasetError, ReplayWarning
 from mmreplay.schema.field import flatten
 
@@ -159,12 +159,21 @@ def test_an_export_has_what_lerobot_reads(tmp_path, path, monkeypatch):
     assert pandas.read_parquet(root / "meta/episodes")["stats/next.reward/q50"][1] == [102.5]
 
 
-def test_quantiles_come_from_a_bounded_and_even_sample(monkeypatch):
-    monkeypatch.setattr(lerobot_stats, "_SAMPLE_VALUES", 2000)
-    moments = lerobot_stats.Moments()
-    for rows in np.split(np.arange(100_000), 100):
-        moments.add(rows)
-    assert sum(map(len, moments._sample)) <= 2000 and abs(moments.to_json()["q10"][0] - 10_000) < 2000
+@pytest.mark.usefixtures("any_block_size")
+def test_the_statistics_of_each_episode_and_of_all(tmp_path, path):
+    values, buf = np.random.default_rng(0).normal(1e6, 1, (12, 2)), ReplayBuffer(path)
+    episodes = np.split(values, [1, 8])
+    for rows in episodes:
+        buf.extend(action=rows)
+        buf.end_episode(task="a")
+    root = export_dataset(buf, tmp_path / "set", "lerobot", fps=5)
+    totals = json.loads((root / "meta/stats.json").read_text())["action"]
+    listed = pyarrow.parquet.read_table(root / "meta/episodes").to_pydict()
+    checks = {"min": np.min, "max": np.max, "mean": np.mean, "std": np.std, "q50": np.median}
+    for name, function in checks.items():
+        expected = [function(rows, axis=0) for rows in (*episodes, values)]
+        np.testing.assert_allclose([*listed[f"stats/action/{name}"], totals[name]], expected, rtol=0, atol=1e-7)
+    assert listed["stats/action/count"] == [[1], [7], [4]] and totals["count"] == [12]
 
 
 def test_the_instruction_of_rlds_is_the_task_of_an_export(tmp_path, path):
@@ -202,3 +211,9 @@ def test_what_an_export_cannot_do(tmp_path, path):
     with pytest.raises(DatasetError, match="no feature for 'z'"), pytest.warns(ReplayWarning):
         export_dataset(buf, tmp_path / "b", "lerobot", fps=5)
     assert not (tmp_path / "b").exists()
+
+
+def test_the_note_fps_is_that_of_the_dataset(tmp_path, path):
+    buf = demonstrations(path)
+    buf.attrs["fps"] = 10
+    assert import_dataset(export_dataset(buf, tmp_path / "set", "lerobot", fps=25), tmp_path / "b").attrs["fps"] == 25
