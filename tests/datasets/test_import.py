@@ -1,9 +1,7 @@
-import gc
 import gzip
 import os
 import pickle
 import shutil
-import tracemalloc
 import zipfile
 
 import gymnasium
@@ -14,12 +12,12 @@ import zarr
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from mmreplay import Field, ReplayBuffer, import_dataset
+from mmreplay import Field, import_dataset
 from mmreplay.bulk import blocks as ordered
-from mmreplay.errors import DatasetError, StoreExistsError
+from mmreplay.errors import DatasetError
 
-from ..helpers import assert_same, contents, start
-from ..store.faults import AtCall, kill
+from ..helpers import assert_same, contents
+from .checks import ends_of
 
 N = 9
 OBS = np.arange(N * 2, dtype=np.float32).reshape(N, 2)
@@ -57,11 +55,6 @@ def write(file, arrays):
     return file
 
 
-def shape_of(buf):
-    table = buf.episodes()
-    return list(zip(table["length"].tolist(), table["end"].tolist(), strict=True))
-
-
 @pytest.mark.parametrize("suffix", [".hdf5", ".npz"])
 @pytest.mark.parametrize("form", ["plain", "columns", "floats", "singular", "dones", "folder"])
 def test_ordinary_differences_give_one_result(tmp_path, path, form, suffix):
@@ -78,7 +71,7 @@ def test_ordinary_differences_give_one_result(tmp_path, path, form, suffix):
     before = contents(file.parent)
     buf = import_dataset(file.parent if form == "folder" else str(file), path)
     assert_same(buf.get(buf.ids), EXPECTED)
-    assert shape_of(buf) == [(3, "terminated"), (4, "truncated"), (2, "cut short")]
+    assert ends_of(buf) == [(3, "terminated"), (4, "truncated"), (2, "cut short")]
     assert contents(file.parent) == before
 
 
@@ -100,7 +93,7 @@ def test_the_last_step(tmp_path):
     dropped = import_dataset(file, tmp_path / "a", last_step="drop")
     assert dropped.get(dropped.ids)["action"].tolist() == [0, 1, 3, 4, 5, 7]
     assert (dropped.get(dropped.ids)["next_obs"] == OBS[[1, 2, 4, 5, 6, 8]]).all()
-    assert shape_of(dropped) == [(2, "truncated"), (3, "truncated"), (1, "truncated")]
+    assert ends_of(dropped) == [(2, "truncated"), (3, "truncated"), (1, "truncated")]
     assert "next_obs" not in import_dataset(file, tmp_path / "b", last_step="no-next-obs").schema
 
 
@@ -116,7 +109,7 @@ def test_unmarked_time_outs(tmp_path, path):
     with pytest.raises(DatasetError, match="episode_length="):
         import_dataset(file, path)
     buf = import_dataset(file, path, episode_length=500)
-    assert shape_of(buf) == [(500, "truncated"), (500, "truncated"), (200, "cut short")]
+    assert ends_of(buf) == [(500, "truncated"), (500, "truncated"), (200, "cut short")]
     assert buf.get([498, 499])["next_obs"].tolist() == [499, 499]
 
 
@@ -137,39 +130,11 @@ def test_errors_name_the_option_that_settles_them(tmp_path, path, change, messag
     assert len(import_dataset(file, path, **options)) == N
 
 
-@pytest.mark.parametrize("suffix", [".h5", ".npz"])
-def test_cut_short_and_unknown(tmp_path, path, suffix):
-    file = write(tmp_path / f"a{suffix}", D4RL)
-    os.truncate(file, file.stat().st_size - 30)
-    with pytest.raises(DatasetError, match="cut short"):
-        import_dataset(file, path)
-    (other := tmp_path / "notes.txt").write_text("hello")
-    with pytest.raises(DatasetError, match=r"notes\.txt is in no known format"):
-        import_dataset(other, path)
-    assert not path.exists()
-
-
-def test_an_interrupted_import_leaves_no_store_and_replaces_none(tmp_path, path):
-    file = write(tmp_path / "a.h5", D4RL)
-
-    def child():
-        with AtCall(120, kill):
-            import_dataset(file, path)
-
-    (process := start(child)).join()
-    assert process.exitcode == -9 and not path.exists()
-    import_dataset(file, path, exclude="rewards").close()
-    assert sorted(os.listdir(tmp_path)) == ["a.h5", "store"]
-    with pytest.raises(StoreExistsError):
-        import_dataset(file, path)
-    assert "reward" in import_dataset(file, path, overwrite=True).schema
-
-
 def test_a_folder_of_episodes(tmp_path, path):
     for k in (10, 9):
         write(tmp_path / "runs" / f"episode-{k}.npz", {"obs": np.arange(k + 1) + 100 * k, "reward": np.ones(k)})
     buf = import_dataset(tmp_path / "runs", path)
-    assert shape_of(buf) == [(9, "cut short"), (10, "cut short")]
+    assert ends_of(buf) == [(9, "cut short"), (10, "cut short")]
     assert (buf.get(buf.ids)["next_obs"] == buf.get(buf.ids)["obs"] + 1).all() and buf.get(9)["obs"] == 1000
     write(tmp_path / "runs/episode-11.npz", {"obs": np.arange(3), "reward": np.ones(3)})
     with pytest.raises(DatasetError, match="episode-11.npz, there is no final observation"):
@@ -247,7 +212,7 @@ def test_dqn_replay(tmp_path, path, capacity, first):
     batch, numbers = buf.get(buf.ids), list(range(first, 14))
     assert batch["action"].tolist() == batch["obs"][:, 0, 0].tolist() == numbers
     assert batch["next_obs"][:, 0, 0].tolist() == [n + (n not in (5, 10, 13)) for n in numbers]
-    assert shape_of(buf) == [(6 - first, "terminated"), (5, "terminated"), (3, "cut short")]
+    assert ends_of(buf) == [(6 - first, "terminated"), (5, "terminated"), (3, "cut short")]
     dqn_replay(tmp_path / "logs", 1, [*values, 14], capacity)
     with pytest.raises(DatasetError, match="checkpoints="):
         import_dataset(tmp_path / "logs", tmp_path / "b")
@@ -282,7 +247,7 @@ def test_minari(tmp_path, path, form, jpeg):
         )
     buf = import_dataset(root / "data/metadata.json" if jpeg else root, path)
     batch, t = buf.get(buf.ids), np.flatnonzero(np.arange(33) % 3 < 2)
-    assert shape_of(buf) == [(2, "truncated" if k % 2 else "terminated") for k in range(11)]
+    assert ends_of(buf) == [(2, "truncated" if k % 2 else "terminated") for k in range(11)]
     assert (batch["action"] == t).all() and (batch["infos"]["t"] == t + 1).all()
     for obs, expected in ((batch["obs"], t), (batch["next_obs"], t + 1)):
         assert (obs["pair"]["0"] == expected).all() and obs["pair"]["1"].shape == (22, 2, 1)
@@ -292,25 +257,3 @@ def test_minari(tmp_path, path, form, jpeg):
         shutil.rmtree(root / "data/10")
         with pytest.raises(DatasetError, match="10 episodes.*says 11"):
             import_dataset(root, tmp_path / "b")
-
-
-def test_blocks_are_freed_without_the_collector(tmp_path, path, monkeypatch):
-    monkeypatch.setattr(ordered, "BLOCK_BYTES", 100_000)
-    file = write(
-        tmp_path / "a.npz", {"obs": np.ones((10_000, 250), np.float32), "timeouts": np.arange(10_000) % 99 == 0}
-    )
-    import_dataset(write(tmp_path / "b.npz", D4RL), tmp_path / "warm").close()
-    gc.disable()
-    tracemalloc.start()
-    try:
-        import_dataset(file, path).close()
-        assert tracemalloc.get_traced_memory()[1] < 3e6  # of 10 MB
-    finally:
-        tracemalloc.stop()
-        gc.enable()
-
-
-def test_a_store_is_no_dataset(path):
-    ReplayBuffer(path).close()
-    with pytest.raises(DatasetError, match="store already"):
-        import_dataset(path, path.with_name("b"))

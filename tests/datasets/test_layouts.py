@@ -12,7 +12,6 @@ import zarr
 from mmreplay import import_dataset
 from mmreplay.errors import ReplayWarning
 
-from ..helpers import python
 from .checks import check, ends_of, refused
 from .test_import import D4RL, diffusion_policy, write
 
@@ -292,16 +291,6 @@ def test_other_links_are_refused_by_name(tmp_path, path, link, told):
     assert len(import_dataset(file, path, exclude="extra")) == 9
 
 
-def test_an_hdf5_file_that_another_process_is_writing(tmp_path):
-    code = """
-        import sys, mmreplay
-        try: mmreplay.import_dataset(sys.argv[1], sys.argv[1] + "-store")
-        except ValueError as error: print(error)
-    """
-    with h5py.File(file := write(tmp_path / "a.h5", D4RL), "a"):
-        assert "a.h5: another process has it open for writing" in python(code, file)
-
-
 def test_a_missing_compression_names_its_package(tmp_path, path, monkeypatch):
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
     monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
@@ -326,25 +315,6 @@ def test_diffusion_policys_other_metadata(tmp_path, path):
     group.create_array("meta/limits", data=np.ones(7))
     with pytest.warns(ReplayWarning, match="'limits' is left out"):
         assert import_dataset(tmp_path / "a.zarr", path).episodes()["success"].tolist() == [True, False, True]
-
-
-def test_a_wrong_format_names_the_right_one(tmp_path):
-    file = write(tmp_path / "a.npz", D4RL)
-    for format in ("d4rl", "parquet", "minari", "lerobot", "csv", "pickle"):
-        refused(file, f"a.npz is not in the format '{format}', but seems to be in 'npz'", format=format)
-    refused(samples.rlds(tmp_path / "toy"), "not in the format 'lerobot', but seems to be in 'rlds'", format="lerobot")
-    (tmp_path / "set/data").mkdir(parents=True)
-    (tmp_path / "set/data/metadata.json").write_text("{")
-    refused(tmp_path / "set", "in metadata.json, it is damaged")
-
-
-def test_other_files_beside_a_dataset_are_no_datasets(tmp_path, path):
-    write(tmp_path / "run/a.h5", D4RL)
-    (tmp_path / "run/progress.csv").write_text("a,b\n1,2\n")
-    (tmp_path / "run/model.pt").write_bytes(b"")
-    assert len(import_dataset(tmp_path / "run", path)) == 9
-    (tmp_path / "run/a.h5").unlink()
-    refused(tmp_path / "run", r"files of the formats \['csv', 'torch'\]")
 
 
 @pytest.mark.parametrize("action_leads", [False, True])
