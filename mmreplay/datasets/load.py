@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,6 +11,7 @@ import numpy as np
 
 from .._util.paths import AnyPath, local_text
 from .._util.progress import bar
+from .._util.warn import warn
 from ..attrs import MAX_BYTES
 from ..buffer import ReplayBuffer
 from ..bulk.output import new_store
@@ -125,8 +125,6 @@ def import_dataset(
     -----
     ReplayWarning
         If something is left out, or the layout is in doubt.
-    UserWarning
-        If some of the dataset's metadata cannot be kept in the store's notes.
     """
     options = reading_options(
         rename=rename,
@@ -247,6 +245,6 @@ def _add_notes(buf: ReplayBuffer, metadata: dict[str, Any]) -> None:
             notes[name] = value
             room -= size
     if left_out := sorted(metadata.keys() - notes.keys()):
-        warnings.warn(f"the metadata {left_out} does not fit in the store's notes, and is left out", stacklevel=3)
+        warn(f"the metadata {left_out} does not fit in the store's notes, and is left out")
     if notes:
         buf.attrs.update(notes)

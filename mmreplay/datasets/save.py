@@ -1,15 +1,14 @@
 """Exporting a store as a dataset."""
 
 import contextlib
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from .._util.paths import AnyPath, absolute
 from .._util.progress import bar
+from .._util.warn import warn
 from ..buffer import ReplayBuffer, buffer_of
 from ..bulk.output import new_file, retry_on_snapshots
-from ..errors import ReplayWarning
 from ..schema.field import whole_number
 from ..subset import StepSource
 from .export import Export
@@ -98,10 +97,8 @@ def export_dataset(
     with opened as source:
         partly_expired = retry_on_snapshots([source], path, write)
     if partly_expired:
-        warnings.warn(
+        warn(
             f"{partly_expired:,} of the episodes in {path} lack their first steps, which had expired, and the format "
-            "cannot say so. To leave them out, export buf.subset(lambda table: ~table['expired'])",
-            ReplayWarning,
-            stacklevel=2,
+            "cannot say so. To leave them out, export buf.subset(lambda table: ~table['expired'])"
         )
     return Path(path)

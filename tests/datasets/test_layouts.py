@@ -365,3 +365,10 @@ def test_reset_rows_that_no_flag_shows(tmp_path):
     refused(file, "alignment='reset-row', but it has no end flags", alignment="reset-row")
     file = write(tmp_path / "b.npz", {"obs": np.arange(6), "terminals": np.zeros(6)})
     refused(file, "reaches episode_length= with no end flag", alignment="reset-row", episode_length=2)
+
+
+def test_an_episode_of_only_a_final_row_is_no_reset_row(path):
+    arrays = {"obs": np.arange(7), "action": [1, 2, np.nan, np.nan, 3, 4, np.nan], "episode": [0, 0, 0, 1, 2, 2, 2]}
+    buf = import_dataset(arrays | {"terminals": np.arange(7) == 2}, path, episode_column="episode")
+    rows = buf.get(buf.ids)
+    assert rows["action"].tolist() == [1, 2, 3, 4] and rows["next_obs"].tolist() == [1, 2, 5, 6]

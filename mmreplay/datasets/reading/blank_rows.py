@@ -22,13 +22,16 @@ def guess_alignment(block: SourceBlock, naming: Naming, ends: Ends, options: Opt
     if not actions:
         return "step"
     first = ends.first_rows(block)
-    last = np.append(first[1:], False) & ~first
+    before_first = np.append(first[1:], False)
+    last = before_first & ~first
+    is_lone = before_first & first  # an episode of one row fits any alignment
     for name in ends.done:
         last |= rows[name].reshape(-1) != 0
     no_action, no_reward = blank_rows(block, actions), blank_rows(block, rewards)
     if no_action[~first & ~last].all():  # an action that is always blank shows nothing
         return "step"
 
+    ends_empty = last.any() and _is_nan_only_at(last | (is_lone & block.nan_rows(actions)), block, actions)
     starts_blank = (no_action & no_reward)[first].all()
     ends_blank = last.any() and no_action[last].all()
     is_continuous = all(rows[name].dtype.kind == "f" for name in actions)
@@ -37,7 +40,7 @@ def guess_alignment(block: SourceBlock, naming: Naming, ends: Ends, options: Opt
     if first.any() and starts_blank and not ends_blank:
         if is_like_dreamer or _is_nan_only_at(first, block, actions) or (has_discount and is_continuous):
             return "action-before"
-    elif _is_nan_only_at(last, block, actions) or (is_like_dreamer and ends_blank):
+    elif ends_empty or (is_like_dreamer and ends_blank):
         # The last row has no action. What remains is whether a reward is in the row of its action, or in the next.
         starts_empty = _is_nan_only_at(first, block, actions) or _is_nan_only_at(first, block, rewards)
         rewards_first, rewards_last = not no_reward[first].all(), not no_reward[last].all()

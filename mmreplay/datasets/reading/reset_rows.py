@@ -25,7 +25,8 @@ def has_reset_rows(first: SourceBlock, options: Options) -> bool:
         return False
     action, reward = rows.get("action"), rows.get("reward")
     if action is not None and action.dtype.kind == "f" and np.isnan(action[ends + 1]).all():
-        return not np.isnan(action[0]).all()  # if the very first row is empty too, such rows start episodes
+        # If the very first row is empty too, such rows start episodes. If the flagged ones are, they end episodes.
+        return not np.isnan(action[0]).all() and not np.isnan(action[ends]).all()
     if reward is None or reward.dtype.kind not in "iuf" or reward[ends + 1].any():
         return False
     names = [name for name in in_group(rows, "obs") if f"next_{name}" in rows]
