@@ -2,12 +2,12 @@
 
 import collections
 import contextlib
+import itertools
 import os
-import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -18,31 +18,26 @@ from ..._util.paths import local_text
 from ..._util.prefetch import Prefetcher
 from ..._util.waiting import attempts
 from ...batch import Batch
-from ...errors import ClosedError, NotLiveError, ReplayError
+from ...errors import ClosedError
 from ...prioritized import Prioritized, priorities_of
 from ...sampling.draw import View
-from ...sampling.sampler import require_protocols, unravel
+from ...sampling.sampler import require_protocols
 from ...sampling.waiting import require_capacity
 from ...sampling.whole import WholeEpisodes
-from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, nest, step_count, whole_number
+from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, step_count, whole_number
 from ...schema.values import as_ids, conform_update, without_padding
 from ...writer import merged
-from .calls import Cluster, on_node, this_node
+from . import sampler
+from .calls import Cluster
 from .disks import Family
-from .keeper import START_SECONDS, Keeper
-from .sampler import LOCAL_ID_BITS, Sampler, assemble
+from .ids import SHARD_LIMIT, group_by_shard, split_ids
+from .ownership import acquire_keeper, release_keeper
+from .priorities import ShardedPriorities
 from .shard import Query
 from .writer import ShardedVectorWriter, ShardedWriter
 
-_SHARD_LIMIT = 1 << (63 - LOCAL_ID_BITS)  # a shard's number must fit into the rest of a positive int64
 _TIMEOUT_LIMIT = 1e9  # in seconds; it rules out infinity
-_OPEN_SECONDS = 4 * START_SECONDS  # the keeper may search the nodes, create shards, search again, and start the shards
 _POLL_SECONDS = 0.05  # how often `wait` asks the shards
-
-_PROCESS_TOKEN = secrets.token_hex(8)  # a keeper remembers the token of the process that created it
-# The keepers that this process created, once for each handle that it constructed and has not closed. Ray would end a
-# keeper to which no reference is left.
-_owned_keepers: list[Any] = []
 
 
 class ShardedReplayBuffer:
@@ -126,8 +121,8 @@ class ShardedReplayBuffer:
         if mode not in ("a", "r+", "x"):
             raise ValueError(f"got mode={mode!r}, expected 'a', 'r+' or 'x'")
         shards = None if shards is None else whole_number(shards, "shards")
-        if shards is not None and shards >= _SHARD_LIMIT:
-            raise ValueError(f"got shards={shards}, expected fewer than {_SHARD_LIMIT}")
+        if shards is not None and shards >= SHARD_LIMIT:
+            raise ValueError(f"got shards={shards}, expected fewer than {SHARD_LIMIT}")
         if not 0 < timeout < _TIMEOUT_LIMIT:
             raise ValueError(f"got timeout={timeout}, expected seconds above 0 and below {_TIMEOUT_LIMIT:g}")
         capacity = None if capacity is None else step_count(capacity, "capacity")
@@ -138,11 +133,11 @@ class ShardedReplayBuffer:
         # A root that begins with `~` or a variable can be made absolute only on each node.
         root = os.path.normpath(root) if root[0] in "~$" else os.path.abspath(root)
 
-        opening = _acquire_keeper(root)
+        opening = acquire_keeper(root)
         try:
             family, actors, steps_so_far = opening.ask_keeper("open", shards, capacity, mode, resource, options)
         except BaseException:
-            _release_keeper(opening)
+            release_keeper(opening)
             raise
         self._attach(Cluster(root, opening.keeper, actors, timeout), family)
         # The seed is mixed with how far the buffer has come, so that a resumed run does not repeat its draws.
@@ -150,15 +145,15 @@ class ShardedReplayBuffer:
         self._is_copy = False
 
     def _attach(self, cluster: Cluster, family: Family) -> None:
-        """Set all attributes as an unpickled copy has them."""
+        """Set the attributes to those of an unpickled copy. The constructor then changes two of them."""
         self._unchecked_cluster = cluster
         self._root = cluster.root
         self._family = family
-        self._sampler = Sampler(cluster)
+        self._sampler = sampler.Sampler(cluster)
+        self._priorities = ShardedPriorities(cluster)
         self._rng = np.random.default_rng()
         self._is_copy = True
         self._closed = False
-        self._largest_priority = 1.0  # of those set through this handle; new steps begin with 1
         self._local = threading.local()
         self._writers = weakref.WeakSet[ShardedWriter | ShardedVectorWriter]()
 
@@ -168,11 +163,14 @@ class ShardedReplayBuffer:
     def __setstate__(self, state: tuple[Cluster, Family]) -> None:
         self._attach(*state)
 
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ClosedError(f"the buffer at {self._root} is closed")
+
     @property
     def _cluster(self) -> Cluster:
         """The connection to the actors. Raises `ClosedError` after `close`."""
-        if self._closed:
-            raise ClosedError(f"the buffer at {self._root} is closed")
+        self._require_open()
         return self._unchecked_cluster
 
     # Writing
@@ -304,7 +302,7 @@ class ShardedReplayBuffer:
         where = as_ids(ids)
         rows = conform_update(leaves, schema, where.shape)
         where, rows = without_padding(where.ravel(), rows)
-        local_ids, positions = self._group_by_shard(where)
+        local_ids, positions = group_by_shard(self._cluster, where)
 
         def call(shard: int, actor: Any) -> Any:
             own = positions[shard]
@@ -404,22 +402,23 @@ class ShardedReplayBuffer:
         copy: bool = True,
     ) -> Callable[[], Batch]:
         """Ask the shards for a batch, and return a function that waits for it."""
-        root = self._cluster.root  # raises if the handle is closed
+        self._require_open()
         size = whole_number(batch_size, "batch_size")
-        generator = rng or self._rng
         require_protocols(None, view)
         priority = None
         if selector is not None:
             owner = selector.buffer if isinstance(selector, Prioritized) else None
             if not isinstance(owner, ShardedReplayBuffer) or owner._family != self._family:
-                raise TypeError(f"got selector={selector!r}, expected None or a Prioritized of the buffer at {root}")
+                raise TypeError(
+                    f"got selector={selector!r}, expected None or a Prioritized of the buffer at {self._root}"
+                )
             priority = selector.alpha, selector.eps
         query = Query(replace, as_names(fields), view, priority)
-        request = self._sampler.request(query, size, generator)
+        request = self._sampler.request(query, size, rng or self._rng)
 
         def await_batch() -> Batch:
             beta = selector.beta if selector else 0  # it may have been set since the request
-            return self._sampler.finish(request, query, size, generator, beta, copy)
+            return self._sampler.finish(request, beta, copy)
 
         return await_batch
 
@@ -452,12 +451,13 @@ class ShardedReplayBuffer:
         if unknown := options.keys() - {"replace", "fields", "selector", "view", "rng", "copy"}:
             raise TypeError(f"got the options {sorted(unknown)}, expected only those of sample()")
         self._flush_own_writer()
-        requested: collections.deque[Callable[[], Batch]] = collections.deque()
+        numbers = itertools.count() if count is None else range(whole_number(count, "count", 0))
+        requests: Iterator[Callable[[], Batch]] = (self._request_batch(batch_size, **options) for _ in numbers)
+        in_flight: collections.deque[Callable[[], Batch]] = collections.deque()
 
         def next_batch() -> Batch:
-            while len(requested) <= prefetch:
-                requested.append(self._request_batch(batch_size, **options))
-            await_batch = requested.popleft()
+            in_flight.extend(itertools.islice(requests, prefetch + 1 - len(in_flight)))
+            await_batch = in_flight.popleft()
             return await_batch()
 
         return Prefetcher(next_batch, count=count, prefetch=prefetch)
@@ -490,18 +490,7 @@ class ShardedReplayBuffer:
         ShardUnavailableError
             If a shard that has one of the ids does not answer in time.
         """
-        where = as_ids(ids)
-        names = as_names(fields)
-        local_ids, positions = self._group_by_shard(where)
-        if not positions:  # even with no ids, a shard has to supply the shapes and dtypes
-            positions = {0: local_ids}
-        parts = self._cluster.ask_each(
-            list(positions), lambda shard, actor: actor.get.remote(local_ids[positions[shard]], names, view)
-        )
-        batch = assemble(parts, positions)
-        batch.update(nest(unravel(flatten(batch), where.shape)))
-        vars(batch).update(unravel(batch.extras(), where.shape))
-        return batch
+        return sampler.get(self._cluster, as_ids(ids), as_names(fields), view)
 
     def locate(self, ids: npt.ArrayLike | range) -> tuple[Array, Array]:
         """Find where steps are stored. This is only arithmetic, and does not check that the ids are live.
@@ -518,17 +507,7 @@ class ShardedReplayBuffer:
         local_ids : ndarray
             The id that each step has in its shard's store.
         """
-        where = as_ids(ids)
-        return where >> LOCAL_ID_BITS, where & ((1 << LOCAL_ID_BITS) - 1)
-
-    def _group_by_shard(self, ids: Array) -> tuple[Array, dict[int, Array]]:
-        """Return the local ids, flattened, and for each shard that has any, their positions in that array."""
-        flat = ids.ravel()
-        shards, local_ids = self.locate(flat)
-        invalid = flat[(shards < 0) | (shards >= self.shards)]
-        if invalid.size:
-            raise NotLiveError(f"id {invalid[0]} belongs to none of the {self.shards} shards of {self._root}")
-        return local_ids, {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
+        return split_ids(as_ids(ids))
 
     def wait(
         self, min_steps: int = 1, timeout: float | None = None, *, view: None = None, selector: None = None
@@ -589,7 +568,7 @@ class ShardedReplayBuffer:
     @property
     def schema(self) -> dict[str, Field]:
         """The fields, by names such as "obs/image". Before the first step, only those declared."""
-        return dict(self._cluster.ask_keeper("layout", None).fields)
+        return dict(self._cluster.layout().fields)
 
     @property
     def closed(self) -> bool:
@@ -619,7 +598,7 @@ class ShardedReplayBuffer:
     # The buffer as a whole
 
     def state_dict(self, **options: Any) -> None:
-        """Raise `NotImplementedError`, because the shards cannot go back as one.
+        """Raise `NotImplementedError`, because the shards cannot all be restored in one atomic step.
 
         Parameters
         ----------
@@ -627,8 +606,8 @@ class ShardedReplayBuffer:
             Are ignored.
         """
         raise NotImplementedError(
-            f"a sharded buffer has no state_dict, since its shards cannot go back as one. Open {self._root} again to "
-            "resume it, or take a snapshot of each shard's folder on its node"
+            "a sharded buffer has no state_dict, since its shards cannot all be restored in one atomic step. Open "
+            f"{self._root} again to resume it, or take a snapshot of each shard's folder on its node"
         )
 
     def flush(self) -> None:
@@ -664,7 +643,7 @@ class ShardedReplayBuffer:
             if not ray.is_initialized():
                 return
             if not self._is_copy:
-                stack.callback(_release_keeper, self._unchecked_cluster)
+                stack.callback(release_keeper, self._unchecked_cluster)
                 stack.callback(self._unchecked_cluster.ask_present, lambda _, actor: actor.flush.remote())
             for writer in list(self._writers):
                 stack.callback(writer.close)
@@ -676,69 +655,7 @@ class ShardedReplayBuffer:
         self.close()
 
 
-class _ShardedPriorities:
-    """The protocol `Priorities`, through which a `Prioritized` reads and sets the priorities of a sharded buffer."""
-
-    path: str | None = None
-
-    def __init__(self, buffer: ShardedReplayBuffer) -> None:
-        self._buffer = buffer
-
-    def get(self, ids: Array) -> Array:
-        local_ids, positions = self._buffer._group_by_shard(ids)
-        parts = self._buffer._cluster.ask_each(
-            list(positions), lambda shard, actor: actor.priorities.remote(local_ids[positions[shard]])
-        )
-        priorities = np.empty(ids.size, np.float32)
-        for shard, part in parts.items():
-            priorities[positions[shard]] = part
-        return priorities.reshape(ids.shape)
-
-    def set(self, ids: Array, priorities: Array) -> None:
-        """Set priorities. Those for a shard that is away are dropped.
-
-        New steps get the largest priority so far, so a new largest one is also sent to the shards that have no id here.
-        """
-        buffer = self._buffer
-        cluster = buffer._cluster
-        local_ids, positions = buffer._group_by_shard(ids)
-        largest = max(buffer._largest_priority, float(priorities.max(initial=0)))
-        no_positions = np.empty(0, np.int64)
-        calls = {}
-        for shard in cluster.present():
-            own = positions.get(shard, no_positions)
-            if len(own) or largest > buffer._largest_priority:
-                calls[shard] = cluster.actors[shard].set_priorities.remote(local_ids[own], priorities[own], largest)
-        cluster.collect(calls, cluster.deadline())
-        buffer._largest_priority = largest
-        cluster.warn_if_away()
-
-    def total_mass(self, selector: Prioritized, view: View | None) -> float:
-        query = Query(replace=True, fields=None, view=view, priority=(selector.alpha, selector.eps))
-        # A shard that is asked for 0 rows only reports its mass, so the seed does not matter.
-        answers = self._buffer._cluster.ask_present(lambda _, actor: actor.sample.remote(tuple(query), 0, 0))
-        return float(sum(answer.mass for answer in answers.values()))
-
-
-priorities_of.register(ShardedReplayBuffer, _ShardedPriorities)
-
-
-def _acquire_keeper(root: str) -> Cluster:
-    """Find the keeper of `root`, or start one on this node. Returns a connection to it that has no shards yet."""
-    keeper_class = on_node(Keeper, this_node(), name=root, namespace="mmreplay", get_if_exists=True, max_restarts=-1)
-    keeper = keeper_class.remote(root, _PROCESS_TOKEN)
-    cluster = Cluster(root, keeper, [], _OPEN_SECONDS)
-    if cluster.ask_keeper("owner") == _PROCESS_TOKEN:
-        _owned_keepers.append(keeper)
-    return cluster
-
-
-def _release_keeper(cluster: Cluster) -> None:
-    """Undo one `_acquire_keeper`. The last release in the process that created the keeper stops it and its shards."""
-    if cluster.keeper not in _owned_keepers:
-        return
-    _owned_keepers.remove(cluster.keeper)
-    if cluster.keeper not in _owned_keepers:
-        with contextlib.suppress(ReplayError):
-            cluster.ask_keeper("close")
-        ray.kill(cluster.keeper)
+@priorities_of.register
+def _priorities_of(buffer: ShardedReplayBuffer) -> ShardedPriorities:
+    buffer._require_open()
+    return buffer._priorities

@@ -17,6 +17,8 @@ from ray.exceptions import (
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...errors import ClosedError, ReplayError
+from ...schema.first_step import Settled
+from ...store.meta import Meta
 
 _RETRY_SECONDS = 0.1  # the pause before a failed call is made again
 _RECHECK_SECONDS = 0.5  # the pause between asking the keeper whether shards are back
@@ -88,6 +90,7 @@ class Cluster:
         self.away: dict[int, Away] = {}
         self._states_call: Any = None  # a call of the keeper's `states` whose result has not been read yet
         self._recheck_at = 0.0
+        self._layout = Meta()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.root, self.keeper, self.actors, self.timeout)
@@ -108,6 +111,15 @@ class Cluster:
             if time.monotonic() > deadline:
                 raise ShardUnavailableError(f"the keeper of {self.root} did not answer in time ({result.reason})")
             time.sleep(_RETRY_SECONDS)
+
+    def layout(self, proposal: Settled | None = None) -> Meta:
+        """As `Keeper.layout`. Once the layout is fixed it cannot change, so the keeper is not asked again."""
+        layout = self._layout
+        if not layout.fixed:
+            layout = self.ask_keeper("layout", proposal)
+            if layout.fixed:
+                self._layout = layout
+        return layout
 
     def _apply_states(self, states: list[Any]) -> None:
         """Take over the actors that `Keeper.states` reports as running. A shard that has moved has a new one."""

@@ -11,35 +11,33 @@ from ..._util.seeds import random_int64
 from ...schema.field import Array, Field
 from ...schema.jpeg import JPEG
 from ...schema.kinds import kind_of, step_bytes
-from ...store.meta import Meta
 from .calls import Away, Cluster, result_of
 from .shard import Parcel
 
 _MAX_PARCEL_BYTES = 4 << 20
-_LEAST_STEP_BYTES = 8
+_LEAST_STEP_BYTES = 8  # what a step is taken to need if its fields of fixed size need less
 
 
 def is_plain(field: Field) -> bool:
-    """Whether the field's rows travel as plain memory. Those of any other are objects, of any size."""
+    """Whether the field's rows are sent as one array of numbers. Other rows are objects, whose sizes vary."""
     return kind_of(field).has_fixed_size and field.codec != JPEG
 
 
 class Channel:
     """Gathers steps into parcels, sends them to a shard, and keeps each parcel until the shard has acknowledged it.
 
-    The *open parcel* is the one that is being filled. The writer's mutex guards every call.
+    The *open parcel* is the one that is being filled. The mutex of the `Outbox` guards every call.
 
     Attributes
     ----------
-    accepted : int
-        How many steps have been put into the channel.
     stored : int
-        How many of them the shard has acknowledged.
+        How many steps the shard has acknowledged.
     in_flight : deque
         The parcels that were sent and are not yet acknowledged, oldest first, each with its remote call.
     """
 
-    def __init__(self, cluster: Cluster, shard: int, layout: Meta, num_envs: int, max_steps: int) -> None:
+    def __init__(self, cluster: Cluster, shard: int, num_envs: int, max_steps: int) -> None:
+        layout = cluster.layout()
         self._cluster = cluster
         self._shard = shard
         self._schema = layout.fields
@@ -48,7 +46,7 @@ class Channel:
         self._plain_bytes = step_bytes(self._schema, self._schema.keys() - self._varying)
         self._parcel_steps = max(1, min(max_steps, _MAX_PARCEL_BYTES // max(_LEAST_STEP_BYTES, self._plain_bytes)))
         self._writer_id = random_int64()  # the shard's journal counts this channel's steps under this id
-        self.accepted = 0
+        self._accepted = 0  # how many steps have been put into the channel
         self.stored = 0
         self.in_flight: collections.deque[tuple[Parcel, Any]] = collections.deque()
         self._ended_before: set[int] = set()  # the environments whose episodes end before the open parcel
@@ -59,8 +57,9 @@ class Channel:
     def _open_parcel(self) -> None:
         """Begin an empty parcel. It needs new arrays, because the last one may have to be sent again."""
         size = self._parcel_steps
-        self._filled = self._varying_bytes = 0
-        self._limit = size
+        self._filled = 0
+        self._varying_bytes = 0
+        self._limit = size  # it is lowered if rows of varying size fill the parcel sooner
         self._envs = np.empty(size, np.int32)
         self._ends_episode = np.zeros(size, bool)
         self._steps = {
@@ -74,38 +73,48 @@ class Channel:
         """How many more steps fit into the open parcel."""
         return self._limit - self._filled
 
-    def make_room(self, steps: Mapping[str, Array], rows: range | Array) -> int:
-        """Count how many of some `rows` the next `put` may take. If their sizes vary, fewer than `room` may fit."""
-        for count, row in enumerate(rows if self._varying else (), 1):
+    @property
+    def pending(self) -> int:
+        """How many steps the shard has not acknowledged yet."""
+        return self._accepted - self.stored
+
+    def put(self, steps: Mapping[str, Array], rows: range | Array, envs: Array) -> int:
+        """Copy as many of some `rows` of `steps` as fit into the open parcel, and return how many that was.
+
+        The parcel must have room. `envs` has the environment of every row of `steps`.
+        """
+        rows = rows[: self.room]
+        if self._varying:
+            rows = rows[: self._count_fitting(steps, rows)]
+        source = slice(rows.start, rows.stop) if isinstance(rows, range) else rows  # a slice saves a copy
+        into = slice(self._filled, self._filled + len(rows))
+        for name, target in self._steps.items():
+            target[into] = steps[name][source]
+        for name in self._varying:
+            _copy_arrays_within(self._steps[name][into])
+        self._envs[into] = envs[source]
+        self._filled = into.stop
+        self._accepted += len(rows)
+        return len(rows)
+
+    def _count_fitting(self, steps: Mapping[str, Array], rows: range | Array) -> int:
+        """Count rows of varying size until they fill the parcel's bytes. If they do, the parcel takes no more."""
+        for count, row in enumerate(rows, 1):
             self._varying_bytes += sum(_size(steps[name][row]) for name in self._varying)
             if self._varying_bytes + (self._filled + count) * self._plain_bytes >= _MAX_PARCEL_BYTES:
                 self._limit = self._filled + count
                 return count
         return len(rows)
 
-    def put(self, steps: Mapping[str, Array], rows: slice | Array, envs: Array | list[int]) -> None:
-        """Copy some `rows` of `steps` into the open parcel, which must have room. `envs` has an entry for each row."""
-        into = slice(self._filled, self._filled + len(envs))
-        for name, target in self._steps.items():
-            target[into] = steps[name][rows]
-        for name in self._varying:
-            target = self._steps[name]
-            for at in range(into.start, into.stop) if target.ndim == 1 else ():
-                if isinstance(target[at], np.ndarray):  # a ragged row or a frame, which is still the caller's
-                    target[at] = target[at].copy()
-        self._envs[into] = envs
-        self._filled = into.stop
-        self.accepted += len(envs)
-
     def put_packed(self, rows: list[bytes]) -> None:
-        """The fast path of `put` for one step of environment 0, given as the bytes of each field. All are plain."""
+        """The fast path of `put` for one step of environment 0, given as the bytes of each field."""
         if not self._byte_views:
             self._envs[self._filled :] = 0
             self._byte_views = [_rows_as_bytes(array) for array in self._steps.values()]
         for target, data in zip(self._byte_views, rows, strict=True):
             target[self._filled] = data
         self._filled += 1
-        self.accepted += 1
+        self._accepted += 1
 
     def end_episode(self, env: int) -> None:
         """End an environment's episode after its newest step, whether or not that step has been sent."""
@@ -125,7 +134,7 @@ class Channel:
         """Send the open parcel, without waiting for an answer."""
         count = self._filled
         parcel = Parcel(
-            offset=self.accepted - count,
+            offset=self._accepted - count,
             steps={name: rows[:count] for name, rows in self._steps.items()},
             envs=self._envs[:count],
             ends_episode=self._ends_episode[:count],
@@ -165,6 +174,13 @@ class Channel:
         if deadline is not None:
             with contextlib.suppress(ValueError):  # a shard that is closed has ended the episodes already
                 result_of(call, deadline)
+
+
+def _copy_arrays_within(rows: Array) -> None:
+    """Replace the ragged rows and the frames in an object array by copies, since the caller may change them."""
+    for at, row in enumerate(rows):
+        if isinstance(row, np.ndarray):
+            rows[at] = row.copy()
 
 
 def _size(value: Any) -> int:

@@ -1,4 +1,4 @@
-"""The files of a sharded buffer on one node. The keeper runs `survey`, `create` and `leave_manifest` there as tasks.
+"""The files of a sharded buffer on one node. The keeper runs `survey`, `create` and `write_manifest` there as tasks.
 
 The root folder holds a store `shard-NNN` for each of the node's shards, a journal beside each, and a *manifest* that
 says which buffer the folder belongs to.
@@ -31,8 +31,8 @@ class Family(NamedTuple):
 
     def capacity_of(self, shard: int) -> int | None:
         """An equal part of the capacity. The first shards take one step each of the remainder."""
-        if not self.capacity:
-            return self.capacity
+        if self.capacity is None:
+            return None
         part, remainder = divmod(self.capacity, self.shards)
         return part + 1 if shard < remainder else part
 
@@ -105,7 +105,8 @@ def _parse_family(record: Any, path: str) -> Family:
     try:
         if isinstance(record, bytes):
             record = json.loads(record)
-        return Family(str(record["name"]), int(record["shards"]), record["capacity"] and int(record["capacity"]))
+        capacity = None if record["capacity"] is None else int(record["capacity"])
+        return Family(str(record["name"]), int(record["shards"]), capacity)
     except (ValueError, TypeError, KeyError) as error:
         raise NotAStoreError(f"{path} does not say which shards belong together: {error!r:.100}") from None
 
@@ -116,7 +117,7 @@ def create(root: str, family: Family, shard: int, options: dict[str, Any]) -> No
         buf.attrs[NOTE] = family.note_of(shard)
 
 
-def leave_manifest(root: str, family: Family) -> None:
+def write_manifest(root: str, family: Family) -> None:
     """Write the manifest, atomically.
 
     Every node gets one, so that even a node without shards can tell that the buffer exists and its shards are missing.

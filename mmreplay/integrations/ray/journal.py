@@ -1,9 +1,10 @@
 """How many steps each remote writer has stored in a shard, in a file that outlives a kill of the shard's process."""
 
+import contextlib
 import os
 import struct
-import time
 
+from ..._util.waiting import attempts
 from ...errors import BusyError
 from ...store.system.files import File
 from ...store.system.flocks import LockFile
@@ -13,7 +14,6 @@ from ...store.system.machine import host
 # if it is free; that writer's count of steps; and, during an append, the store's stop before it and its length.
 _SLOT = struct.Struct("<4q")
 _WAIT_SECONDS = 10  # for the lock, which a killed process holds until it has exited
-_POLL_SECONDS = 0.02
 
 
 class Journal:
@@ -35,18 +35,11 @@ class Journal:
         self._slots: dict[int, int] = {}  # by writer id
         self._free_slots: list[int] = []
         self.counts: dict[int, int] = {}
-        deadline = time.monotonic() + _WAIT_SECONDS
-        while not self._try_lock():
-            if time.monotonic() > deadline:
-                raise BusyError(f"{path} is locked: another Ray cluster is serving this shard")
-            time.sleep(_POLL_SECONDS)
-
-    def _try_lock(self) -> bool:
-        try:
-            self._file.lock(wait=False)
-        except BlockingIOError:
-            return False
-        return True
+        for _ in attempts(_WAIT_SECONDS, lambda: True):
+            with contextlib.suppress(BlockingIOError):
+                self._file.lock(wait=False)
+                return
+        raise BusyError(f"{path} is locked: another Ray cluster is serving this shard")
 
     def recover(self, stop: int) -> None:
         """Load the counts, and add what was stored of an interrupted append. `stop` is the store's current one."""

@@ -95,7 +95,12 @@ class Keeper:
         The arguments are those of `ShardedReplayBuffer`, with `split`, `schema` and `ends` in `options`. Returns the
         family, the actor of each shard, and about how many steps the buffer has taken in all.
         """
-        family, locations, exists = (self._family, {}, True) if self._actors else self._search()
+        family: Family | None
+        locations: _Locations
+        if self._actors:  # the shards are being served already
+            family, locations, exists = self._family, {}, True
+        else:
+            family, locations, exists = self._search()
         if family and exists:
             self._require_match(family, shards, capacity, mode)
         elif mode == "r+":
@@ -166,7 +171,7 @@ class Keeper:
         return family
 
     def _write_manifests(self) -> None:
-        calls = [on_node(disks.leave_manifest, node).remote(self._root, self._family) for node in _running_nodes()]
+        calls = [on_node(disks.write_manifest, node).remote(self._root, self._family) for node in _running_nodes()]
         for call in calls:
             with contextlib.suppress(OSError, ValueError):  # a node without shards need not have the folder
                 result_of(call, time.monotonic() + START_SECONDS)

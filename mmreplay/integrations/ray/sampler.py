@@ -1,4 +1,4 @@
-"""Drawing one batch from several shards."""
+"""Reading one batch from several shards."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,13 +7,12 @@ import numpy as np
 
 from ...batch import Batch, Rows, join, shuffled_positions
 from ...errors import NotEnoughStepsError
-from ...sampling.draw import stride_of
-from ...schema.field import Array, nest
+from ...sampling.draw import View, stride_of
+from ...sampling.sampler import unravel
+from ...schema.field import NO_IDS, Array, flatten, nest
 from .calls import Cluster
+from .ids import group_by_shard, ids_from_local
 from .shard import Answer, Query
-
-LOCAL_ID_BITS = 48
-"""The low bits of an id are the *local id*, which the step has in its shard's store. The others number the shard."""
 
 _MAX_DRIFT = 0.01  # a batch is drawn again if a shard's share was off by this fraction
 _MAX_TRIES = 8
@@ -24,6 +23,9 @@ _MIN_MASS = 1e-300  # keeps a row with a mass of 0 from dividing the weights by 
 class Request(NamedTuple):
     """A batch that the shards have been asked for."""
 
+    query: Query
+    size: int
+    rng: np.random.Generator
     shares: dict[int, float]
     """The fraction of the whole mass that each shard was taken to have. It is empty if no rows were asked for."""
     calls: dict[int, Any]
@@ -52,25 +54,23 @@ class Sampler:
             shard: self._cluster.actors[shard].sample.remote(tuple(query), counts.get(shard, 0), seed)
             for shard, seed in zip(present, seeds, strict=True)
         }
-        return Request(_shares(usable) if counts else {}, calls)
+        return Request(query, size, rng, _shares(usable) if counts else {}, calls)
 
-    def finish(
-        self, request: Request, query: Query, size: int, rng: np.random.Generator, beta: float, copy: bool
-    ) -> Batch:
+    def finish(self, request: Request, beta: float, copy: bool) -> Batch:
         """Wait for the rows of a request, and shuffle them into one batch. `beta` is the exponent of the weights."""
-        answers = self._await_rows(request, query, size, rng)
+        answers = self._await_rows(request)
         self._cluster.warn_if_away()
         parts = {shard: answer.rows for shard, answer in answers.items() if answer.rows}
-        if query.priority:
+        if request.query.priority:
             _add_weights(parts, answers, beta)
         if len(parts) == 1:
-            return assemble(parts, {}, copy)
-        positions = shuffled_positions([_count_rows(rows) for rows in parts.values()], rng)
-        return assemble(parts, dict(zip(parts, positions, strict=True)), copy)
+            return _assemble(parts, {}, copy)
+        positions = shuffled_positions([_count_rows(rows) for rows in parts.values()], request.rng)
+        return _assemble(parts, dict(zip(parts, positions, strict=True)), copy)
 
-    def _await_rows(self, request: Request, query: Query, size: int, rng: np.random.Generator) -> dict[int, Answer]:
-        """Wait for answers that have `size` rows in all, and repeat the request until they do."""
-        cluster = self._cluster
+    def _await_rows(self, request: Request) -> dict[int, Answer]:
+        """Wait for answers that have all the rows of the request, and repeat it until they do."""
+        cluster, query, size = self._cluster, request.query, request.size
         deadline = cluster.deadline()
         tries = 0
         while True:
@@ -89,27 +89,38 @@ class Sampler:
                 deadline = cluster.deadline()
             else:
                 cluster.wait_to_retry(cluster.away, deadline)
-            request = self.request(query, size, rng)
+            request = self.request(query, size, request.rng)
 
     def _remember(self, query: Query, answers: dict[int, Answer]) -> None:
         # The dict is replaced and not changed, because the thread of `batches` may be using it too.
         reports = dict(list(self._reports.items())[-(_CACHED_QUERIES - 1) :])
-        reports[_report_key(query)] = {shard: Answer(one.mass, one.live_steps) for shard, one in answers.items()}
+        reports[_report_key(query)] = {shard: Answer(one.mass, one.num_steps) for shard, one in answers.items()}
         self._reports = reports
 
 
-def assemble(parts: Mapping[int, Rows], positions: Mapping[int, Array], copy: bool = True) -> Batch:
+def get(cluster: Cluster, ids: Array, fields: tuple[str, ...] | None, view: View | None) -> Batch:
+    """Read the steps at `ids` from their shards, in the shape of `ids`."""
+    local_ids, positions = group_by_shard(cluster, ids)
+    if not positions:  # even with no ids, a shard has to supply the shapes and dtypes
+        positions = {0: NO_IDS}
+    parts = cluster.ask_each(
+        list(positions), lambda shard, actor: actor.get.remote(local_ids[positions[shard]], fields, view)
+    )
+    batch = _assemble(parts, positions, copy=True)
+    batch.update(nest(unravel(flatten(batch), ids.shape)))
+    vars(batch).update(unravel(batch.extras(), ids.shape))
+    return batch
+
+
+def _assemble(parts: Mapping[int, Rows], positions: Mapping[int, Array], copy: bool) -> Batch:
     """Join the rows of some shards into one batch, and turn their local ids into the buffer's ids.
 
     `positions` says where in the batch each shard's rows go. With a single shard it is ignored, and `copy` says whether
     to copy the arrays, which Ray may deliver read-only.
     """
     for shard, (_, extras) in parts.items():
-        if shard == 0:  # its local ids are the buffer's already
-            continue
         for name in extras.keys() & {"ids", "step_ids"}:
-            local_ids = extras[name]
-            extras[name] = np.where(local_ids < 0, -1, local_ids + (shard << LOCAL_ID_BITS))  # -1 is padding
+            extras[name] = ids_from_local(shard, extras[name])
     if len(parts) > 1:
         return join(list(parts.values()), [positions[shard] for shard in parts])
     ((fields, extras),) = parts.values()
@@ -140,10 +151,10 @@ def _explain(answers: dict[int, Answer]) -> str:
     for answer in answers.values():
         if answer.error:
             return answer.error
-    live_steps = sum(answer.live_steps for answer in answers.values())
-    if live_steps and not any(answer.mass for answer in answers.values()):
-        return f"it has {live_steps} steps with no mass"
-    return f"it has {live_steps} steps"
+    num_steps = sum(answer.num_steps for answer in answers.values())
+    if num_steps and not any(answer.mass for answer in answers.values()):
+        return f"it has {num_steps} steps with no mass"
+    return f"it has {num_steps} steps"
 
 
 def _report_key(query: Query) -> object:
@@ -174,7 +185,7 @@ def _row_counts(reports: dict[int, Answer], query: Query, size: int, rng: np.ran
         return dict.fromkeys(reports, size)
     masses = np.array([report.mass for report in reports.values()], float)
     if query.priority:
-        available = np.array([report.live_steps for report in reports.values()])
+        available = np.array([report.num_steps for report in reports.values()])
     else:  # without priorities, the mass is the number of steps at which the view fits
         available = masses.round().astype(int)
     if query.replace:

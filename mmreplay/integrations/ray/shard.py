@@ -5,26 +5,19 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from ray import cloudpickle
 
 from ...batch import Batch, Rows
 from ...buffer import Internals, ReplayBuffer
 from ...errors import NotEnoughStepsError, StoreNotFoundError
-from ...kernel.tree import mass_of
 from ...prioritized import Prioritized
-from ...sampling.draw import View, stride_of
-from ...sampling.steps import Steps
-from ...sampling.window import Window
+from ...sampling.draw import View
 from ...schema.field import Array, flatten, nest
 from ...store.meta import Meta
 from ...writer import VectorWriter
 from . import disks
 from .calls import ShardUnavailableError
 from .journal import Journal
-
-_PROBES = 8192  # steps tried for an estimate of where a view fits: enough for about 1% if it fits at half of them
-_MAX_DRIFT = 0.01  # an estimate is made again once the steps or the mass have changed by this fraction
-_CACHED_ESTIMATES = 16
+from .masses import Masses, masses_of
 
 
 class Parcel(NamedTuple):
@@ -57,43 +50,17 @@ class Answer(NamedTuple):
     mass: float
     """The shard's share of a batch is in proportion to this.
 
-    It is the number of live steps, or their total mass if they are drawn by priority. If there are several shards, only
-    the steps at which the view fits count.
+    It is the number of steps, or their total mass if they are drawn by priority. If there are several shards, only the
+    steps at which the view fits count.
     """
-    live_steps: int
+    num_steps: int
+    """The number of live steps that are not hidden."""
     rows: Rows | None = None
     """None if no rows were asked for, or if they could not be drawn."""
     row_masses: Array | None = None
     """The mass of each row, if they were drawn by priority."""
     error: str = ""
     """The message of the `NotEnoughStepsError`, if the shard met one."""
-
-
-class _Estimate(NamedTuple):
-    """The fraction of a shard's mass at which a view fits, and the shard's stop and mass when it was estimated."""
-
-    fraction: float = 0.0
-    stop: int = 0
-    mass: float = 0.0
-
-
-class _Fits(NamedTuple):
-    """A view that reads no field. It sets the batch's `valid` to whether another view fits at each id."""
-
-    view: Any
-
-    def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> Rows:
-        return {}, {"valid": np.asarray(self.view.fits(steps, ids), bool)}
-
-
-def _starts(view: View | None) -> Window | None:
-    """If the view has a stride: one that fits at all the steps that this stride does not skip."""
-    stride = stride_of(view)
-    return Window(1, stride=stride) if stride > 1 else None
-
-
-def _masses(selector: Prioritized, ids: Array | range) -> Array:
-    return mass_of(selector.priorities(ids), selector.alpha, selector.eps)
 
 
 class Shard:
@@ -111,9 +78,9 @@ class Shard:
             raise StoreNotFoundError(f"{self._path} is no longer shard {shard} of this buffer")
         self._journal.recover(self._buf.stop)
         self._local_writers: dict[int, VectorWriter] = {}  # one for each remote writer
-        self._estimates: dict[bytes, _Estimate] = {}  # by pickled view and priority, least recently used first
+        self._masses = Masses(self._buf)
         self._last_batch: Batch | None = None
-        self._last_batch_form: object = None
+        self._last_request: tuple[int, tuple[str, ...] | None] | None = None  # the count and fields that it can serve
 
     def ids(self) -> range:
         """The live ids. The keeper also calls this as its ping."""
@@ -169,80 +136,43 @@ class Shard:
 
         The `Query` comes as a plain tuple, which Ray serializes faster.
         """
-        buf = self._buf
         query = Query(*query_fields)
-        rng = np.random.default_rng(seed)
         selector = None
         if query.priority:
             alpha, eps = query.priority
-            selector = Prioritized(buf, alpha, beta=0, eps=eps)  # the handle computes the weights, over all shards
-        mass: float = selector.total_mass() if selector else len(buf)
+            selector = Prioritized(self._buf, alpha, beta=0, eps=eps)  # the handle computes the weights over all shards
+        num_steps = self._masses.count_steps()
+        mass = selector.total_mass() if selector else num_steps
         if mass and hasattr(query.view, "fits") and not self._is_only_shard:
-            if starts := _starts(query.view):  # few probes would find those steps, so their mass is summed exactly
-                mass = (selector or Prioritized(buf, alpha=0)).total_mass(starts)
             try:
-                mass *= self._fitting_fraction(query, selector, mass)
+                mass = self._masses.where_view_fits(query.view, selector, mass)
             except NotEnoughStepsError as error:
-                return Answer(0, len(buf), error=str(error))
+                return Answer(0, num_steps, error=str(error))
         if not count:
-            return Answer(mass, len(buf))
+            return Answer(mass, num_steps)
         try:
-            batch = self._draw(query, selector, count, rng)
+            batch = self._draw(query, selector, count, np.random.default_rng(seed))
         except NotEnoughStepsError as error:
-            return Answer(mass, len(buf), error=str(error))
-        row_masses = _masses(selector, batch.ids) if selector else None
-        return Answer(mass, len(buf), (flatten(batch), batch.extras()), row_masses)
+            return Answer(mass, num_steps, error=str(error))
+        row_masses = masses_of(selector, batch.ids) if selector else None
+        return Answer(mass, num_steps, _rows_of(batch), row_masses)
 
     def _draw(self, query: Query, selector: Prioritized | None, count: int, rng: np.random.Generator) -> Batch:
         # Ray has copied the last batch by now, and filling its arrays again is faster than filling fresh memory.
-        form = None if query.view else (count, query.fields)
-        out = self._last_batch if form and form == self._last_batch_form else None
+        request = (count, query.fields)
+        out = self._last_batch if query.view is None and request == self._last_request else None
         batch = self._buf.sample(
             count, replace=query.replace, fields=query.fields, selector=selector, view=query.view, out=out, rng=rng
         )
+        is_reusable = query.view is None and not batch.lengths  # views and ragged rows give batches of other shapes
         self._last_batch = batch
-        self._last_batch_form = form if form and not batch.lengths else None
+        self._last_request = request if is_reusable else None
         return batch
-
-    def _fitting_fraction(self, query: Query, selector: Prioritized | None, mass: float) -> float:
-        """The fraction of `mass` at which the view fits, from a recent estimate or else from a new one.
-
-        Raises `NotEnoughStepsError` if the view fits nowhere.
-        """
-        buf = self._buf
-        key = cloudpickle.dumps((query.view, query.priority))  # type: ignore[no-untyped-call]
-        estimate = self._estimates.pop(key, _Estimate())
-        if abs(buf.stop - estimate.stop) > _MAX_DRIFT * len(buf) or abs(mass - estimate.mass) > _MAX_DRIFT * mass:
-            estimate = _Estimate(self._probe(query.view, selector), buf.stop, mass)
-        self._estimates[key] = estimate
-        if len(self._estimates) > _CACHED_ESTIMATES:
-            del self._estimates[next(iter(self._estimates))]
-        return estimate.fraction
-
-    def _probe(self, view: View | None, selector: Prioritized | None) -> float:
-        """Estimate the fraction of the mass at which `view` fits. In a small store every step is tried."""
-        buf = self._buf
-        ids: Array | range = buf.ids
-        if starts := _starts(view):
-            drawing = selector or Prioritized(buf, alpha=0)
-            ids = buf.sample(_PROBES, selector=drawing, fields=(), view=starts).ids
-        elif len(ids) > _PROBES:
-            ids = buf.sample(_PROBES, selector=selector, fields=()).ids
-        fits = buf.get(ids, fields=(), view=_Fits(view)).valid
-        assert fits is not None
-        # Ids that were drawn are in proportion to their masses already, but the whole range is not.
-        weights = _masses(selector, ids) if selector and isinstance(ids, range) else None
-        fraction = float(np.average(fits, weights=weights))
-        if fraction:
-            return fraction
-        buf.sample(1, selector=selector, fields=(), view=view)  # raises if the view fits nowhere
-        return 0.5 / _PROBES  # it fits somewhere, but too rarely for the probes to find
 
     # These pass a call on to the store
 
     def get(self, ids: Array, fields: tuple[str, ...] | None, view: View | None) -> Rows:
-        batch = self._buf.get(ids, fields=fields, view=view)
-        return flatten(batch), batch.extras()
+        return _rows_of(self._buf.get(ids, fields=fields, view=view))
 
     def update(self, ids: Array, values: Mapping[str, Array]) -> None:
         self._buf.update(ids, values)
@@ -261,3 +191,7 @@ class Shard:
     def close(self) -> None:
         self._buf.close()
         self._journal.close()
+
+
+def _rows_of(batch: Batch) -> Rows:
+    return flatten(batch), batch.extras()

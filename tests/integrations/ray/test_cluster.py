@@ -1,5 +1,6 @@
 """On a real cluster of two nodes, "a" and "b". Starting actors is slow, so each test tells a long story."""
 
+import math
 import multiprocessing
 import os
 import shutil
@@ -64,7 +65,7 @@ def pinned(buf, writer, shard):
 
     The keeper is not asked, since it grants no lease on a shard whose last ping was slow, as it is on a busy machine.
     """
-    return mock.patch.object(writer, "_ask_for_lease", return_value=(shard, buf._cluster.actors[shard], 1000))
+    return mock.patch.object(writer._outbox._leases, "_request", return_value=(shard, buf._cluster.actors[shard], 1000))
 
 
 class OddError(Exception):
@@ -88,7 +89,8 @@ def sampling(folder):
         buf.sample(1)
     here, there = [range(10)], [range(100, 104), range(104, 130)]
     ray.get([on("a", write, buf, here, ENCODING), on("b", write, buf, there, ENCODING)])
-    assert stored(folder, "s", ENCODING) == {("a", 0): list(range(10)), ("b", 1): list(range(100, 130))}
+    found = stored(folder, "s", ENCODING)
+    assert found == {("a", 0): list(range(10)), ("b", 1): list(range(100, 130))}, found
     assert (len(buf), buf.wait(40, 1), buf.shards, buf.schema["obs"].codec) == (40, 40, 2, "zstd")
 
     everything = [*range(10), *range(100, 130)]
@@ -112,9 +114,11 @@ def sampling(folder):
     padded = buf.sample(99, view=Window(8, pad=True))
     assert ((padded.step_ids == -1) == ~padded.valid).all() and not padded.valid.all()
     assert set(buf.sample(999, view=NStep(2, 0.5)).discount) == {0, 0.25}
-    assert [len(one["n"]) for one in buf.batches(5, count=3, fields="n", copy=False)] == [5, 5, 5]
+    with mock.patch.object(buf, "_request_batch", wraps=buf._request_batch) as requests:
+        assert [len(one["n"]) for one in buf.batches(5, count=3, fields="n", copy=False)] == [5, 5, 5]
+    assert requests.call_count == 3
     with pytest.raises(SchemaError, match="unknown field 'x'"):
-        next(buf.batches(5, fields="x"))
+        next(buf.batches(5, count=1, fields="x"))
     for view in (Failing(), Failing(in_result=True)):
         with pytest.raises(ReplayError, match="cannot be unpickled") as caught:
             buf.sample(4, view=view)
@@ -161,7 +165,8 @@ def writing(folder):
         buf.flush()
         batch = buf.sample(290, replace=False)
         assert sorted(batch["value"]) == list(range(290)) and len({one["node"] for one in buf.status()}) == 2
-        buf.update(batch.ids, value=batch["value"] // 5)
+        with mock.patch.object(buf._cluster, "keeper", None):  # the schema is known, so it is not needed
+            buf.update(batch.ids, value=batch["value"] // 5)
         windows = buf.sample(500, view=Window(5))["value"]
         assert (windows == windows[:, :1]).all() and len(set(windows[:, 0])) > 50
 
@@ -173,7 +178,7 @@ def writing(folder):
                     with pytest.raises(NotImplementedError, match="success"):
                         vector.end_episode(success=True)
                     vector.end_episode([False, True, False])
-                assert sum(len(channel.in_flight) for channel in vector._channels.values()) <= 2
+                assert sum(len(channel.in_flight) for channel in vector._outbox._channels.values()) <= 2
         assert vector.stored == 90
     lengths = {1000: [], 1001: [], 1002: []}
     for path in root.glob("shard-*"):
@@ -216,6 +221,48 @@ def beginnings():
                 call()
         with pytest.raises(ClosedError):
             writer.end_episode()
+        for error in (OSError("it failed"), MemoryError("it failed")):
+            an_error_in_the_background(buf, error)
+        dropped_writers(buf)
+
+
+def an_error_in_the_background(buf, error):
+    """While the error waits for the caller, the steps for the other shard are still sent."""
+    with buf.writer(batch_steps=2) as writer:
+        outbox = writer._outbox
+        with outbox._mutex:  # which holds up the background thread
+            outbox._next_send = math.inf
+            with pinned(buf, writer, 1):
+                writer.extend(n=[1, 2])  # a full parcel, which is sent at once
+            writer.end_episode()
+            outbox._channels[1].await_oldest = mock.Mock(side_effect=error)
+            outbox._leases.overruns[1] = 0
+            with pinned(buf, writer, 0):
+                writer.add(n=3)
+            outbox._next_send = 0
+        eventually(lambda: writer.stored == 1)
+        with pytest.raises(type(error), match="it failed") as caught:
+            writer.flush()
+        assert caught.value.__notes__[0].startswith("The last 2 steps for shard 1")
+    assert (writer.stored, writer.in_doubt) == (1, 2)
+
+
+def dropped_writers(buf):
+    """A writer delivers its steps when it is dropped, whatever its background thread is doing."""
+    writer = buf.writer()
+    outbox = writer._outbox
+    with outbox._mutex:
+        writer.add(n=0)
+        time.sleep(0.3)  # by now the thread waits for the mutex
+        del writer
+        assert outbox.closed and outbox.stored == 1
+
+    writers = [buf.writer()]
+    outbox = writers[0]._outbox
+    with outbox._mutex:
+        writers[0].add(n=0)
+        outbox._send_what_is_due = writers.clear  # as if the garbage collector ran on that thread
+    eventually(lambda: outbox.closed and outbox.stored == 1)
 
 
 def agents():
@@ -336,7 +383,7 @@ def lose_a_node(buf, cluster):
     writer.close()
     assert (writer.stored, writer.in_doubt) == (2, 1)
     torn.extend(steps(range(1, 5), ended=[0, 0, 0, 1]))  # in flight to the silent shard
-    torn._overruns[1] = 0
+    torn._outbox._leases.overruns[1] = 0
     with pinned(buf, torn, 0), pytest.raises(ShardUnavailableError):
         torn.extend(steps(range(20, 30), ended=[0] * 10))  # held up on its way to the sound one
     torn.add(steps(40))

@@ -1,10 +1,12 @@
+"""A shard's actor, called directly, with no cluster."""
+
 import numpy as np
 import pytest
 
-from mmreplay import ReplayBuffer
+from mmreplay import ReplayBuffer, Window
 from mmreplay.errors import BusyError
 from mmreplay.integrations.ray import ShardUnavailableError, disks, journal
-from mmreplay.integrations.ray.shard import Parcel, Shard
+from mmreplay.integrations.ray.shard import Parcel, Query, Shard
 from mmreplay.schema.field import flatten
 from mmreplay.store.meta import Meta
 
@@ -52,3 +54,19 @@ def test_one_server_at_a_time_and_no_memory_across_a_reboot(path, monkeypatch):
     monkeypatch.setattr(journal, "host", lambda: "rebooted")
     with pytest.raises(ShardUnavailableError, match="has restarted"):
         Shard(str(path), FAMILY, 0).append(7, 1, parcel(0, 3))
+
+
+@pytest.mark.parametrize("priority", [None, (1.0, 0.0)])
+def test_hidden_steps_give_a_shard_no_share_of_a_batch(path, priority):
+    def mass(view):
+        return shard.sample(Query(True, None, view, priority), 0, 0).mass
+
+    disks.create(str(path), family := disks.Family("f", 2, None), 0, {})
+    with ReplayBuffer(path / "shard-000") as buf:
+        for length in (30, 2, 2):  # a window of 2 fits at half of the last four steps
+            buf.extend(n=range(length))
+            buf.end_episode()
+        buf.label(0, hidden=True)
+    shard = Shard(str(path), family, 0)
+    assert mass(None) == 4 and mass(Window(2)) == pytest.approx(2, 0.1)
+    shard.close()
