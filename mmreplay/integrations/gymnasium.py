@@ -16,8 +16,8 @@ from ..errors import SchemaError
 from ..schema.values import as_array
 from ._recording import resets
 from ._recording.infos import InfoKeys, StepInfos, info_defaults, info_of_env
-from ._recording.resets import Mode
-from ._recording.spaces import as_reward, make_copier, set_row, types_needing_no_copy
+from ._recording.resets import Mode, VectorEnv
+from ._recording.spaces import as_reward, declare_ragged, fields_of, make_copier, set_row, types_needing_no_copy
 
 if TYPE_CHECKING:
     import gymnasium
@@ -28,20 +28,20 @@ __all__ = ["Record", "RecordVector"]
 
 _PLAIN_REWARDS = (int, np.float64, np.float32)
 _NEXT_STEP = Mode.NEXT_STEP  # looking up an enum's member is slow
-_ENDED = 1  # searching a mask's bytes for this takes a tenth of the time of `any`
+_TRUE = 1  # `_TRUE in mask.tobytes()` takes a tenth of the time of `mask.any()`
 
 
 class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     """A wrapper that stores each step of an environment, as one stream of episodes.
 
     The fields are `obs`, `action`, `reward`, `next_obs`, `terminated` and `truncated`. A Dict or Tuple space becomes a
-    group of fields, and the parts of a Tuple are named "0", "1" and so on.
+    group of fields, and the parts of a Tuple are named "0", "1" and so on. A Sequence becomes a ragged field.
 
     Parameters
     ----------
     env : gymnasium.Env
-        The environment. Its spaces must hold text or arrays of one shape, as Text, Box and Discrete do, or be a Dict
-        or Tuple of those.
+        The environment. Its spaces must hold text or arrays of one shape, as Text, Box and Discrete do, or be a
+        Sequence of such arrays, or a Dict or Tuple of any of those.
     buffer : ReplayBuffer
         Where to store the steps.
     info : str, iterable of str or dict
@@ -61,7 +61,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
     Raises
     ------
     SchemaError
-        If a space is of another kind.
+        If a space is of another kind, or the field for a Sequence is not ragged.
     """
 
     def __init__(
@@ -78,6 +78,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._copy_obs = make_copier("obs", env.observation_space)
         self._copy_action = make_copier("action", env.action_space)
         self._writer = buffer.writer()
+        declare_ragged(buffer, fields_of(env.observation_space, env.action_space))
         self._info = info_defaults(info)
         self._plain_actions = types_needing_no_copy(env.action_space.dtype, env.action_space.shape)
         self._obs: Any = None  # the observation that the next step starts from
@@ -87,9 +88,9 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._warned = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        step_infos = StepInfos(state["_info"], wrapped=False)
-        step_infos.note_reset([state["_info"]])  # an older pickle does not say which keys a reset gives
-        vars(self).update({"_mode": None, "_step_infos": step_infos, "_needs_reset": False, "_warned": False} | state)
+        step_infos = StepInfos.for_old_pickle(state["_info"])
+        added = {"_step_infos": step_infos, "_mode": None, "_needs_reset": False, "_warned": False}
+        vars(self).update(added | state)
 
     @property
     def spec(self) -> "gymnasium.envs.registration.EnvSpec | None":  # type: ignore[override]
@@ -131,8 +132,6 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         previous, self._obs = self._obs, None  # if the new observation is refused, the old must not stand in for it
         try:
             self._obs = self._copy_obs(obs)
-            if type(reward) is not float:
-                reward = float(reward) if type(reward) in _PLAIN_REWARDS else as_reward(reward)
             step = {
                 "obs": previous,
                 "action": recorded_action,
@@ -144,7 +143,9 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             if terminated or truncated:
                 self._complete_last_step(step, info)
             elif self._info:
-                step["info"] = self._step_infos.plain(info)
+                step["info"] = self._step_infos.without_reset(info)
+            if type(reward) is not float:  # this may raise, so it comes after the end of the episode has been noted
+                step["reward"] = float(reward) if type(reward) in _PLAIN_REWARDS else as_reward(reward)
             self.last_id = self._writer.add(step)
         except BaseException:
             self._cut_episode()  # the environment has moved on, so the episode would have a gap
@@ -160,7 +161,7 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         elif self._mode is Mode.SAME_STEP:
             raise resets.no_final_observation(info)
         if self._info:
-            step["info"] = self._step_infos.plain(info) if key is None else self._step_infos.after_restart(info)
+            step["info"] = self._step_infos.without_reset(info) if key is None else self._step_infos.with_reset(info)
 
     def _next_call_resets(self) -> bool:
         """Whether a call of `step` that follows the end of an episode will only reset the environment."""
@@ -235,12 +236,12 @@ class RecordVector(gymnasium.vector.VectorWrapper):
     Raises
     ------
     SchemaError
-        If a space is of another kind, or a step of the vector covers only some of its environments.
+        As for `Record`, or if a step of the vector covers only some of its environments.
     """
 
     def __init__(
         self,
-        envs: "gymnasium.vector.VectorEnv[Any, Any, Any]",
+        envs: VectorEnv,
         buffer: ReplayBuffer,
         info: InfoKeys = (),
         *,
@@ -258,14 +259,14 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._copy_final = make_copier("obs", envs.single_observation_space)
         self._copy_action = make_copier("action", envs.single_action_space, (count,))
         self._writer = buffer.vector_writer(count)
+        declare_ragged(buffer, fields_of(envs.single_observation_space, envs.single_action_space))
         self._info = info_defaults(info)
         self._obs: Any = None  # the observations that the next step starts from
         self._ended = np.zeros(count, bool)  # the environments whose episodes ended at the last step
         self._step_infos = StepInfos(self._info, wrapped=envs is not envs.unwrapped)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        step_infos = StepInfos(state["_info"], wrapped=False)
-        step_infos.note_reset([state["_info"]])  # an older pickle does not say which keys a reset gives
+        step_infos = StepInfos.for_old_pickle(state["_info"])
         added = {"_step_infos": step_infos, "_mode_is_settled": False, "_final_checks": resets.FinalChecks()}
         vars(self).update(added | state)
 
@@ -278,7 +279,8 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         self._writer.end_episode(mask)
         self._ended = self._ended & ~mask
         self._obs = self._copy_obs(obs)
-        self._step_infos.note_reset(info_of_env(info, env) for env in np.flatnonzero(mask).tolist() if self._info)
+        if self._info:
+            self._step_infos.note_reset(info_of_env(info, env) for env in np.flatnonzero(mask).tolist())
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -300,10 +302,11 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         obs, self._obs = self._obs, None  # if the new observations are refused, the old must not stand in for them
         try:
             # In NEXT_STEP mode, the call after an episode's end only resets that environment.
-            skipped = self._ended if self._mode is _NEXT_STEP and _ENDED in self._ended.tobytes() else None
+            some_only_reset = self._mode is _NEXT_STEP and _TRUE in self._ended.tobytes()
+            stepped = ~self._ended if some_only_reset else None  # None stands for all
             self._ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated)).ravel()
             self._obs = next_obs = self._copy_obs(new_obs)
-            finals = self._final_observations(infos) if _ENDED in self._ended.tobytes() else {}
+            finals = self._final_observations(infos) if _TRUE in self._ended.tobytes() else {}
             if finals:
                 next_obs = self._copy_obs(new_obs)
                 for env, final in finals.items():
@@ -317,12 +320,10 @@ class RecordVector(gymnasium.vector.VectorWrapper):
                 "terminated": terminated,
                 "truncated": truncated,
             }
-            if self._info and (skipped is None or not skipped.all()):
-                stepped = np.ones(self.num_envs, bool) if skipped is None else ~skipped
-                restarted = np.zeros(self.num_envs, bool)
-                restarted[list(finals)] = True
-                step["info"] = self._step_infos.rows(infos, stepped, restarted)
-            self.last_ids = self._writer.add(step, where=None if skipped is None else ~skipped)
+            if self._info and (stepped is None or stepped.any()):
+                mask = np.ones(self.num_envs, bool) if stepped is None else stepped
+                step["info"] = self._step_infos.rows(infos, mask, were_reset=finals)
+            self.last_ids = self._writer.add(step, where=stepped)
         except BaseException:
             self._cut_episodes()  # the environments have moved on, so the episodes would have a gap
             raise
@@ -361,11 +362,12 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         super().close(**options)
 
 
-def _require_whole_steps(envs: "gymnasium.vector.VectorEnv[Any, Any, Any]") -> None:
+def _require_whole_steps(envs: VectorEnv) -> None:
     """Refuse the asynchronous mode of ale-py and EnvPool, in which a step returns whichever environments are ready."""
     batch_size = getattr(envs.unwrapped, "batch_size", None)
     shape = getattr(getattr(envs.unwrapped, "observation_space", None), "shape", None)
-    if shape and shape[0] == batch_size != envs.num_envs:
+    is_asynchronous = shape and shape[0] == batch_size and batch_size != envs.num_envs
+    if is_asynchronous:
         raise SchemaError(
             f"got a vector that steps batch_size={batch_size} of its {envs.num_envs} environments at a time, expected "
             "one that steps all: RecordVector does not support the asynchronous mode. Make it without `batch_size`, "

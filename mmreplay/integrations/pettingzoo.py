@@ -24,12 +24,12 @@ else:
 
 # These come after PettingZoo, so that a missing package is reported with this module's extra.
 from ._recording.infos import InfoKeys, info_defaults, select_info
-from ._recording.spaces import as_reward, fields_of, make_copier
+from ._recording.spaces import as_reward, declare_ragged, fields_of, make_copier
 
 __all__ = ["RecordParallel"]
 
-Buffers = ReplayBuffer | Mapping[Any, ReplayBuffer | None] | Callable[[Any], ReplayBuffer | None]
-ByAgent = dict[Any, Any]
+_Buffers = ReplayBuffer | Mapping[Any, ReplayBuffer | None] | Callable[[Any], ReplayBuffer | None]
+_ByAgent = dict[Any, Any]
 
 
 @dataclass
@@ -48,7 +48,7 @@ class _Agent:
 
     team: _Team
     writer: Writer
-    labels: dict[str, Any]  # the fields that say whose step it is
+    identity: dict[str, Any]  # the fields that say whose step it is
 
 
 class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: ignore[misc]
@@ -87,7 +87,7 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
         a function, or without `possible_agents`, this is raised when the agent joins.
     """
 
-    def __init__(self, env: "pettingzoo.ParallelEnv[Any, Any, Any]", buffer: Buffers, info: InfoKeys = ()) -> None:
+    def __init__(self, env: "pettingzoo.ParallelEnv[Any, Any, Any]", buffer: _Buffers, info: InfoKeys = ()) -> None:
         if not isinstance(env, pettingzoo.ParallelEnv):
             raise TypeError(
                 f"got env of type {type(env).__name__}, expected a pettingzoo.ParallelEnv; make it with "
@@ -101,26 +101,29 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
         self._teams: dict[Any, _Team] = {}  # by the path of the store
         self._agents: dict[Any, _Agent | None] = {}  # None for an agent that is not recorded
         self._seen: set[Any] = set()  # the agents that have joined since the last reset
-        self._obs: ByAgent | None = None  # for each agent in an episode, the observation that its next step starts from
+        self._obs: _ByAgent | None = (
+            None  # for each agent in an episode, the observation that its next step starts from
+        )
         self._lingering: set[Any] = set()  # the agents that have ended, and are still in `env.agents`
         self._warned: set[str] = set()
         if not callable(buffer):
             for agent in self._indices:
                 self._enrol(agent)
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[ByAgent, ByAgent]:
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[_ByAgent, _ByAgent]:
         """As `ParallelEnv.reset`. It cuts short the episodes of the agents that have not ended."""
         self._cut_episodes()
         # An environment may make up new names without end, so those that the last episode did not use are forgotten.
         self._agents = {
             agent: one for agent, one in self._agents.items() if agent in self._seen or agent in self._indices
         }
-        self._seen, self._lingering = set(), set()
+        self._seen = set()
+        self._lingering = set()
         observations, infos = self.env.reset(seed=seed, options=options)
         self._obs = self._join(self.env.agents, observations)
         return observations, infos
 
-    def step(self, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+    def step(self, actions: _ByAgent) -> tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent]:
         """As `ParallelEnv.step`, and it stores a step for each agent that took one.
 
         Raises
@@ -135,8 +138,9 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
         if self._obs is None:
             raise gymnasium.error.ResetNeeded("RecordParallel needs a reset() before this step")
         steps = {agent: self._begin_step(agent, obs, actions) for agent, obs in self._obs.items()}
-        result: tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent] = self.env.step(actions)
-        self._obs, self.last_ids = None, {}
+        result: tuple[_ByAgent, _ByAgent, _ByAgent, _ByAgent, _ByAgent] = self.env.step(actions)
+        self._obs = None
+        self.last_ids = {}
         try:
             self._obs = self._record(steps, *result)
         except BaseException:
@@ -151,7 +155,7 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
 
     # Steps
 
-    def _begin_step(self, agent: Any, obs: Any, actions: ByAgent) -> dict[str, Any]:
+    def _begin_step(self, agent: Any, obs: Any, actions: _ByAgent) -> dict[str, Any]:
         """The part of an agent's step that is known before the environment takes it."""
         if actions.get(agent) is None:
             raise SchemaError(
@@ -159,19 +163,19 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
                 "to leave an agent unrecorded, give it None in place of a buffer"
             )
         recorded = self._recorded(agent)
-        return {**recorded.labels, "obs": obs, "action": recorded.team.copy_action(actions[agent])}
+        return {**recorded.identity, "obs": obs, "action": recorded.team.copy_action(actions[agent])}
 
     def _record(
         self,
-        steps: ByAgent,
-        observations: ByAgent,
-        rewards: ByAgent,
-        terminations: ByAgent,
-        truncations: ByAgent,
-        infos: ByAgent,
-    ) -> ByAgent:
+        steps: _ByAgent,
+        observations: _ByAgent,
+        rewards: _ByAgent,
+        terminations: _ByAgent,
+        truncations: _ByAgent,
+        infos: _ByAgent,
+    ) -> _ByAgent:
         """Complete and store the steps. Returns the observations that the next steps start from."""
-        listed = dict.fromkeys(self.env.agents)
+        listed = dict.fromkeys(self.env.agents)  # a set that keeps their order
         ended = {agent for agent in (*steps, *listed) if terminations.get(agent) or truncations.get(agent)}
         next_obs = {}
         for agent, step in steps.items():
@@ -218,7 +222,7 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
 
     # Agents
 
-    def _join(self, agents: list[Any], observations: ByAgent) -> ByAgent:
+    def _join(self, agents: list[Any], observations: _ByAgent) -> _ByAgent:
         """Start an episode for those of these agents that are recorded. Returns their first observations."""
         first_obs = {}
         for agent in agents:
@@ -243,10 +247,12 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
         if buffer is None:
             self._agents[agent] = None
             return
-        team, known = self._team_of(agent, buffer), self._agents.get(agent)
-        _require_same_fields(agent, self._fields(agent), team)
+        fields = fields_of(self.env.observation_space(agent), self.env.action_space(agent))
+        team = self._team_of(agent, buffer, fields)
+        _require_same_fields(agent, fields, team)
+        known = self._agents.get(agent)
         if known is None or known.team is not team:
-            self._agents[agent] = _Agent(team, buffer.writer(), self._labels(agent))
+            self._agents[agent] = _Agent(team, buffer.writer(), self._identity(agent))
 
     def _buffer_of(self, agent: Any) -> ReplayBuffer | None:
         if isinstance(self.buffer, Mapping):
@@ -259,18 +265,17 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
                 ) from None
         return self.buffer(agent) if callable(self.buffer) else self.buffer
 
-    def _team_of(self, agent: Any, buffer: ReplayBuffer) -> _Team:
+    def _team_of(self, agent: Any, buffer: ReplayBuffer, fields: dict[str, Field]) -> _Team:
+        """The team of a buffer's store. If it has none yet, this agent is its first member."""
         path = Internals(buffer).path
         if path not in self._teams:
             copy_obs = make_copier("obs", self.env.observation_space(agent))
             copy_action = make_copier("action", self.env.action_space(agent))
-            self._teams[path] = _Team(agent, self._fields(agent), copy_obs, copy_action)
+            declare_ragged(buffer, fields)
+            self._teams[path] = _Team(agent, fields, copy_obs, copy_action)
         return self._teams[path]
 
-    def _fields(self, agent: Any) -> dict[str, Field]:
-        return fields_of("obs", self.env.observation_space(agent)) | fields_of("action", self.env.action_space(agent))
-
-    def _labels(self, agent: Any) -> dict[str, Any]:
+    def _identity(self, agent: Any) -> dict[str, Any]:
         if not self._indices:
             return {"agent": str(agent)}
         if agent not in self._indices:
@@ -281,17 +286,18 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
 def _require_same_fields(agent: Any, fields: dict[str, Field], team: _Team) -> None:
     for name in {**team.fields, **fields}:
         own, shared = fields.get(name), team.fields.get(name)
-        if own != shared and agent == team.first_agent:
+        if own == shared:
+            continue
+        if agent == team.first_agent:
             raise SchemaError(
                 f"the agent {agent!r} now has {_describe(own)} for {name!r}, expected {_describe(shared)}, as it had "
                 "before the reset. Pass a function that gives an agent another buffer when its spaces change"
             )
-        if own != shared:
-            raise SchemaError(
-                f"the agent {agent!r} has {_describe(own)} for {name!r}, expected {_describe(shared)}, as "
-                f"{team.first_agent!r} had, whose buffer it shares. Give agents with different spaces different "
-                "buffers, by passing a dict or a function from an agent to its buffer"
-            )
+        raise SchemaError(
+            f"the agent {agent!r} has {_describe(own)} for {name!r}, expected {_describe(shared)}, as "
+            f"{team.first_agent!r} had, whose buffer it shares. Give agents with different spaces different "
+            "buffers, by passing a dict or a function from an agent to its buffer"
+        )
 
 
 def _describe(field: Field | None) -> str:

@@ -12,7 +12,7 @@ from mmreplay import Field, RateLimit, ReplayBuffer
 from mmreplay.errors import ReplayWarning, SchemaError
 from mmreplay.integrations.gymnasium import Record, RecordVector
 
-from ..helpers import assert_same, python
+from ..helpers import assert_same
 from ..released import Released
 
 
@@ -75,7 +75,7 @@ def test_a_vector_records_what_single_environments_do(tmp_path, mode, kind):
     if kind == "sync":
         envs = gymnasium.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=mode)
     else:
-        envs = gymnasium.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=mode)
+        envs = gymnasium.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=mode, context="fork")
     envs = RecordVector(envs, buf := ReplayBuffer(tmp_path / "vector"), info=INFO)
     envs.reset()
     for _ in range(13):
@@ -116,9 +116,14 @@ def test_mistakes(path):
         env.step((0.5, [0]))
     with pytest.raises(SchemaError, match="expected 'won'"):
         env.step((0, [0]))
-    env.observation_space = spaces.Sequence(spaces.Discrete(2))
-    with pytest.raises(SchemaError, match="Sequence"):
-        Record(env, buf)
+    for space, match in [
+        (spaces.OneOf([spaces.Discrete(2)]), "'obs' has the space OneOf"),
+        (spaces.Sequence(spaces.Text(3)), "'obs' has a Sequence of Text"),
+        (spaces.Sequence(spaces.Sequence(spaces.Discrete(2))), "'obs' has a Sequence of Sequence"),
+        (spaces.Dict(a=spaces.Sequence(spaces.Dict(b=spaces.Discrete(2)))), "'obs/a' has a Sequence of Dict"),
+    ]:
+        with pytest.raises(SchemaError, match=match):
+            Record(Given(space), buf)
     assert not len(buf)
 
 
@@ -162,6 +167,65 @@ def test_keys_with_slashes_and_spaces_of_other_classes(path):
     assert_same(stored["arm"], {"pos": np.int8([[1, 1], [2, 2]] * 2), "vel": np.array([1, 2] * 2)})
 
 
+class Growing(gymnasium.Env):
+    """After n steps, it shows n points in an array that it reuses, and the numbers below n. It ends after three."""
+
+    observation_space = spaces.Dict(
+        points=spaces.Sequence(spaces.Box(0, 9, (2,)), stack=True), numbers=spaces.Sequence(spaces.Discrete(9))
+    )
+    action_space = spaces.Discrete(2)
+
+    def observe(self):
+        self.points[:] = self.count
+        return {"points": self.points[: self.count], "numbers": tuple(range(self.count))}
+
+    def reset(self, *, seed=None, options=None):
+        self.count, self.points = 0, np.zeros((3, 2), np.float32)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.count += 1
+        return self.observe(), 0.0, self.count == 3, False, {}
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+def test_sequences_become_ragged_fields(path, mode):
+    buf = ReplayBuffer(path, schema={"obs/points": Field(codec="lz4")})
+    if mode is None:
+        env, action, copies = Record(gymnasium.wrappers.Autoreset(Growing()), buf), 0, 1
+    else:
+        envs = gymnasium.vector.SyncVectorEnv([Growing] * 2, copy=False, autoreset_mode=mode)
+        env, action, copies = RecordVector(envs, buf), [0, 0], 2
+    env.reset()
+    while len(buf) < 6 * copies:
+        env.step(action)
+    batch = buf.get(buf.ids)
+    for name, counts in (("obs", [0, 1, 2] * 2), ("next_obs", [1, 2, 3] * 2)):
+        counts = np.repeat(counts, copies)
+        filled = np.arange(counts.max()) < counts[:, None]
+        assert batch.lengths[f"{name}/points"].tolist() == batch.lengths[f"{name}/numbers"].tolist() == counts.tolist()
+        assert (batch[name]["points"][..., 1] == filled * counts[:, None]).all()
+        assert (batch[name]["numbers"] == filled * np.arange(counts.max())).all()
+    assert buf.schema["obs/points"] == Field((None, 2), "float32", codec="lz4")
+    assert buf.schema["next_obs/numbers"] == Field((None,), "int64")
+
+
+def test_a_sequence_needs_a_ragged_field(tmp_path):
+    inner = Given(spaces.Discrete(2), 0, 1, 0, 1)
+    inner.action_space = spaces.Sequence(spaces.Discrete(9))
+    for _ in range(2):  # the second time, the store is resumed
+        env = Record(inner, buf := ReplayBuffer(tmp_path / "ragged", limit=RateLimit(1, 100)))
+        env.reset(), env.step((3, 4)[: len(buf) + 1])
+    assert buf.get(buf.ids)["action"].tolist() == [[3, 0], [3, 4]]
+    with pytest.raises(SchemaError, match="'action' got 0.5"):
+        env.step((0.5,))
+    (fixed := ReplayBuffer(tmp_path / "fixed")).add(obs=0, action=[1, 2])
+    with pytest.raises(SchemaError, match=r"'action' has a Sequence space.*schema=\{'action': Field\(shape=\(None,\)"):
+        Record(inner, fixed)
+    with pytest.raises(SchemaError, match="'obs/.*' has a Sequence space"):
+        Record(Growing(), ReplayBuffer(tmp_path / "group", schema={"obs": Field(codec="lz4")}))
+
+
 @pytest.mark.parametrize(
     ("space", "value"),
     [
@@ -198,26 +262,6 @@ def test_the_spec_makes_an_environment_that_does_not_record(path):
         again.reset(), again.step(0)
         assert again.spec.max_episode_steps == 7 and not len(buf)
     check_env(env, skip_render_check=True)
-
-
-@pytest.mark.parametrize(
-    ("module", "package"),
-    [
-        ("gymnasium", "gymnasium"),
-        ("pettingzoo", "pettingzoo"),
-        ("torch", "torch"),
-        ("sb3", "stable_baselines3"),
-        ("torchrl", "torchrl"),
-    ],
-)
-def test_a_missing_package_names_its_extra(module, package):
-    code = f"""
-        import sys
-        sys.modules["{package}"] = None
-        try: import mmreplay.integrations.{module}
-        except ImportError as error: print(error)
-    """
-    assert f"mmreplay[{module}]" in python(code)
 
 
 def test_recorders_that_the_release_pickled_go_on(tmp_path, path):

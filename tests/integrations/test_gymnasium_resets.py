@@ -1,10 +1,12 @@
 """However an environment resets itself, no reset is stored as a step, and no step is lost."""
 
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from mmreplay import ReplayBuffer
 from mmreplay.errors import ReplayWarning, SchemaError
@@ -92,6 +94,16 @@ def test_the_autoreset_wrapper(path, outer):
     batch = assert_three_episodes(env, 11)
     assert (batch["info"]["count"] == batch["next_obs"]).all()
     assert run(env, 1)["obs"][-1] == 40  # after a reset by hand, the next call is a step
+
+
+def test_a_reset_is_not_stored_after_a_last_step_that_was_refused(path):
+    rewards = iter([1.0, 1.0, None, 1.0])
+    inner = wrappers.Autoreset(wrappers.TransformReward(Three(), lambda _: next(rewards)))
+    env = Record(inner, buf := ReplayBuffer(path))
+    with pytest.raises(SchemaError, match="'reward'"):
+        run(env, 3)
+    env.step(0), env.step(0)
+    assert buf.get(buf.ids)["obs"].tolist() == [10, 11, 20]
 
 
 def test_an_environment_that_resets_at_once(path):
@@ -198,7 +210,7 @@ def test_a_key_that_a_wrapper_adds_to_both_steps_and_resets(path):
         run(RecordVector(Stamp(same_step()), ReplayBuffer(path), info={"stamp": -1.0}), 3)
 
 
-@pytest.mark.parametrize("vector", [SyncVectorEnv, gymnasium.vector.AsyncVectorEnv])
+@pytest.mark.parametrize("vector", [SyncVectorEnv, partial(AsyncVectorEnv, context="fork")], ids=["sync", "async"])
 def test_a_final_observation_that_the_reset_overwrites_in_place(path, vector):
     def make():
         array = np.zeros(1, np.float32)

@@ -159,6 +159,14 @@ def test_agents_with_different_spaces(tmp_path):
     assert small.get(small.ids)["agent"].tolist() == ["a", "a", "c"] and large.get(large.ids)["obs"].shape == (2, 2)
 
 
+def test_a_sequence_becomes_a_ragged_field(path):
+    inner = Scripted({"a": "xxx", "b": "xxx"}, sizes={"b": 3})
+    inner.observation_space = lambda agent: spaces.Sequence(spaces.Box(0, 99, ()), stack=True)
+    play(RecordParallel(inner, buf := ReplayBuffer(path)), 2)
+    batch = buf.get(buf.ids)
+    assert batch.lengths["obs"].tolist() == [1, 3] * 2 and batch["next_obs"].sum(1).tolist() == [1, 3, 2, 6]
+
+
 def test_mistakes(path):
     buf = ReplayBuffer(path)
     with pytest.raises(TypeError, match="parallel_env"):

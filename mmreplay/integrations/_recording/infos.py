@@ -1,7 +1,7 @@
 """The keys of an environment's info that are stored with a step."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def info_defaults(info: InfoKeys) -> dict[str, Any]:
 
 
 def _is_required(default: Any) -> bool:
-    """This goes by the type, because pickles and deep copies do not keep an object's identity."""
+    """Whether a key has no default. This tests the type, since pickles and deep copies lose an object's identity."""
     return type(default) is object
 
 
@@ -32,7 +32,9 @@ def _find(info: Any, key: str) -> Any:
     if key in info:
         return info[key]
     group, _, rest = key.partition("/")
-    return _find(info[group], rest) if rest and isinstance(info.get(group), Mapping) else _ABSENT
+    if rest and isinstance(info.get(group), Mapping):
+        return _find(info[group], rest)
+    return _ABSENT
 
 
 def _has(info: Any, key: str) -> bool:
@@ -45,12 +47,13 @@ def select_info(info: Mapping[str, Any], defaults: dict[str, Any], owner: str = 
     for key, default in defaults.items():
         value = _find(info, key)
         if value is _ABSENT and _is_required(default):
-            raise _missing(key, info, owner)
-        selected[key] = default if value is _ABSENT else _like_default(key, value, default)
+            raise _missing_key_error(key, info, owner)
+        selected[key] = default if value is _ABSENT else _checked(key, value, default)
     return selected
 
 
-def _like_default(key: str, value: Any, default: Any) -> Any:
+def _checked(key: str, value: Any, default: Any) -> Any:
+    """Return `value`. Raises if it and its default are dicts with different keys."""
     if type(default) is dict and isinstance(value, Mapping) and set(value) != set(default):
         raise SchemaError(
             f"the info has the keys {list(value)} under {key!r}, expected those of its default, {list(default)}. To "
@@ -59,14 +62,14 @@ def _like_default(key: str, value: Any, default: Any) -> Any:
     return value
 
 
-def _missing(key: str, keys: Iterable[str], owner: str = "a step") -> SchemaError:
+def _missing_key_error(key: str, keys: Iterable[str], owner: str = "a step") -> SchemaError:
     return SchemaError(
         f"got {owner} whose info has the keys {list(keys)}, expected {key!r} too; "
         f"pass info={{{key!r}: default}} to allow steps without it"
     )
 
 
-class EnvInfo(Mapping[str, Any]):
+class _EnvInfo(Mapping[str, Any]):
     """One environment's part of a vector's info, in which the mask "_key" says which environments have "key".
 
     A value is indexed only when it is read, because a vector's info may also have values that are not batched.
@@ -76,7 +79,8 @@ class EnvInfo(Mapping[str, Any]):
         self._infos, self._env = infos, env
 
     def __contains__(self, key: object) -> bool:
-        if key not in self._infos or (isinstance(key, str) and key.startswith("_") and key[1:] in self._infos):
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in self._infos
+        if is_mask or key not in self._infos:
             return False
         return f"_{key}" not in self._infos or bool(self._infos[f"_{key}"][self._env])
 
@@ -85,7 +89,7 @@ class EnvInfo(Mapping[str, Any]):
             raise KeyError(key)
         values = self._infos[key]
         if isinstance(values, Mapping):
-            return EnvInfo(values, self._env)
+            return _EnvInfo(values, self._env)
         try:
             return values[self._env]
         except (IndexError, TypeError):
@@ -100,7 +104,7 @@ class EnvInfo(Mapping[str, Any]):
 
 def info_of_env(infos: Any, env: int) -> Mapping[str, Any]:
     """One environment's info. A vector's is a dict of arrays, or behind `DictInfoToList` a list of dicts."""
-    return EnvInfo(infos, env) if isinstance(infos, Mapping) else infos[env]
+    return _EnvInfo(infos, env) if isinstance(infos, Mapping) else infos[env]
 
 
 class StepInfos:
@@ -117,43 +121,52 @@ class StepInfos:
         self._step_keys: set[str] = set()  # the keys that a step without a reset has given
         self._warned: set[str] = set()
 
+    @classmethod
+    def for_old_pickle(cls, defaults: dict[str, Any]) -> Self:
+        """A recorder of release 0.1 did not note which keys a reset gives, so this assumes that it gives all."""
+        step_infos = cls(defaults, wrapped=False)
+        step_infos._reset_keys.update(defaults)
+        return step_infos
+
     def note_reset(self, infos: Iterable[Mapping[str, Any]]) -> None:
         """Learn which keys a reset gives, from the infos of the environments that were reset."""
         self._reset_keys.update(key for info in infos for key in self._defaults if _has(info, key))
 
-    def rows(self, infos: Any, stepped: Array, restarted: Array) -> Any:
-        """The group `info` of a vector's step, with a row for each environment."""
+    def rows(self, infos: Any, stepped: Array, were_reset: Container[int]) -> Any:
+        """The group `info` of a vector's step, with a row for each environment.
+
+        The mask `stepped` has those that took a step, and `were_reset` those of them that the same call has reset.
+        """
         selected = {}
         for env in np.flatnonzero(stepped).tolist():
             info = info_of_env(infos, env)
-            selected[env] = self.after_restart(info) if restarted[env] else self.plain(info)
+            selected[env] = self.with_reset(info) if env in were_reset else self.without_reset(info)
         filler = next(iter(selected.values()))  # for the environments that took no step, whose rows are not stored
         return _stack_dicts([selected.get(env, filler) for env in range(len(stepped))], "info")
 
-    def plain(self, info: Mapping[str, Any]) -> dict[str, Any]:
+    def without_reset(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """The keys to store for a step that came without a reset."""
         if len(self._step_keys) < len(self._defaults):
             self._step_keys.update(key for key in self._defaults if _has(info, key))
         return select_info(info, self._defaults)
 
-    def after_restart(self, info: Mapping[str, Any]) -> dict[str, Any]:
+    def with_reset(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """The keys to store for the last step of an episode, from a call that has also reset the environment."""
+        return {key: self._value_before_reset(info, key, default) for key, default in self._defaults.items()}
+
+    def _value_before_reset(self, info: Mapping[str, Any], key: str, default: Any) -> Any:
         final = info.get("final_info")
-        selected = {}
-        for key, default in self._defaults.items():
-            if final is not None and _has(final, key):
-                selected[key] = _like_default(key, _find(final, key), default)
-                continue
-            if _has(info, key) and (final is None or self._wrapped):
-                if key not in self._reset_keys:
-                    selected[key] = _like_default(key, _find(info, key), default)
-                    continue
-                if final is None or key in self._step_keys:
-                    self._report_lost(key, default)
-            if _is_required(default):
-                raise _missing(key, info if final is None else final)
-            selected[key] = default
-        return selected
+        if final is not None and _has(final, key):
+            return _checked(key, _find(final, key), default)
+        # If there is a "final_info", only a wrapper can have put a value of the step beside it.
+        if _has(info, key) and (final is None or self._wrapped):
+            if key not in self._reset_keys:
+                return _checked(key, _find(info, key), default)
+            if final is None or key in self._step_keys:  # the step had a value, and the reset's has replaced it
+                self._report_lost(key, default)
+        if _is_required(default):
+            raise _missing_key_error(key, info if final is None else final)
+        return default
 
     def _report_lost(self, key: str, default: Any) -> None:
         problem = (
