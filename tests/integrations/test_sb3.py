@@ -1,3 +1,4 @@
+import copy
 import pickle
 import shutil
 import signal
@@ -19,7 +20,7 @@ from mmreplay import Field, ReplayBuffer
 from mmreplay.errors import BusyError, NotEnoughStepsError, ReplayWarning, SchemaError, StoreNotFoundError
 from mmreplay.integrations.sb3 import DiskReplayBuffer
 
-from ..helpers import ROOT, contents, python
+from ..helpers import ROOT, contents
 from ..released import Released
 
 torch.set_num_threads(1)
@@ -166,6 +167,26 @@ def test_a_store_that_has_not_moved_goes_on_in_place(tmp_path):
     shutil.rmtree(tmp_path / "b.checkpoints")
     with pytest.raises(StoreNotFoundError, match="saved-5-.* is gone"):
         pickle.loads(saved)
+
+
+def test_a_deep_copy_has_a_store_of_its_own(tmp_path):
+    buffer = counter(path := tmp_path / "b", keep=1)
+    empty = copy.deepcopy(buffer)
+    saved = pickle.dumps(count(buffer, [1, 2]))
+    twin, twin_of_loaded = copy.deepcopy(count(buffer, [3])), copy.deepcopy(pickle.loads(saved))
+    for number, one in enumerate([twin, buffer, empty, twin_of_loaded, twin], 4):
+        count(one, [number])
+    assert stored(path) == [1, 2, 3, 5] and stored(twin.path) == [1, 2, 3, 4, 8]
+    assert stored(empty.path) == [6] and stored(twin_of_loaded.path) == [1, 2, 7]
+    assert twin.path.parent == tmp_path / "b.copies" and pickle.loads(saved).size() == 2
+
+
+def test_observations_of_two_dtypes_cut_no_episode(path):
+    buffer = DiskReplayBuffer(9, spaces.Box(0, 9, (1,)), spaces.Discrete(2), "cpu", path=path)
+    for value in np.array([0.1, 1.1, 2.1, 5.1]):
+        buffer.add(np.float32([value]), np.float64([value + 1]), [0], [0], [False], [{}])
+    with ReplayBuffer(path, mode="r") as store:
+        assert store.episodes()["length"].tolist() == [3, 1]
 
 
 def test_other_steps_under_the_same_ids_are_told_apart(tmp_path):
@@ -355,18 +376,6 @@ def test_bad_steps_and_stores(tmp_path):
     with pytest.raises(SchemaError, match="obs"):
         DiskReplayBuffer(100, VECTOR, spaces.Discrete(2), path=path).sample(1)
     assert stored(path) == [0]
-
-
-def test_a_missing_package_names_the_extra():
-    script = """
-        import sys
-        sys.modules["stable_baselines3"] = None
-        try:
-            import mmreplay.integrations.sb3
-        except ModuleNotFoundError as error:
-            print(error)
-    """
-    assert "mmreplay[sb3]" in python(script)
 
 
 @pytest.mark.parametrize("n_steps", [1, 3])

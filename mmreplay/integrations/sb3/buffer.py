@@ -1,11 +1,12 @@
 """SB3's `ReplayBuffer` interface, on a store."""
 
+import copy
 import os
 import secrets
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -21,16 +22,16 @@ from ..._util.warn import warn
 from ...batch import Batch
 from ...buffer import Internals, ReplayBuffer
 from ...errors import NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
-from ...schema.field import Array, declare, flatten, nest, step_count, whole_number
-from ...schema.kinds import kind_of
+from ...schema.field import Array, declare, flatten, step_count, whole_number
 from ...schema.labels import HIDDEN
 from ...writer import VectorWriter
 from . import checkpoints
-from .layout import ENDS, SIZE_NOTE, Ahead, capacity_for, schema_of_spaces, was_made_for
+from .inputs import Infos, Inputs, find_jumps
+from .layout import ENDS, SIZE_NOTE, schema_of_spaces, steps_per_env, was_made_for
+from .returns import ReturnSteps, sum_rewards
 
-_TIMED_OUT = "TimeLimit.truncated"
 # The names of all other attributes are in saved pickles, and must stay as they are.
-_NOT_PICKLED = ("_buffer", "_writer", "_last_next_obs", "_last_ended", "_has_slashes", "_has_warned")
+_NOT_PICKLED = ("_buffer", "_writer", "_inputs", "_last_next_obs", "_last_dones")
 
 
 class DiskReplayBuffer(buffers.ReplayBuffer):
@@ -42,6 +43,8 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
     those steps, and its first `add` takes the store back to them. If the store had moved on, its steps are saved in
     that folder too, and a warning says where. Loading raises `StoreNotFoundError` if the checkpoint is gone.
     After a model's `load_replay_buffer`, the store is the one at that model's `path`, whichever run saved the pickle.
+
+    `copy.deepcopy` gives a buffer with a store of its own, which is a snapshot in the folder `<path>.copies`.
 
     SB3 passes the arguments up to `optimize_memory_usage` itself. Give the others in `replay_buffer_kwargs`.
 
@@ -111,8 +114,9 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
                 "got optimize_memory_usage=True, expected False: to store each observation once, "
                 'give "obs" and "next_obs" one Field(pool=...) in schema='
             )
-        lacks_gamma = gamma is None and whole_number(n_steps, "n_steps") > 1
-        if lacks_gamma or not 0 <= (gamma or 0) <= 1:
+        n_steps = whole_number(n_steps, "n_steps")
+        gamma_is_valid = n_steps == 1 if gamma is None else 0 <= gamma <= 1
+        if not gamma_is_valid:
             raise ValueError(
                 f"got n_steps={n_steps} and gamma={gamma}, expected a gamma from 0 to 1: "
                 "pass the model's gamma in replay_buffer_kwargs"
@@ -127,43 +131,34 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self.action_dim = get_action_dim(action_space)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps = whole_number(n_steps, "n_steps")
+        self.n_steps = n_steps
         self.gamma = gamma
 
         self._keys = tuple(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else None
         self._schema = schema_of_spaces(observation_space, action_space, declare(schema or {}))
         self._size = step_count(buffer_size or 1, "buffer_size")  # for all environments, before rounding
         self._set_n_envs(whole_number(n_envs, "n_envs"))
-        self._split, self._history = split, history
+        self._split = split
+        self._history = history
         self._keep = None if keep is None else whole_number(keep, "keep")
         self._checkpoint: Path | None = None  # a loaded buffer reads from here, until it first writes
         self._init_unsaved_state()
 
     def _set_n_envs(self, n_envs: int) -> None:
         self.n_envs = n_envs
-        self.buffer_size = capacity_for(self._size, n_envs) // n_envs  # for each environment, as in SB3
-        self._shapes = {name: (n_envs, *kind_of(field).shape) for name, field in self._schema.items()}
+        self.buffer_size = steps_per_env(self._size, n_envs)
 
     def _init_unsaved_state(self) -> None:
         """Set the attributes that are left out of a pickle."""
         self._buffer: ReplayBuffer | None = None
         self._writer: VectorWriter | None = None  # None while the store is not open for writing
-        self._last_next_obs: list[bytes] = []  # the bytes of each of its keys, for all environments
-        self._last_ended = b""  # a byte for each environment
-        self._has_slashes = any("/" in key for key in self._keys or ())  # such keys are stored as nested fields
-        self._has_warned = False  # of infos that do not tell time-outs
+        self._inputs = Inputs(self._schema, self._keys, self.n_envs)
+        self._last_next_obs: list[bytes] = []  # this and the next are as `find_jumps` takes them
+        self._last_dones = b""
 
     # Writing
 
-    def add(
-        self,
-        obs: Any,
-        next_obs: Any,
-        action: Array,
-        reward: Array,
-        done: Array,
-        infos: Sequence[Mapping[str, Any]] | Mapping[str, Any],
-    ) -> None:
+    def add(self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: Infos) -> None:
         """Store a step for each environment, as SB3's `ReplayBuffer.add` does.
 
         An `obs` that differs from that environment's last `next_obs` starts a new episode. `infos` is SB3's list
@@ -176,67 +171,28 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         BusyError
             If the store must go back to a loaded checkpoint while another process is writing to it.
         """
-        as_rows, keys = self._as_rows, self._keys
-        if keys is None:
-            obs, next_obs = as_rows("obs", obs), as_rows("next_obs", next_obs)
-            obs_bytes, next_obs_bytes = [obs.tobytes()], [next_obs.tobytes()]
-        else:
-            obs, next_obs = self._as_dict_of_rows("obs", obs, keys), self._as_dict_of_rows("next_obs", next_obs, keys)
-            obs_bytes, next_obs_bytes = ([rows.tobytes() for rows in some.values()] for some in (obs, next_obs))
-            if self._has_slashes:
-                obs, next_obs = nest(obs), nest(next_obs)
-        action, reward = as_rows("action", action), as_rows("reward", reward)
-        terminated = ended = as_rows("terminated", done).astype(bool, copy=False)
-        if type(infos) is not list and isinstance(infos, Mapping):
-            infos = self._as_list_of_infos(infos, ended)
-        if len(infos) != self.n_envs:
-            raise SchemaError(f"got {len(infos)} infos, expected {self.n_envs}: one for each environment")
-        timed_out: Any = [bool(info.get(_TIMED_OUT)) for info in infos]
-        if True in timed_out:
-            timed_out = np.array(timed_out) & (ended | self.handle_timeout_termination)
-            terminated = ended & ~timed_out
-        step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-        step["terminated"], step["truncated"] = terminated, timed_out
-
+        inputs = self._inputs
+        obs, obs_bytes = inputs.observations("obs", obs)
+        next_obs, next_obs_bytes = inputs.observations("next_obs", next_obs)
+        dones = inputs.rows("terminated", done).astype(bool, copy=False)
+        terminated, truncated = inputs.flags(dones, infos, self.handle_timeout_termination)
+        step = {
+            "obs": obs,
+            "action": inputs.rows("action", action),
+            "reward": inputs.rows("reward", reward),
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
         writer = self._writer or self._start_writing()
         if obs_bytes != self._last_next_obs and self._last_next_obs:
             # SB3 does not tell its buffer when it resets an environment in mid-episode.
-            jumped = _jumps(obs_bytes, self._last_next_obs, self._last_ended)
+            jumped = find_jumps(obs_bytes, self._last_next_obs, self._last_dones)
             if jumped:
                 writer.end_episode([env in jumped for env in range(self.n_envs)])
         writer.add(step)
-        self._last_next_obs, self._last_ended = next_obs_bytes, ended.tobytes()
-
-    def _as_list_of_infos(self, infos: Mapping[str, Any], dones: Array) -> list[dict[str, Any]]:
-        """What `add` needs of Gymnasium's `infos`, which has an array over the environments for each key."""
-        if _TIMED_OUT in infos:
-            return [{_TIMED_OUT: flag} for flag in np.ravel(infos[_TIMED_OUT])]
-        if self.handle_timeout_termination and not self._has_warned and dones.any():
-            self._has_warned = True
-            warn(
-                f"got infos as a dict without {_TIMED_OUT!r}, so every `done` is stored as a termination, even at a "
-                "time limit. Pass Gymnasium's `terminations` as `done`, and set handle_timeout_termination=False"
-            )
-        return [{}] * self.n_envs
-
-    def _as_rows(self, name: str, value: Any) -> Array:
-        """`value` as an array with a row for each environment. As in SB3, axes of length 1 may be missing or extra."""
-        shape = self._shapes[name]
-        array = value if type(value) is np.ndarray else np.asarray(value)
-        if array.shape == shape:
-            return array
-        if array.squeeze().shape != tuple(length for length in shape if length != 1):
-            raise SchemaError(
-                f"field {name!r} got the shape {array.shape}, expected {shape}: a row for each environment"
-            )
-        return array.reshape(shape)
-
-    def _as_dict_of_rows(self, name: str, value: Any, keys: tuple[str, ...]) -> dict[str, Array]:
-        """`_as_rows` for each key of a Dict observation."""
-        if not isinstance(value, Mapping) or any(key not in value for key in keys):
-            got = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
-            raise SchemaError(f"field {name!r} got {got}, expected a dict with the keys {list(keys)}")
-        return {key: self._as_rows(f"{name}/{key}", value[key]) for key in keys}
+        self._last_next_obs = next_obs_bytes
+        self._last_dones = dones.tobytes()
 
     def _start_writing(self) -> VectorWriter:
         """Create or open the store for writing, after going back to the checkpoint if one was loaded."""
@@ -263,7 +219,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         capacity = None if existing is None else existing.capacity
         if existing is None or (capacity is None and not existing.stop):
             return self.buffer_size * self.n_envs
-        if capacity is None or max(capacity // self.n_envs, 1) != self.buffer_size:
+        if capacity is None or steps_per_env(capacity, self.n_envs) != self.buffer_size:
             mend = "`resize` it" if capacity is None else "pass that as buffer_size"
             raise SchemaError(
                 f"got buffer_size={self._size}, but the store at {self.path} has the capacity {capacity}: {mend} to "
@@ -323,7 +279,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             capacity = buffer.capacity
             # A run with another number of environments may have rounded the same size to another capacity.
             if capacity is not None and (self._checkpoint or was_made_for(buffer, self._size)):
-                self.buffer_size = max(capacity // self.n_envs, 1)
+                self.buffer_size = steps_per_env(capacity, self.n_envs)
         return self._buffer
 
     def _live_ids(self) -> range:
@@ -421,18 +377,16 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             ids = ids + live.start
         return self._as_samples(self._buffer.get(ids, view=self._view()), env)
 
-    def _view(self) -> Ahead | None:
-        return None if self.n_steps == 1 else Ahead(self.n_steps)
+    def _view(self) -> ReturnSteps | None:
+        return None if self.n_steps == 1 else ReturnSteps(self.n_steps)
 
     def _as_samples(self, batch: Batch, env: VecNormalize | None) -> Any:
         size = len(batch.ids)
         rewards = self._normalize_reward(batch["reward"].reshape(size, -1), env)
         discounts = None
-        if batch.valid is not None:  # n-step returns, in float32 so that they round as SB3's do
+        if batch.valid is not None:
             assert self.gamma is not None
-            powers = self.gamma ** np.arange(self.n_steps, dtype=np.float32)
-            rewards = (rewards * powers * batch.valid).sum(axis=1, keepdims=True)
-            discounts = self._as_tensor(self.gamma ** batch.valid.sum(axis=1, keepdims=True).astype(np.float32))
+            rewards, discounts = sum_rewards(rewards, batch.valid, self.gamma)
         dones = batch["terminated"] if self.handle_timeout_termination else batch["terminated"] | batch["truncated"]
         samples_type: Any = ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
         return samples_type(
@@ -441,7 +395,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
             self._as_observations(batch["next_obs"], size, env),
             self._as_tensor(dones.astype(np.float32).reshape(size, 1)),
             self._as_tensor(rewards),
-            discounts,
+            None if discounts is None else self._as_tensor(discounts),
         )
 
     def _as_observations(self, rows: Any, size: int, env: VecNormalize | None) -> Any:
@@ -450,7 +404,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         if self._keys is None:
             rows = rows.reshape(size, *shape)
             return self._as_tensor(rows if env is None else env.normalize_obs(rows))
-        if self._has_slashes:
+        if self._inputs.has_slashes:
             rows = flatten(rows)
         rows = self._normalize_obs({key: rows[key].reshape(size, *shape[key]) for key in self._keys}, env)
         return {key: self._as_tensor(array) for key, array in rows.items()}
@@ -460,7 +414,7 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         tensor = torch.from_numpy(array)
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
-    # Checkpoints
+    # Pickles and copies
 
     def __getstate__(self) -> dict[str, Any]:
         buffer = self._open()
@@ -470,18 +424,30 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         elif checkpoint is None:
             saved = buffer.state_dict(keep=self._keep)
             checkpoint = Path(saved["folder"], saved["name"])
-        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
-        return {**state, "_checkpoint": checkpoint}
+        return {**self._saved_attributes(), "_checkpoint": checkpoint}
+
+    def _saved_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._size = state.get("_size", self.buffer_size * self.n_envs)  # release 0.1 keeps only the rounded size
         replaced = checkpoints.buffer_being_replaced()
         if isinstance(replaced, DiskReplayBuffer):
-            self.path, self._keep = replaced.path, replaced._keep
+            self.path = replaced.path
+            self._keep = replaced._keep
             self._set_n_envs(replaced.n_envs)
         self._init_unsaved_state()
         self._open()  # so that a missing checkpoint raises now, and not in the middle of training
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        buffer = self._open()
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(self._saved_attributes(), memo))
+        duplicate.path = checkpoints.save_copy(self.path, buffer)
+        duplicate._checkpoint = None
+        duplicate._init_unsaved_state()
+        return duplicate
 
     def _restore_checkpoint(self, checkpoint: Path) -> None:
         """Make the store a copy of `checkpoint`. If it holds other steps, they are saved in a snapshot first."""
@@ -492,20 +458,3 @@ class DiskReplayBuffer(buffers.ReplayBuffer):
         self._checkpoint = None
         if warning:
             warn(warning)
-
-
-def _jumps(new: list[bytes], old: list[bytes], ended: bytes) -> set[int]:
-    """The environments whose observations differ, though their byte in `ended` is 0.
-
-    `new` and `old` have the bytes of each key's rows. Each run of environments that went on is compared as a whole.
-    """
-    jumped, first = set(), 0
-    for run in ended.split(b"\1"):
-        stop = first + len(run)
-        for ours, theirs in zip(new, old, strict=True):
-            size = len(ours) // len(ended)
-            if ours[first * size : stop * size] != theirs[first * size : stop * size]:
-                rows = {env: slice(env * size, (env + 1) * size) for env in range(first, stop)}
-                jumped |= {env for env, row in rows.items() if ours[row] != theirs[row]}
-        first = stop + 1
-    return jumped

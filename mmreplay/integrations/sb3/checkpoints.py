@@ -1,4 +1,4 @@
-"""The snapshots that stand behind a pickled buffer, and the way back to one."""
+"""The snapshots that a buffer takes when it is pickled or copied, and restoring one."""
 
 import inspect
 from collections.abc import Mapping
@@ -17,10 +17,18 @@ RUN_NOTE = "sb3_run"
 
 
 def save_empty(path: Path, capacity: int, split: int | None, schema: Mapping[str, Field]) -> Path:
-    """A checkpoint of a buffer that has no store yet."""
+    """Make the checkpoint of a buffer that has no store yet, and return its folder."""
     checkpoint = Path(default_folder(path), new_name("saved", 0))
     ReplayBuffer(checkpoint, capacity, split, schema=schema).close()
     return checkpoint
+
+
+def save_copy(path: Path, buffer: ReplayBuffer | None) -> Path:
+    """Return a new folder for a deep copy of the buffer at `path`. If there is a `buffer`, its steps are put there."""
+    copy_path = Path(f"{path}.copies", new_name("copy", 0 if buffer is None else buffer.stop))
+    if buffer is not None:
+        buffer.snapshot(copy_path)
+    return copy_path
 
 
 def restore(path: Path, checkpoint: Path) -> str | None:

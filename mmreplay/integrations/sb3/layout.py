@@ -1,6 +1,6 @@
-"""How SB3's steps lie in a store: the fields, the capacity, and the rows of an n-step return."""
+"""How SB3's steps lie in a store: the fields and the capacity."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,7 @@ from gymnasium import spaces
 
 from ...buffer import ReplayBuffer
 from ...errors import SchemaError
-from ...sampling.steps import Steps
-from ...schema.field import Array, Field, spread
+from ...schema.field import Field, spread
 
 ENDS = ("terminated", "truncated")
 SIZE_NOTE = "sb3_buffer_size"  # the store's note that has the `buffer_size` of its last run, before rounding
@@ -34,16 +33,15 @@ def schema_of_spaces(
         if name not in fields:
             raise SchemaError(f"the schema has the field {name!r}, expected one of {list(fields)}")
         expected = fields[name]
-        # A declared field may leave its shape and dtype open, so it has no kind to ask yet.
         if field.shape not in (None, expected.shape) or (field.dtype is not None and field.dtype != expected.dtype):
             raise SchemaError(f"the schema has {field} for {name!r}, expected the shape and dtype of {expected}")
         fields[name] = replace(field, shape=expected.shape, dtype=expected.dtype)
     return fields
 
 
-def capacity_for(size: int, n_envs: int) -> int:
-    """Round a `buffer_size` as SB3 does, to a whole number of steps for each environment."""
-    return max(size // n_envs, 1) * n_envs
+def steps_per_env(size: int, n_envs: int) -> int:
+    """Divide a `buffer_size` or a capacity among the environments, and round as SB3 does."""
+    return max(size // n_envs, 1)
 
 
 def was_made_for(buffer: ReplayBuffer, size: int) -> bool:
@@ -51,30 +49,11 @@ def was_made_for(buffer: ReplayBuffer, size: int) -> bool:
     noted_size = buffer.attrs.get(SIZE_NOTE)
     if noted_size is not None:
         return bool(noted_size == size)
-    # Release 0.1 leaves no note. Its environments take turns, so the ids of one lie as far apart as there are of them.
+    # Release 0.1 leaves no note. But environments take turns, so the distance between two steps of one environment is
+    # the number of environments.
     live = buffer.ids
     if not live:
         return False
     previous = int(buffer.links(live[-1])["prev"])
     n_envs = live[-1] - previous if previous >= 0 else len(live)
-    return buffer.capacity == capacity_for(size, n_envs)
-
-
-@dataclass(frozen=True)
-class Ahead:
-    """A view of up to `n` consecutive steps of an episode, for n-step returns.
-
-    It reads `obs` and `action` from the first step, `reward` from each, and the other fields from the last. `NStep`
-    would not do, because it sums the rewards before `VecNormalize` can clip each of them.
-    """
-
-    n: int
-
-    def read(self, steps: Steps, ids: Array, fields: tuple[str, ...]) -> tuple[dict[str, Array], dict[str, Array]]:
-        chains = steps.follow(ids, self.n)
-        valid = chains >= 0
-        chains = np.maximum.accumulate(chains, axis=1)  # ids grow along a chain, so its last id replaces each -1
-        rows = steps.read(ids, ("obs", "action"))
-        rows |= steps.read(chains, ("reward",))
-        rows |= steps.read(chains[:, -1].copy(), ("next_obs", "terminated", "truncated"))
-        return rows, {"valid": valid}
+    return buffer.capacity == steps_per_env(size, n_envs) * n_envs
