@@ -26,7 +26,7 @@ _ENABLE_X64 = 'jax.config.update("jax_enable_x64", True)'
 
 
 def to_device(batch: Batch, device: Any = None) -> Batch:
-    """Put the fields and the attributes of a batch on a device. Unlike `jax.device_put`, it never wraps an integer.
+    """Put the fields and the attributes of a batch on a device. Unlike `jax.device_put`, it changes no integer.
 
     Parameters
     ----------
@@ -50,7 +50,7 @@ def to_device(batch: Batch, device: Any = None) -> Batch:
             raise SchemaError(
                 f"field {name!r} holds text or bytes, which JAX cannot hold; sample with fields= to leave it out"
             )
-        if (value := _wrapped_integer(values)) is not None:
+        if (value := _overflowing_value(values)) is not None:
             raise SchemaError(f"{name!r} has the value {value}, which JAX would cut to 32 bits; call {_ENABLE_X64}")
     on_device: Batch = jax.device_put(batch, device)
     return on_device
@@ -88,19 +88,22 @@ def batches(
     return prefetching.batches(sample, batch_size, count, prefetch, options)
 
 
-def _wrapped_integer(values: object) -> int | None:
+def _overflowing_value(values: object) -> int | None:
     """A value of a numpy array that JAX would change when it narrows the dtype, or None."""
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
         return None
     limits = np.iinfo(jax.dtypes.canonicalize_dtype(values.dtype))
-    return next((int(end) for end in (values.min(), values.max()) if not limits.min <= int(end) <= limits.max), None)
+    for extreme in (int(values.min()), int(values.max())):
+        if not limits.min <= extreme <= limits.max:
+            return extreme
+    return None
 
 
 def _flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], _Names]:
     # The names are sorted, as JAX sorts those of a dict, so that their order is no part of the tree's structure.
     # An attribute that `tree.map` has set to None stays a part of it.
     fields, attributes = tuple(sorted(batch)), tuple(sorted(vars(batch)))
-    if _wrapped_integer(vars(batch).get("ids")) is not None:
+    if _overflowing_value(vars(batch).get("ids")) is not None:
         warn(f"this batch has ids of 2**31 or more, which JAX cuts to 32 bits; call {_ENABLE_X64}")
     children: list[tuple[Any, Any]] = [(jax.tree_util.DictKey(name), batch[name]) for name in fields]
     children += [(jax.tree_util.GetAttrKey(name), getattr(batch, name)) for name in attributes]
@@ -108,7 +111,8 @@ def _flatten(batch: Batch) -> tuple[list[tuple[Any, Any]], _Names]:
 
 
 def _unflatten(names: _Names, children: Iterable[Any]) -> Batch:
-    (fields, attributes), values = names, list(children)
+    fields, attributes = names
+    values = list(children)
     batch = Batch(zip(fields, values[: len(fields)], strict=True))
     vars(batch).update(zip(attributes, values[len(fields) :], strict=True))
     return batch

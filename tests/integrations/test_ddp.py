@@ -62,6 +62,7 @@ def rank_main(rank, address, datasets, loaders):
         for _ in range(2):
             torch.manual_seed(0)
             oldest = dataset.buffer.start
+            distributed.barrier()  # so that no rank draws a step before the other has looked
             mine, theirs = train(model, loader, dataset.buffer)
             assert len(mine) == len(theirs) > 0 and mine != theirs and {len(ids) for ids in mine + theirs} == {4}
             seen = [i for ids in mine + theirs for i in ids]
@@ -114,4 +115,4 @@ def test_a_rank_goes_on_alone_once_the_store_is_gone(monkeypatch):
     plan = passes.Plan([range(3)], 1)
     with socket.socket() as deaf, pytest.warns(ReplayWarning, match="keep rank 0 running"):
         deaf.bind(("127.0.0.1", 0))
-        assert passes.agree(passes.Group(1, 2, deaf.getsockname()), 1, "topic", lambda: plan) == plan
+        assert passes.agree(passes.GroupInfo(1, 2, deaf.getsockname()), 1, "topic", lambda: plan) == plan

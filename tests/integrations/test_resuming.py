@@ -126,5 +126,7 @@ def test_a_plain_loader_resumes(buf, tmp_path, name):
     second, third = resumed(), resumed()
     second.set_epoch(2)  # which is the pass under way
     assert [ids_of(second), ids_of(second)] == [ids_of(items), ids_of(first)]
+    items = iter(DataLoader(third, None, num_workers=2, multiprocessing_context="fork"))
     with pytest.raises(ValueError, match="resume with the same num_workers"):
-        in_workers(third)
+        next(items)
+    items._shutdown_workers()  # left to the garbage collector, this waits 5 seconds for each worker

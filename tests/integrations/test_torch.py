@@ -65,6 +65,7 @@ def test_rows_are_read_straight_into_the_staging_memory(buf, monkeypatch):
     )
     batch = sample(buf, 8, fields=["n", "info"])
     assert batch["n"] is staged[0] and (batch["n"] == batch.ids).all() and len(batch["info"]["note"]) == 8
+    assert sample(Mix([buf, buf]), 8, fields="n")["n"].shape == (8,)  # which cannot read into given memory
 
 
 @pytest.mark.parametrize("pinned", [False, True])
@@ -274,7 +275,7 @@ def rank_main(path, rank):
 
 def test_ranks_share_out_a_pass(buf, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    finish(*[start(rank_main, buf.path, rank, method="spawn") for rank in range(2)])
+    finish(*[start(rank_main, buf.path, rank) for rank in range(2)])
 
 
 def test_tensors_and_array_likes(path):

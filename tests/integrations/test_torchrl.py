@@ -1,10 +1,8 @@
 """The storage and writer under TorchRL's own buffers and samplers."""
 
-import importlib
 import os
 import pickle
 import signal
-import sys
 from functools import partial
 from itertools import pairwise
 
@@ -346,13 +344,6 @@ def test_trajectories_can_be_queried_in_a_copy(make):
     in_order = rb[(torch.arange(len(rb)) + rb.write_count) % len(rb)]
     found = rl.filter_trajectories(in_order, rl.traj.length == 10)
     assert [one["n"].tolist() for one in found] == [list(range(20, 30)), list(range(30, 40))]
-
-
-def test_a_missing_package_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchrl", None)
-    monkeypatch.delitem(sys.modules, "mmreplay.integrations.torchrl")
-    with pytest.raises(ModuleNotFoundError, match=r"mmreplay\[torchrl\]"):
-        importlib.import_module("mmreplay.integrations.torchrl")
 
 
 def test_jpeg_and_bfloat16_fields_work_and_a_ragged_one_is_refused(tmp_path):

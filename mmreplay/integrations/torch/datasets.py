@@ -17,9 +17,9 @@ from ...mix import Mix, next_batch_of
 from ...sampling.epochs import Epochs
 from ...schema.field import step_count, whole_number
 from ...subset import StepSource
-from .passes import Group, Pass, Passes, Plan, agree, current_group, current_worker, is_starting_a_process
+from .passes import GroupInfo, Pass, Passes, Plan, agree, current_group, current_worker, is_starting_a_process
 from .progress import Progress, saved_pass
-from .shards import Shard, ShardReader, overlap, smallest_shard
+from .shards import ShardReader, ShardSelector, overlap, smallest_shard
 from .tensors import to_tensors
 
 
@@ -27,7 +27,7 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     """What both datasets share. They get pickled with their attributes, so the names of those must stay as they are."""
 
     _progress: Progress | None = None  # of the pass that this process is making
-    _to_resume: Mapping[str, Any] | None = None
+    _to_resume: Mapping[str, Any] | None = None  # the loaded state of a pass that the next iteration goes on with
     _was_just_loaded = False
 
     def __init__(
@@ -41,9 +41,10 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     ) -> None:
         self._rank = None if rank is None else whole_number(rank, "rank", 0)
         self._world_size = None if world_size is None else whole_number(world_size, "world_size")
-        # What to go by in a process that has no group of its own. This group's store may be closed by then.
+        # A process that has no group of its own uses this one. It has no address, since its key-value store may have
+        # been closed by then.
         group = current_group()
-        self._known_group = group and replace(group, address=None)
+        self._known_group = None if group is None else replace(group, address=None)
         if group or world_size is not None:
             self._require_valid_rank()
         self._prefix = options.pop("prefix", "")
@@ -79,7 +80,7 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def world_size(self, world_size: int) -> None:
         self._world_size = whole_number(world_size, "world_size")
 
-    def _group(self) -> Group | None:
+    def _group(self) -> GroupInfo | None:
         return current_group() or self._known_group
 
     def _require_valid_rank(self) -> None:
@@ -100,8 +101,8 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             If it is negative.
         """
         epoch = whole_number(epoch, "epoch", 0)
-        if self._to_resume and self._to_resume["epoch"] == epoch:  # a loop that sets each epoch has come to that one
-            return
+        if self._to_resume and self._to_resume["epoch"] == epoch:
+            return  # a loop that sets every epoch must still resume the pass that was loaded
         self._passes.set_epoch(self._group(), epoch)
         self._to_resume = None
 
@@ -116,7 +117,9 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         dict
             A few plain values.
         """
-        under_way = self._to_resume or (self._progress and self._progress.dump())
+        under_way = self._to_resume
+        if under_way is None and self._progress is not None:
+            under_way = self._progress.state_dict()
         return {"seed": int(self.seed), "next_epoch": self._passes.next_epoch(self._group()), "pass": under_way}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -134,7 +137,9 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         """
         require_keys(state, ("seed", "next_epoch", "pass"), type(self).__name__)
         self._passes.set_epoch(self._group(), whole_number(state["next_epoch"], "next_epoch", 0))
-        self.seed, self._to_resume, self._progress = state["seed"], state["pass"], None
+        self.seed = state["seed"]
+        self._to_resume = state["pass"]
+        self._progress = None
         self._was_just_loaded = True
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -153,19 +158,27 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         if is_worker:  # torch looks for the death of a worker's parent only between batches
             parent = os.getppid()
             give_up_when(lambda: os.getppid() != parent)
-        saved, self._to_resume, self._was_just_loaded = self._to_resume, None, False
+        saved = self._to_resume
+        self._to_resume = None
+        self._was_just_loaded = False
         current = saved_pass(saved) if saved else self._passes.begin(self._group(), self._plan)
-        if (current.worker, current.num_workers) != current_worker():
+        worker, num_workers = current_worker()
+        if (current.worker, current.num_workers) != (worker, num_workers):
             raise ValueError(
                 f"got the state of worker {current.worker} of {current.num_workers} in the middle of a pass, expected "
-                "that of worker {} of {}; resume with the same num_workers".format(*current_worker())
+                f"that of worker {worker} of {num_workers}; resume with the same num_workers"
             )
         progress, batches = self._start(current)
-        self._progress = progress.load(saved) if saved else progress
+        if saved:
+            progress.load_state_dict(saved)
+        self._progress = progress
         return self._items(progress, batches(progress.given), is_worker)
 
     def _start(self, current: Pass) -> tuple[Progress, Callable[[int], Iterator[Batch]]]:
-        """This worker's state at the start of the pass, and what gives its batches after so many have been given."""
+        """Return this worker's state at the start of the pass, and a function that makes an iterator of its batches.
+
+        That function takes the number of batches that have been given already, which is not 0 in a resumed pass.
+        """
         raise NotImplementedError
 
     def _items(self, progress: Progress, batches: Iterator[Batch], is_worker: bool) -> Iterator[dict[str, Any]]:
@@ -179,7 +192,7 @@ class _Dataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 self._progress = None
 
     def _plan(self, epoch: int, num_workers: int) -> Plan:
-        """Called once for each pass on each rank, by the first worker to begin it."""
+        """Decide what a pass goes through. On each rank, the first worker to begin the pass calls this."""
         return Plan([buffer.ids for buffer in self._buffers()])
 
     def _buffers(self) -> list[ReplayBuffer]:
@@ -240,7 +253,7 @@ class ReplayDataset(_Dataset):
         if any(isinstance(selector, Epochs) for selector in selectors):
             raise ValueError("got an Epochs selector, with which every worker would read every step: use EpochDataset")
         super().__init__(buffer, batch_size, torch.initial_seed() if seed is None else seed, rank, world_size, options)
-        self._count = count if count is None or count == 0 else step_count(count, "count")
+        self._count = None if count is None else step_count(count, "count", 0)
 
     def _start(self, current: Pass) -> tuple[Progress, Callable[[int], Iterator[Batch]]]:
         epoch, plan, worker, num_workers = current
@@ -250,8 +263,8 @@ class ReplayDataset(_Dataset):
             numbers = itertools.count() if self._count is None else range(worker, self._count, num_workers)[given:]
             return (next_batch_of(self.buffer, self.batch_size, rng=rng, **self._options) for _ in numbers)
 
-        chooser = self.buffer if isinstance(self.buffer, Mix) else self._options.get("selector")
-        return Progress(current, rng, chooser), batches
+        selection = self.buffer if isinstance(self.buffer, Mix) else self._options.get("selector")
+        return Progress(current, rng, selection), batches
 
 
 class EpochDataset(_Dataset):
@@ -331,10 +344,14 @@ class EpochDataset(_Dataset):
             return agree(group, self.rank, repr(topic), lambda: plan_over(live))
         if self._ids is not None:
             return plan_over(live)
-        # These ranks cannot talk. While a store grows, they know only its first ids to be the same for all. Once it is
-        # full, they all see the same number of live ids.
-        pairs = zip(self._first_ids, live, strict=True)
-        return plan_over([first if first and overlap(first, now) == first else now for first, now in pairs])
+        # These ranks cannot communicate. While a store grows, the only ids that they are sure to agree on are those
+        # that were live when the dataset was made. Once one of those expires, the store is full, and so they all see
+        # the same number of live ids.
+        agreed = []
+        for first, now in zip(self._first_ids, live, strict=True):
+            all_are_live = first and overlap(first, now) == first
+            agreed.append(first if all_are_live else now)
+        return plan_over(agreed)
 
     def _count_batches(self, ids: list[range], epoch: int, num_shards: int) -> int:
         """How many full batches each of the shards can give."""
@@ -342,9 +359,10 @@ class EpochDataset(_Dataset):
         rows_per_batch = [round(share * self.batch_size, 9) for share in shares]
         spare = 0 if all(rows.is_integer() for rows in rows_per_batch) else 1  # a Mix may round a share up
         counts = []
-        for at, (buffer, its_ids, rows) in enumerate(zip(self._sources(), ids, rows_per_batch, strict=True)):
+        for place, (buffer, its_ids, rows) in enumerate(zip(self._sources(), ids, rows_per_batch, strict=True)):
             if rows:
-                usable = smallest_shard(buffer, its_ids, self._options.get("view"), (self.seed, epoch, at), num_shards)
+                seed = (self.seed, epoch, place)
+                usable = smallest_shard(buffer, its_ids, self._options.get("view"), seed, num_shards)
                 counts.append(int(max(usable - spare, 0) // rows))
         return min(counts)
 
@@ -352,14 +370,14 @@ class EpochDataset(_Dataset):
         epoch, plan, worker, num_workers = current
         index = worker * self.world_size + self.rank
         shards = [
-            Shard(
+            ShardSelector(
                 ids,
-                (self.seed, epoch, at),
+                (self.seed, epoch, place),
                 (index, num_workers * self.world_size),
                 only_full=self._drop_last or isinstance(self.buffer, Mix),
                 takes_newer=plan.batches is not None and self._ids is None,
             )
-            for at, ids in enumerate(plan.ids)
+            for place, ids in enumerate(plan.ids)
         ]
         rng = np.random.default_rng([self.seed, epoch, index])
         reader = ShardReader(self.buffer, shards, self.batch_size, self._options, rng)
@@ -367,4 +385,4 @@ class EpochDataset(_Dataset):
         def batches(given: int) -> Iterator[Batch]:
             return reader.until_used_up() if plan.batches is None else reader.exactly(plan.batches - given)
 
-        return Progress(current, rng, reader.chooser), batches
+        return Progress(current, rng, reader.selection), batches

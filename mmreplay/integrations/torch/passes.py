@@ -19,7 +19,7 @@ import torch
 
 from ..._util.warn import warn
 
-distributed: Any = torch.distributed  # its type hints leave out the stores
+_distributed: Any = torch.distributed  # its type hints leave out the key-value stores
 
 _SHARED_BYTES = 1 << 16
 _CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -56,7 +56,7 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class GroupInfo:
     """What a worker needs to know of the default process group."""
 
     rank: int
@@ -65,22 +65,22 @@ class Group:
     """The host and port, or the file, of its key-value store. None if a worker cannot reach that."""
 
 
-def current_group() -> Group | None:
+def current_group() -> GroupInfo | None:
     """The group of this process, or of the one that it was forked from."""
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not (_distributed.is_available() and _distributed.is_initialized()):
         return None
-    store: Any = distributed.distributed_c10d._get_default_store()
-    while isinstance(store, distributed.PrefixStore):
+    store: Any = _distributed.distributed_c10d._get_default_store()
+    while isinstance(store, _distributed.PrefixStore):
         store = store.underlying_store
     address: tuple[str, int] | str | None = None
-    if isinstance(store, distributed.TCPStore):
+    if isinstance(store, _distributed.TCPStore):
         address = (store.host, store.port)
-    elif isinstance(store, distributed.FileStore):
+    elif isinstance(store, _distributed.FileStore):
         address = store.path
-    return Group(distributed.get_rank(), distributed.get_world_size(), address)
+    return GroupInfo(_distributed.get_rank(), _distributed.get_world_size(), address)
 
 
-def agree(group: Group, rank: int, topic: str, propose: Callable[[], Plan]) -> Plan:
+def agree(group: GroupInfo, rank: int, topic: str, propose: Callable[[], Plan]) -> Plan:
     """The plan of the first rank that asked about this topic. No rank waits for another.
 
     A topic may come up again, as when a dataset is made anew for each pass. So each rank counts how often it has asked,
@@ -90,24 +90,25 @@ def agree(group: Group, rank: int, topic: str, propose: Callable[[], Plan]) -> P
     prefix = f"mmreplay/{attempt}/{hashlib.sha256(topic.encode()).hexdigest()[:32]}"
     try:
         store = _connect(group)
-        key = f"{prefix}/plan-{store.add(f'{prefix}/asked-{group.rank}-{rank}', 1)}"
+        times_asked = store.add(f"{prefix}/asked-{group.rank}-{rank}", 1)
+        key = f"{prefix}/plan-{times_asked}"
         if store.check([key]):
             return Plan.from_json(store.get(key))
         return Plan.from_json(store.compare_set(key, "", propose().to_json()))
-    except distributed.DistError as error:
+    except _distributed.DistError as error:
         warn(
-            f"cannot agree on a pass with the other ranks, since their store at {group.address} does not answer "
-            f"({error}). This rank goes on alone; keep rank 0 running until all have finished, as with a barrier"
+            f"cannot agree on a pass with the other ranks, since their key-value store at {group.address} does not "
+            f"answer ({error}). This rank goes on alone; keep rank 0 running until all have finished, as with a barrier"
         )
         return propose()
 
 
-def _connect(group: Group) -> Any:
+def _connect(group: GroupInfo) -> Any:
     """Open a connection of our own, since a forked worker must not use its parent's."""
     if isinstance(group.address, tuple):
-        return distributed.TCPStore(*group.address, is_master=False, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
+        return _distributed.TCPStore(*group.address, is_master=False, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
     assert group.address is not None
-    return distributed.FileStore(group.address, group.size)
+    return _distributed.FileStore(group.address, group.size)
 
 
 # Workers
@@ -135,7 +136,7 @@ class Passes:
         self._save({_NO_GROUP: {"next_epoch": next_epoch}})
         self._begun = 0  # how many passes this copy has begun
 
-    def set_epoch(self, group: Group | None, epoch: int) -> None:
+    def set_epoch(self, group: GroupInfo | None, epoch: int) -> None:
         """Set the number of this rank's next pass. Outside a process group, set it for all ranks to come."""
         with self._shared.get_lock():
             records = json.loads(self._shared.value)
@@ -144,12 +145,13 @@ class Passes:
                 record["next_epoch"] = epoch
             self._save(records)
 
-    def next_epoch(self, group: Group | None) -> int:
+    def next_epoch(self, group: GroupInfo | None) -> int:
+        """The number of this rank's next pass."""
         with self._shared.get_lock():
             epoch: int = self._own_record(json.loads(self._shared.value), group)["next_epoch"]
         return epoch
 
-    def begin(self, group: Group | None, plan: Callable[[int, int], Plan]) -> Pass:
+    def begin(self, group: GroupInfo | None, plan: Callable[[int, int], Plan]) -> Pass:
         """Join this rank's current pass, or begin its next. `plan` takes the epoch and the number of workers."""
         info = torch.utils.data.get_worker_info()
         worker, num_workers = current_worker()
@@ -173,10 +175,12 @@ class Passes:
         self._shared.value = json.dumps(records).encode()
 
     @staticmethod
-    def _own_record(records: dict[str, dict[str, Any]], group: Group | None) -> dict[str, Any]:
-        """A rank counts on from the passes that were made before there was a group."""
-        before = records[_NO_GROUP]
-        return records.setdefault(str(group.rank), {"next_epoch": before["next_epoch"]}) if group else before
+    def _own_record(records: dict[str, dict[str, Any]], group: GroupInfo | None) -> dict[str, Any]:
+        """Find or add this rank's record. A new one counts on from the passes made before there was a group."""
+        ungrouped = records[_NO_GROUP]
+        if group is None:
+            return ungrouped
+        return records.setdefault(str(group.rank), {"next_epoch": ungrouped["next_epoch"]})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if is_starting_a_process():

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -13,34 +13,40 @@ from .passes import Pass, Plan
 
 @dataclass
 class Progress:
-    """`chooser` is the mix or the selector whose state moves with each batch, if there is one."""
+    """What one worker needs in order to resume a pass."""
 
     current: Pass
     rng: np.random.Generator
-    chooser: Any = None
+    selection: Any = None
+    """The `Mix` or the selector whose state changes with each batch, if there is one."""
     given: int = 0
     """How many batches this worker has given."""
 
-    def dump(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         epoch, plan, worker, num_workers = self.current
-        chooser = self.chooser
         return {
             "epoch": epoch,
             "plan": plan.to_json(),
             "worker": [worker, num_workers],
             "given": self.given,
             "random": json.dumps(self.rng.bit_generator.state),
-            "chooser": own_state(chooser) if isinstance(chooser, Mix) else getattr(chooser, "state_dict", dict)(),
+            "selection": self._selection_state(),
         }
 
-    def load(self, state: Mapping[str, Any]) -> Self:
-        self.given, self.rng.bit_generator.state = state["given"], json.loads(state["random"])
-        if isinstance(self.chooser, Mix):
-            load_own_state(self.chooser, state["chooser"])
-        elif state["chooser"]:
-            self.chooser.load_state_dict(state["chooser"])
-        return self
+    def _selection_state(self) -> dict[str, Any]:
+        if isinstance(self.selection, Mix):
+            return own_state(self.selection)
+        return self.selection.state_dict() if hasattr(self.selection, "state_dict") else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.given = state["given"]
+        self.rng.bit_generator.state = json.loads(state["random"])
+        if isinstance(self.selection, Mix):
+            load_own_state(self.selection, state["selection"])
+        elif state["selection"]:
+            self.selection.load_state_dict(state["selection"])
 
 
 def saved_pass(state: Mapping[str, Any]) -> Pass:
+    """The pass that was under way when `Progress.state_dict` returned this state."""
     return Pass(state["epoch"], Plan.from_json(state["plan"]), *state["worker"])

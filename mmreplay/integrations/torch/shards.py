@@ -7,7 +7,7 @@ they see different live ids or go on to steps that were added during the pass.
 
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,15 +27,20 @@ from ...subset import StepSource
 Seed = tuple[int, int, int]
 """The dataset's seed, the epoch, and the buffer's place in a `Mix`."""
 
-_BLOCK = 8192  # how many ids are ordered, or put to a view, at once
-_MIN_LOOKAHEAD = 64
+_BLOCK = 8192  # how many ids are shuffled, or tested against a view, at once
+_MIN_LOOKAHEAD = 64  # how many spare ids are tested at first, in case some cannot be used
 _PATIENCE = 2.0  # how many seconds a worker that is short of steps waits for a writer to add more
-_PAUSE = 0.01
+_POLL_SECONDS = 0.01
 
 
 def overlap(one: range, other: range) -> range:
+    """The ids that are in both ranges."""
     start = max(one.start, other.start)
     return range(start, max(start, min(one.stop, other.stop)))
+
+
+def _ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
 
 
 def _keys(seed: Seed) -> Array:
@@ -45,7 +50,7 @@ def _keys(seed: Seed) -> Array:
 
 
 def _first_shards(runs: Array, keys: Array, num_shards: int) -> Array:
-    """The shard that gets the first id of each run."""
+    """The shard that gets the first id of each run. It is a hash of the run's number."""
     mixed = (runs.astype(np.uint64) + keys[0]) * 0x9E3779B97F4A7C15
     mixed = (mixed ^ (mixed >> 32)) * 0xBF58476D1CE4E5B9
     shards: Array = (mixed >> 32).astype(np.int64) % num_shards
@@ -67,9 +72,10 @@ def smallest_shard(buffer: StepSource, ids: range, view: View | None, seed: Seed
 
     if not (hasattr(view, "fits") or Internals(buffer).draw(members_of)):
         # A whole run has an id for every shard, so only the rest needs counting.
-        whole_runs = range(-(-ids.start // num_shards), ids.stop // num_shards)
+        whole_runs = range(_ceil_div(ids.start, num_shards), ids.stop // num_shards)
         head = overlap(ids, range(whole_runs.start * num_shards))
-        rest = np.r_[head.start : head.stop, head.stop + len(whole_runs) * num_shards : ids.stop]
+        tail_start = head.stop + len(whole_runs) * num_shards
+        rest = np.concatenate([np.arange(head.start, head.stop), np.arange(tail_start, ids.stop)])
         return len(whole_runs) + int(count(rest).min())
     counts = np.zeros(num_shards, np.int64)
     for start in range(0, len(ids), _BLOCK):
@@ -77,7 +83,7 @@ def smallest_shard(buffer: StepSource, ids: range, view: View | None, seed: Seed
     return int(counts.min())
 
 
-class Shard:
+class ShardSelector:
     """A selector that draws each id of one shard once, in a shuffled order, and then raises `NotEnoughStepsError`.
 
     With `only_full` it raises instead of giving a short batch. With `takes_newer` it first goes on to the shard's ids
@@ -95,7 +101,7 @@ class Shard:
 
     def _begin(self, ids: range) -> None:
         self._ids = ids
-        self._runs = range(ids.start // self._num_shards, -(-ids.stop // self._num_shards)) if ids else range(0)
+        self._runs = range(ids.start // self._num_shards, _ceil_div(ids.stop, self._num_shards)) if ids else range(0)
         self._position = 0  # how many runs of the order have been moved to `_upcoming`
         self._upcoming: Array = np.empty(0, np.int64)
 
@@ -103,9 +109,13 @@ class Shard:
         """Forget which steps were drawn."""
         self._begin(live if self.takes_newer else self._ids)
 
+    def make_undo(self) -> Callable[[], None]:
+        """Return a function that takes this selector back to where it is now."""
+        return functools.partial(vars(self).update, dict(vars(self)))
+
     def select(self, draw: Draw) -> Array:
         steps = draw.steps
-        steps.on_failure(functools.partial(vars(self).update, dict(vars(self))))  # a failed read uses up no steps
+        steps.on_failure(self.make_undo())  # a failed read uses up no steps
         found = np.empty(0, np.int64)
         lookahead = _MIN_LOOKAHEAD
         while len(found) < draw.size and self._has_upcoming(steps):
@@ -115,7 +125,8 @@ class Shard:
             if draw.view is not None or members_of(steps):
                 usable = usable[draw.fits(candidates[usable], scanning=True)]
             found = np.concatenate([found, candidates[usable[:needed]]])
-            self._upcoming = self._upcoming[usable[needed] if len(usable) > needed else len(candidates) :]
+            used_up = usable[needed] if len(usable) > needed else len(candidates)
+            self._upcoming = self._upcoming[used_up:]
             lookahead = min(2 * lookahead, _BLOCK)
         if len(found) < (draw.size if self._only_full else 1):
             raise NotEnoughStepsError(
@@ -149,19 +160,19 @@ class Shard:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self._begin(range(state["start"], state["stop"]))
-        if state["position"]:
+        if state["position"]:  # compute the last block again, and keep the ids that were left of it
             self._position = (state["position"] - 1) // _BLOCK * _BLOCK
             self._take_block()
             self._upcoming = self._upcoming[len(self._upcoming) - state["upcoming"] :]
 
 
 class ShardReader:
-    """Reads one worker's batches of a pass, through a `Shard` for each buffer."""
+    """Reads one worker's batches of a pass, through a `ShardSelector` for each buffer."""
 
     def __init__(
         self,
         source: StepSource | Mix,
-        shards: list[Shard],
+        shards: list[ShardSelector],
         batch_size: int,
         options: dict[str, Any],
         rng: np.random.Generator,
@@ -178,11 +189,12 @@ class ShardReader:
             self._options["selector"] = shards[0]
 
     @property
-    def chooser(self) -> object:
-        """What has the state of the reading: the mix, or the one shard."""
+    def selection(self) -> object:
+        """The object whose state says which steps have been read: the mix, or else the one selector."""
         return self._source if isinstance(self._source, Mix) else self._shards[0]
 
     def until_used_up(self) -> Iterator[Batch]:
+        """Give batches until a shard cannot fill the next."""
         while (batch := self._try_to_read()) is not None:
             yield batch
 
@@ -210,19 +222,19 @@ class ShardReader:
         deadline = time.monotonic() + _PATIENCE
         while self._shards[0].takes_newer and time.monotonic() < deadline:
             has_writers = any(buffer.num_writers for buffer in self._buffers)
-            time.sleep(_PAUSE)
+            time.sleep(_POLL_SECONDS)
             batch = self._try_to_read()
             if batch is not None or not has_writers:
                 return batch
         return None
 
     def _try_to_read(self) -> Batch | None:
-        states = [dict(vars(shard)) for shard in self._shards]
+        undos = [shard.make_undo() for shard in self._shards]
         try:
             return self._read()
         except NotEnoughStepsError:
-            for shard, state in zip(self._shards, states, strict=True):  # the other buffers of a Mix keep their steps
-                vars(shard).update(state)
+            for undo in undos:  # the other buffers of a Mix keep their steps
+                undo()
             return None
 
     def _read(self) -> Batch:

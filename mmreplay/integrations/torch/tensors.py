@@ -9,6 +9,7 @@ from ...batch import Batch
 from ...buffer import ReplayBuffer
 from ...schema.field import is_bfloat16, nest, select
 from ...schema.kinds import kind_of
+from ...subset import Subset
 
 
 def to_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
@@ -44,29 +45,29 @@ def to_tensors(batch: Batch, device: torch.device | str = "cpu") -> Batch:
 
 
 def as_tensor(value: Any) -> torch.Tensor:
-    """`torch.as_tensor`, which does not know numpy's bfloat16."""
+    """As `torch.as_tensor`, but it also takes a numpy array of bfloat16."""
     if isinstance(value, np.ndarray) and is_bfloat16(value.dtype):
         return torch.as_tensor(value.view(np.int16)).view(torch.bfloat16)
     return torch.as_tensor(value)
 
 
-def sample(buffer: ReplayBuffer, batch_size: int, device: torch.device | str = "cpu", **options: Any) -> Batch:
+def sample(buffer: Any, batch_size: int, device: torch.device | str = "cpu", **options: Any) -> Batch:
     """Draw a batch as tensors.
 
     The result is that of `to_tensors(buffer.sample(...), device)`. For a CUDA device it saves a copy by reading the
-    rows straight into pinned memory, unless the options have a `view`, an `out` or `replace=False`, or a field is
-    ragged.
+    rows of a `ReplayBuffer` or a `Subset` straight into pinned memory, unless the options have a `view`, an `out` or
+    `replace=False`, or a field is ragged.
 
     Parameters
     ----------
-    buffer : ReplayBuffer
-        The buffer to draw from.
+    buffer : ReplayBuffer, Subset, Mix or ShardedReplayBuffer
+        What to draw from.
     batch_size : int
         The number of rows.
     device : torch.device or str
         Where to put the tensors.
     **options
-        The other arguments of `ReplayBuffer.sample`.
+        The other arguments of its `sample`.
 
     Returns
     -------
@@ -80,16 +81,17 @@ def sample(buffer: ReplayBuffer, batch_size: int, device: torch.device | str = "
     SchemaError
         If a field is unknown, or `out` has another form.
     """
-    can_preallocate = options.get("view") is None and options.get("out") is None and options.get("replace", True)
-    if can_preallocate and _wants_pinned(torch.device(device)) and len(buffer):
+    can_pass_out = isinstance(buffer, ReplayBuffer | Subset) and options.get("out") is None
+    has_known_shape = options.get("view") is None and options.get("replace", True)
+    if can_pass_out and has_known_shape and _wants_pinned(torch.device(device)) and len(buffer):
         batch = _sample_into_pinned(buffer, batch_size, options)
     else:
         batch = buffer.sample(batch_size, **options)
     return to_tensors(batch, device)
 
 
-def _sample_into_pinned(buffer: ReplayBuffer, batch_size: int, options: dict[str, Any]) -> Batch:
-    """Draw a batch whose fields are tensors in pinned memory. Text, bytes and any batch with ragged rows are not."""
+def _sample_into_pinned(buffer: ReplayBuffer | Subset, batch_size: int, options: dict[str, Any]) -> Batch:
+    """Draw a batch whose numbers are tensors in pinned memory. If a field is ragged, it draws an ordinary batch."""
     schema = buffer.schema
     names = schema if options.get("fields") is None else select(schema, options["fields"])
     if any(schema[name].ragged for name in names):

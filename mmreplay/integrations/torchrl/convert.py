@@ -11,7 +11,7 @@ from tensordict.utils import is_non_tensor
 from ...errors import SchemaError
 from ...schema.field import is_bfloat16
 from ...schema.values import as_array
-from ..torch import tensors
+from ..torch.tensors import as_tensor
 
 Key = str | tuple[str, ...]
 
@@ -68,19 +68,20 @@ def as_tree(data: Any) -> dict[str, Any]:
     return tree
 
 
-def as_tensor(rows: Any) -> Any:
-    """Turn an array into a value of a TensorDict: a tensor for numbers, and non-tensor data for text."""
+def as_entry(rows: Any) -> Any:
+    """Turn an array into an entry of a TensorDict: a tensor for numbers, and non-tensor data for text."""
     rows = np.asarray(rows)
     if rows.dtype.kind in "biufc":
         return torch.from_numpy(rows)
     if is_bfloat16(rows.dtype):
-        return tensors.as_tensor(rows)
+        return as_tensor(rows)
     return NonTensorStack.from_list(rows.tolist()) if rows.ndim else rows.item()
 
 
 def same_values(stored: Any, given: Any) -> bool:
     """Whether two arrays have the same shape and values. NaN counts as equal to NaN."""
-    if is_bfloat16(np.asarray(stored).dtype):
+    stored = np.asarray(stored)
+    if is_bfloat16(stored.dtype):  # numpy cannot read torch's bfloat16, so both are compared as float32
         stored, given = stored.astype(np.float32), as_array("", given)
-    can_have_nan = np.asarray(stored).dtype.kind in "fc"  # `equal_nan` raises on text
+    can_have_nan = stored.dtype.kind in "fc"  # `equal_nan` raises on text
     return np.array_equal(stored, given, equal_nan=can_have_nan)

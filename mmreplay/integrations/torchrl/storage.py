@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torchrl import data as rl  # type: ignore[import-untyped]
 
+from ..._util.paths import absolute
 from ..._util.warn import warn
 from ...buffer import Internals, ReplayBuffer
 from ...errors import SchemaError
 from ...schema.field import Array, Field, declare, whole_number
+from ...store.opening import is_store
 from .columns import Columns
 from .convert import Key, name_of
 from .ring import Ring
@@ -57,6 +59,8 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
     ------
     ValueError
         If neither the call nor the store gives a capacity.
+    SchemaError
+        If a field is ragged.
     NotImplementedError
         If `ndim` is above 1.
     ReplayError
@@ -85,8 +89,7 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         no_capacity = (
             f"got no capacity, and {path} has none: pass capacity=, since TorchRL's storages have a fixed size"
         )
-        folder = os.path.expanduser(path)
-        if capacity is None and mode in ("a", "x") and not (os.path.isdir(folder) and os.listdir(folder)):
+        if capacity is None and mode in ("a", "x") and not is_store(absolute(path)):
             raise ValueError(no_capacity)  # before the next lines create a store that has none
         fields = {name_of(key): field for key, field in (schema or {}).items()}
         flags = None
@@ -95,11 +98,14 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
             flags = [name_of(key) for key in end_keys]
         _require_not_ragged(declare(fields))
         self.buffer = ReplayBuffer(path, capacity, split, schema=fields, ends=flags, mode=mode)
-        _require_not_ragged(self.buffer.schema)
-        capacity = self.buffer.capacity
-        if capacity is None:
+        try:
+            _require_not_ragged(self.buffer.schema)
+            capacity = self.buffer.capacity
+            if capacity is None:
+                raise ValueError(no_capacity)
+        except ValueError:
             self.buffer.close()
-            raise ValueError(no_capacity)
+            raise
         super().__init__(capacity, device="cpu")
         self._ring = Ring(self.buffer, capacity)
         self._shown: range | None = None  # the live ids when `storage[:]` was last read, if nothing was written since
@@ -130,7 +136,11 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         make it change even if a whole ring was written between two samples.
         """
         live = self._ring.live_ids()
-        return self._ring.slots_of(live[-1]) + live[-1] // self.max_size * self.max_size if live else None
+        if not live:
+            return None
+        laps = live[-1] // self.max_size
+        cursor: int = self._ring.slots_of(live[-1]) + laps * self.max_size
+        return cursor
 
     def contains(self, item: Any) -> Any:
         """Find which slots hold a step.
@@ -283,7 +293,7 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
         self.buffer.snapshot(path, overwrite=True)
 
     def loads(self, path: str | os.PathLike[str]) -> None:
-        """`load_state_dict`, for a dump.
+        """Go back to a dump, as `load_state_dict` goes back to a checkpoint.
 
         Parameters
         ----------
@@ -296,8 +306,9 @@ class DiskStorage(rl.LazyStackStorage):  # type: ignore[misc]
             warn(warning)
 
     def _follow_store(self) -> None:
+        """Take over the capacity and the slots of a store that has been restored."""
         self.max_size = self.buffer.capacity or self.max_size
-        self._ring.start_again(self.max_size)
+        self._ring.reload(self.max_size)
         self._shown = None
         self._bump_mutation_revision()
 

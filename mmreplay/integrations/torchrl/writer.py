@@ -117,8 +117,8 @@ class DiskWriter(rl.Writer):  # type: ignore[misc]
         ring = ring_of(storage)
         leaves = ring.leaves(steps)
         ring.prepare(steps, leaves)
-        columns = [leaves[name] for name in (_TRAJECTORY_IDS, *ring.trajectory_keys()) if name in leaves]
-        trajectory_ids = np.asarray(columns[0] if columns else np.zeros(count)).reshape(count, -1)
+        id_name = next((name for name in (_TRAJECTORY_IDS, *ring.trajectory_keys()) if name in leaves), None)
+        trajectory_ids = np.zeros((count, 1)) if id_name is None else np.asarray(leaves[id_name]).reshape(count, -1)
         changes = np.flatnonzero((trajectory_ids[1:] != trajectory_ids[:-1]).any(axis=1)) + 1
         slots = []
         for start, stop in pairwise([0, *changes.tolist(), count]):
