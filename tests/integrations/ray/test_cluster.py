@@ -433,10 +433,11 @@ def failures(tmp_path):
 
 @pytest.mark.timeout(480)
 @pytest.mark.parametrize("story", [sampling_and_writing, failures])
-def test_on_two_nodes(tmp_path, monkeypatch, story):
+def test_on_two_nodes(tmp_path_factory, monkeypatch, story):
     """In a process of its own: one that has run Ray cannot fork safely any more, and other tests fork."""
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'scripts'}", prepend=":")
-    (process := multiprocessing.get_context("spawn").Process(target=story, args=[tmp_path])).start()
+    folder = tmp_path_factory.mktemp("nodes")  # on disk, since Ray needs the shared memory
+    (process := multiprocessing.get_context("spawn").Process(target=story, args=[folder])).start()
     process.join(450)
     process.kill()
     assert process.exitcode == 0
