@@ -118,7 +118,7 @@ def for_each(function: Callable[[int], object], count: int, *, threaded: bool = 
     """
     numbers = iter(range(count))
     errors: list[BaseException] = []
-    drop_the_rest = functools.partial(collections.deque, numbers, maxlen=0)
+    drop_the_rest: Callable[[], object] = functools.partial(collections.deque, numbers, maxlen=0)
 
     def work() -> None:
         try:

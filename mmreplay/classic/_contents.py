@@ -1,17 +1,24 @@
-"""The live steps of an adapter's store as blocks of arrays, from which another store can be built."""
+"""The live steps of an adapter's store as blocks of arrays, from which another store can be built.
+
+`mmreplay.copy` will not do, since a pickle has no store to copy from, and hidden steps must keep their slots.
+"""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.warn import warn
 from ..buffer import Internals, ReplayBuffer
-from ..bulk.blocks import block_rows
+from ..bulk.blocks import block_rows, read_block
+from ..prioritized import Prioritized
 from ..sampling.steps import Steps
-from ..schema.field import Array, Field, flatten, nest
+from ..sampling.table import Table
+from ..schema.field import NO_IDS, Array, Field, nest
 from ..schema.kinds import step_bytes
+from ..store.log.labels import Entries
 from ..writer import streams_of
 
 NOTES = "classic"
@@ -32,7 +39,7 @@ def push_count(buffer: ReplayBuffer) -> int:
     return buffer.stop + id_offset(buffer)
 
 
-class Piece(NamedTuple):
+class StepBlock(NamedTuple):
     """Consecutive steps. Pickles name this class."""
 
     rows: dict[str, Array]
@@ -41,6 +48,14 @@ class Piece(NamedTuple):
     """The number of each step's stream."""
     last: Array
     """A mask of the steps that end their episodes, even if no flag says so."""
+    priorities: Array | None = None
+    """None gives the steps the priority of new ones."""
+
+    @classmethod
+    def of_one_stream(cls, rows: dict[str, Array], stream: int = 0) -> "StepBlock":
+        """Steps whose episodes end only where their flags say."""
+        count = len(next(iter(rows.values())))
+        return cls(rows, np.full(count, stream), np.zeros(count, bool))
 
 
 @dataclass
@@ -54,54 +69,87 @@ class Contents:
     attrs: dict[str, Any]
     pushes: int
     """The number of pushes, of which the steps are the newest."""
-    pieces: Iterable[Piece]
+    blocks: Iterable[StepBlock]
     stream_count: int = 1
     lost_steps: tuple[tuple[int, int], ...] = ()
     """The streams whose first episode has expired in part, and how many steps it lacks."""
+    labels: dict[str, Array] = field(default_factory=dict)
+    """The values of each label, as `Internals.labels` gives them, for the episodes of `labelled_ids`."""
+    labelled_ids: Array = field(default_factory=NO_IDS.copy)
+    """The id that the newest step of each labelled episode gets in the new store."""
 
     def write(self, path: Path) -> None:
         """Create the store at `path`."""
         with ReplayBuffer(path, self.capacity, self.split, schema=self.schema, ends=self.ends) as new:
             writer = new.vector_writer(self.stream_count)
             streams_of(writer).lost_steps = dict(self.lost_steps)
-            for piece in self.pieces:
-                writer.extend(nest(piece.rows), piece.streams, ended=piece.last)
+            for block in self.blocks:
+                ids = writer.extend(nest(block.rows), block.streams, ended=block.last)
+                if block.priorities is not None:
+                    Prioritized(new).update(ids, block.priorities)
+            if self.labels:
+                is_live = self.labelled_ids >= new.start
+                first_ids = new.links(self.labelled_ids[is_live])["episode"]
+                Internals(new).label({name: Entries(first_ids, some[is_live]) for name, some in self.labels.items()})
             new.attrs.update({**self.attrs, NOTES: {**self.attrs[NOTES], "offset": self.pushes - new.stop}})
 
 
+def _streams_needed(table: Table) -> int:
+    """If the episodes take this many streams in turn, each has ended before the next one of its stream starts."""
+    first_ids = table["first_id"]
+    started_before_end = first_ids.searchsorted(table["last_id"], "right") - np.arange(len(first_ids))
+    return int(started_before_end.max(initial=1))
+
+
+def _lost_steps(buffer: ReplayBuffer, table: Table, stream_count: int) -> tuple[tuple[int, int], ...]:
+    """See `Contents.lost_steps`. The first episodes of the table are the first of their streams."""
+    streams = np.flatnonzero(table["expired"][:stream_count])
+    if not len(streams):
+        return ()
+    whole_lengths = buffer.links(table["last_id"][streams])["position"] + 1
+    return tuple(zip(streams.tolist(), (whole_lengths - table["length"][streams]).tolist(), strict=True))
+
+
 def read_contents(buffer: ReplayBuffer, next_step: dict[str, Array] | None = None) -> Contents:
-    """The contents of a store that nobody is adding to. The steps are read as `pieces` is iterated.
+    """The contents of a store that nobody is adding to. The steps are read as `blocks` is iterated.
 
-    `next_step` has the rows of one more step. It becomes the last piece, and continues the newest open episode.
+    `next_step` has the rows of one more step. It becomes the last block, and continues the newest episode if that is
+    open.
     """
+    if buffer.history:
+        warn(f"the steps of {buffer.path} go into a new store without its history, which cannot be carried over")
     ids, meta, table = buffer.ids, Internals(buffer).meta(), buffer.episodes(hidden=True)
-    first_ids, last_ids = table["first_id"], table["last_id"]
-    # The episodes take the streams in turn. With this many, an episode has ended before its stream's next one starts.
-    stream_count = int((first_ids.searchsorted(last_ids, "right") - np.arange(len(first_ids))).max(initial=1))
-    newest = int(last_ids.argmax()) if ids else 0
-    if next_step is not None and ids and table["end"][newest] == "open":
-        last_ids = np.where(last_ids == ids[-1], -1, last_ids)
-    expired = np.flatnonzero(table["expired"][:stream_count])
-    lost = buffer.links(table["last_id"][expired])["position"] + 1 - table["length"][expired] if len(expired) else []
+    stream_count = _streams_needed(table)
+    newest_episode = int(table["last_id"].argmax()) if ids else 0
+    ending_ids = table["last_id"].copy()
+    if next_step is not None and ids and table["end"][newest_episode] == "open":
+        ending_ids[newest_episode] = -1
 
-    def pieces() -> Iterator[Piece]:
+    def blocks() -> Iterator[StepBlock]:
         size = block_rows(step_bytes(meta.fields)) if ids else 1
         for first in range(0, len(ids), size):
-            block = ids[first : first + size]
-            episodes = first_ids.searchsorted(buffer.links(block)["episode"])
-            last = last_ids[episodes] == np.arange(block.start, block.stop)
-            yield Piece(flatten(buffer.get(block)), episodes % stream_count, last)
+            some = ids[first : first + size]
+            episodes = table["first_id"].searchsorted(buffer.links(some)["episode"])
+            last = ending_ids[episodes] == np.arange(some.start, some.stop)
+            priorities = Prioritized(buffer).priorities(some)
+            is_valid = np.isfinite(priorities) & (priorities >= 0)  # a power cut may have garbled some
+            rows = read_block(buffer, some, meta.fields)
+            yield StepBlock(rows, episodes % stream_count, last, np.where(is_valid, priorities, 1))
         if next_step is not None:
-            yield Piece(next_step, np.array([newest % stream_count]), np.zeros(1, bool))
+            yield StepBlock.of_one_stream(next_step, newest_episode % stream_count)
 
-    return Contents(
+    contents = Contents(
         meta.capacity,
         meta.split,
         dict(meta.fields),
         meta.ends,
         dict(buffer.attrs),
         push_count(buffer) + (next_step is not None),
-        pieces(),
+        blocks(),
         stream_count,
-        tuple((int(stream), int(count)) for stream, count in zip(expired, lost, strict=True)),
+        _lost_steps(buffer, table, stream_count),
     )
+    if buffer.labels:
+        contents.labels = Internals(buffer).labels(table["first_id"])
+        contents.labelled_ids = table["last_id"] - ids.start
+    return contents

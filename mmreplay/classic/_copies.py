@@ -18,8 +18,8 @@ from . import _temporary
 from ._contents import Contents, push_count, read_contents
 
 _LARGE_PICKLE_BYTES = 1 << 30
-# The modules that pickle the arguments and results of workers. Registering with their picklers would miss subclasses,
-# and the wrappers of vector environments, which call cloudpickle from within.
+# The modules that pickle the arguments and results of workers. They are looked for on the call stack. Registering a
+# reducer with their picklers would miss subclasses, and vector environments, which call cloudpickle during a pickle.
 _SENDERS = {
     "multiprocessing.reduction",
     "multiprocess.reduction",
@@ -37,7 +37,7 @@ def is_being_sent() -> bool:
     return frame is not None
 
 
-class Parcel:
+class StoreStandIn:
     """Takes the place of the store in an adapter's state. It is unpickled, or deep-copied, as a `ReplayBuffer`.
 
     It reads the store through handles of its own, since the adapter's may be closed.
@@ -55,7 +55,7 @@ class Parcel:
     def __reduce__(self) -> tuple[Any, ...]:
         path = self._path
         if is_being_sent():
-            _temporary.keep(path)
+            _temporary.keep_until_exit(path)
             # A worker that returns a memory of its own may have ended, and removed it, before the message is read.
             may_vanish = _temporary.made_here(path) and multiprocessing.parent_process() is not None
             return open_shared, (str(path), _pack(path) if may_vanish else None)
@@ -69,8 +69,7 @@ def _pack(path: Path) -> Contents:
     """Read all of a store into memory. It is read from a snapshot, since other processes may be adding to it."""
     with _temporary.scratch_for(path) as scratch:
         with ReplayBuffer(path, mode="r") as source:
-            size = len(source) and len(source) * step_bytes(source.schema)
-            if size > _LARGE_PICKLE_BYTES:
+            if len(source) and len(source) * step_bytes(source.schema) > _LARGE_PICKLE_BYTES:
                 warn(
                     "this pickle holds all the steps of a memory that has no path=, which takes more than 1 GiB of RAM "
                     "and of the file. With path=, a pickle holds only the path"
@@ -78,7 +77,7 @@ def _pack(path: Path) -> Contents:
             source.snapshot(scratch)
         with ReplayBuffer(scratch, mode="r") as snapshot:
             contents = read_contents(snapshot)
-            return replace(contents, pieces=list(contents.pieces))
+            return replace(contents, blocks=list(contents.blocks))
 
 
 def unpack(contents: Contents) -> ReplayBuffer:
@@ -88,20 +87,23 @@ def unpack(contents: Contents) -> ReplayBuffer:
     return _temporary.track(ReplayBuffer(path, mode="r+"), disposable=True)
 
 
-def open_shared(path: str, spare: Contents | None) -> ReplayBuffer:
-    """Open the store that another process has sent. If it is gone, build one from `spare`."""
-    _temporary.keep(Path(path))
-    if spare is not None and not _temporary.is_temporary(Path(path)):
-        return unpack(spare)
+def open_shared(path: str, fallback: Contents | None) -> ReplayBuffer:
+    """Open the store that another process has sent. If it is gone, build one from `fallback`."""
+    _temporary.keep_until_exit(Path(path))
+    if fallback is not None and not _temporary.is_temporary(Path(path)):
+        return unpack(fallback)
     return _temporary.track(ReplayBuffer(path, mode="r+"))
 
 
-def open_saved(path: str, saved: range, kernel: str, pid: int) -> ReplayBuffer:
-    """Open a store that was pickled as its path, by the process `pid`, when the pushes `saved` were live."""
+def open_saved(path: str, saved: range, host_id: str, pid: int) -> ReplayBuffer:
+    """Open a store that was pickled as its path.
+
+    `saved` has the numbers of the pushes that were live then. `host_id` and `pid` identify the process that pickled it.
+    """
     buffer = ReplayBuffer(path, mode="r+")
     live = _live_pushes(buffer)
     # While the process that made the pickle runs, another that loads it is taken for its worker, and expects changes.
-    is_worker = kernel == host() and pid != os.getpid() and _is_running(pid)
+    is_worker = host_id == host() and pid != os.getpid() and _is_running(pid)
     if saved and not is_worker and (saved[0] not in live or saved[-1] not in live):
         warn(
             f"this pickle holds only the path {path}, and that store no longer has all the steps that it had then. It "

@@ -1,7 +1,7 @@
 """How the value `done` of a loosely typed step ends its episode.
 
-One flag is stored as the field "done", and the store reads it directly. A flag for each agent, or a mask, which is
-stored as "mask", gets the field `ENDED` beside it.
+A flag is stored as the field "done", and a mask as the field "mask". The store can end episodes only by a single flag,
+so a mask, or a flag for each agent, gets the field `ENDED` beside it.
 """
 
 import math
@@ -22,8 +22,8 @@ def done_part(form: Form) -> Form:
     return next(part for key, part in form.parts if key == "done")
 
 
-def as_mask(form: Form, mask: bool) -> Form:
-    """The form of a step in which `done` is a mask, or is not."""
+def with_done_as(form: Form, *, mask: bool) -> Form:
+    """The same form of a step, with `done` stored as a mask if `mask` is true, and otherwise as a flag."""
     name = MASK if mask else "done"
     parts = tuple((key, replace(part, name=name) if key == "done" else part) for key, part in form.parts)
     return replace(form, parts=parts)

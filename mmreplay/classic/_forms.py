@@ -15,11 +15,11 @@ import numpy as np
 from ..errors import SchemaError
 from ..schema.field import MAX_AXES, Array, check_name
 from ..schema.values import as_array
-from . import _text
+from . import _tagged_json
 
 TYPES = "classic/types"
 """The field that has a type code for each numeric value of a step."""
-EXACT = "classic/exact"
+_EXACT = "classic/exact"
 """The group that has int64 copies of the fields whose float dtype would round an integer."""
 
 # Type codes are stored, so none of this may change. The low four bits of a code are an index into `_DTYPES`. The bits
@@ -34,10 +34,14 @@ _MAX_GROUP_KEYS = 200
 _MAX_GROUP_DEPTH = 8
 _MAX_EXACT_INTEGER = 2**53  # a float64 holds every integer up to this
 
-_PARSERS: dict[str, Callable[[str], Any]] = {"text": str, "datetime": dt.datetime.fromisoformat, "json": _text.loads}
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "text": str,
+    "datetime": dt.datetime.fromisoformat,
+    "json": _tagged_json.loads,
+}
 
 
-class Misfit(Exception):
+class DoesNotFit(Exception):
     """A value does not fit the form, which has to be widened."""
 
 
@@ -52,25 +56,35 @@ class Form:
     shape: tuple[int, ...] = ()
     dtype: str = ""
     exact: bool = False
-    """Whether integers are also stored under `EXACT`, because `dtype` would round some of them."""
+    """Whether integers are also stored under `exact_name`, because `dtype` would round some of them."""
     parts: tuple[tuple[Any, "Form"], ...] = ()
     """For a dict, each key and the form of its value."""
 
     def dump(self) -> list[Any]:
         """The form as JSON values, for the store's notes."""
-        parts = [[_text.dumps(self.name, key), part.dump()] for key, part in self.parts]
+        parts = [[_tagged_json.dumps(self.name, key), part.dump()] for key, part in self.parts]
         return [self.name, self.kind, self.shape, self.dtype, self.exact, parts]
 
     @staticmethod
     def load(dumped: list[Any]) -> "Form":
         """The inverse of `dump`."""
         name, kind, shape, dtype, exact, dumped_parts = dumped
-        parts = tuple((_text.loads(key), Form.load(part)) for key, part in dumped_parts)
+        parts = tuple((_tagged_json.loads(key), Form.load(part)) for key, part in dumped_parts)
         return Form(name, kind, tuple(shape), dtype, exact, parts)
 
     def leaves(self) -> list["Form"]:
         """The forms within this one that are not dicts, in the order in which they are encoded."""
         return [leaf for _, part in self.parts for leaf in part.leaves()] if self.kind == "dict" else [self]
+
+    def field_names(self) -> set[str]:
+        """The flat names of the fields that `encode` gives."""
+        leaves = self.leaves()
+        return {TYPES, *(leaf.name for leaf in leaves), *(leaf.exact_name for leaf in leaves if leaf.exact)}
+
+    @property
+    def exact_name(self) -> str:
+        """The flat name of the field that has the int64 copies, if `exact` is set."""
+        return f"{_EXACT}/{self.name}"
 
 
 def _array_and_code(name: str, value: Any) -> tuple[Array, int] | None:
@@ -170,7 +184,7 @@ def widen(form: Form | None, value: Any, name: str = "") -> Form:
 def fit(form: Form | None, steps: Iterable[Mapping[str, Any]]) -> Form | None:
     """Widen `form` to hold each step in turn.
 
-    If a field turns to floats after it has held large integers, it takes a second pass to find that those need `exact`.
+    If a field turns to floats after it has held large integers, it takes a second call to find that those need `exact`.
     """
     for step in steps:
         form = widen(form, step)
@@ -178,7 +192,7 @@ def fit(form: Form | None, steps: Iterable[Mapping[str, Any]]) -> Form | None:
 
 
 def encode(form: Form, step: Mapping[str, Any]) -> dict[str, Any]:
-    """The values to store for one step, by flat field name. Raises `Misfit` if the form cannot hold the step."""
+    """The values to store for one step, by flat field name. Raises `DoesNotFit` if the form cannot hold the step."""
     row: dict[str, Any] = {}
     codes: list[int] = []
     _encode_into(form, step, row, codes)
@@ -191,33 +205,33 @@ def _encode_into(form: Form, value: Any, row: dict[str, Any], codes: list[int]) 
     if form.kind == "numbers":
         numeric = _array_and_code(name, value)
         if numeric is None:
-            raise Misfit
+            raise DoesNotFit
         array, code = numeric
         if array.shape != form.shape:
-            raise Misfit
+            raise DoesNotFit
         if array.dtype != form.dtype:
             if not np.can_cast(array.dtype, form.dtype):
-                raise Misfit
+                raise DoesNotFit
             if not form.exact and would_round(array, form.dtype):
-                raise Misfit
+                raise DoesNotFit
         row[name] = array.astype(form.dtype, copy=False)
         if form.exact:
             is_integer = array.dtype.kind in "biu"
-            row[f"{EXACT}/{name}"] = array.astype(np.int64) if is_integer else np.zeros(form.shape, np.int64)
+            row[form.exact_name] = array.astype(np.int64) if is_integer else np.zeros(form.shape, np.int64)
         codes.append(code)
     elif form.kind == "dict":
         if not isinstance(value, Mapping) or len(value) != len(form.parts):
-            raise Misfit
+            raise DoesNotFit
         for key, part in form.parts:
             if key not in value:
-                raise Misfit
+                raise DoesNotFit
             _encode_into(part, value[key], row, codes)
     elif form.kind == "json":
-        row[name] = _text.dumps(name, value)
+        row[name] = _tagged_json.dumps(name, value)
     elif _text_kind(value) == form.kind:
         row[name] = value if form.kind == "text" else value.isoformat()
     else:
-        raise Misfit
+        raise DoesNotFit
 
 
 def columns(form: Form, steps: Iterable[Mapping[str, Any]]) -> dict[str, Array]:
@@ -229,7 +243,7 @@ def columns(form: Form, steps: Iterable[Mapping[str, Any]]) -> dict[str, Array]:
     }
 
 
-class Rows:
+class Decoder:
     """Decodes a batch of stored steps, which is given by flat field name, into the values that were pushed."""
 
     def __init__(self, form: Form, stored: Mapping[str, Array]) -> None:
@@ -244,7 +258,7 @@ class Rows:
         return self.decode(self._parts[key])
 
     def stacked(self, key: str) -> Array:
-        """The same as `np.stack(self.values(key))`, or an object array with one axis if the values are ragged."""
+        """The same as `np.stack(self.values(key))`, or an object array with one axis if that fails."""
         form = self._parts[key]
         if form.kind == "numbers":
             codes = set(self.codes[form.name].tolist())
@@ -253,20 +267,20 @@ class Rows:
         values = self.decode(form)
         try:
             return np.stack(values)
-        except ValueError:
+        except (ValueError, TypeError):  # their shapes differ, or they have no common dtype
             return np.fromiter(values, object)
 
     def _cast(self, form: Form, dtype: np.dtype[Any], where: slice) -> Array:
-        name = f"{EXACT}/{form.name}" if form.exact and dtype.kind in "iu" else form.name
+        name = form.exact_name if form.exact and dtype.kind in "iu" else form.name
         rows = self._stored[name][where]
         if dtype.kind != "c":
             rows = rows.real  # numpy warns of a cast from complex numbers to real ones
         return rows.astype(dtype, copy=False)
 
     def integers(self, form: Form) -> Array:
-        """The rows that a part with numbers has, or would have, under `EXACT`."""
+        """The int64 copies of a part with numbers, stored or not. They are 0 where a value is no integer."""
         if form.exact:
-            return self._stored[f"{EXACT}/{form.name}"]
+            return self._stored[form.exact_name]
         is_integer = np.array([dtype.kind in "biu" for dtype in _DTYPES])[self.codes[form.name] & _DTYPE_MASK]
         rows = self._stored[form.name].real
         integers = np.zeros(rows.shape, np.int64)

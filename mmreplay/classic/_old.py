@@ -1,13 +1,15 @@
 """Reading and checking *old files*: the files that the original hand-written classes saved."""
 
 import collections
+import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import DatasetError
+from ..errors import DatasetError, SchemaError
 from ..schema.field import Array, whole_number
 from ..schema.values import as_array
 from ._pickles import load_joblib, load_npy, load_pickle, reading
@@ -28,6 +30,15 @@ class Ring(NamedTuple):
     pushes: int
     """How many steps were ever added. If the file does not say, a number that puts the steps in the same slots."""
     split: int | None = None
+
+
+@contextlib.contextmanager
+def storing_steps_of(source: object) -> Iterator[None]:
+    """If the steps that were read from the old files `source` cannot be stored, raise a `DatasetError` naming those."""
+    try:
+        yield
+    except SchemaError as error:
+        raise DatasetError(f"cannot load {source}: {error}") from None
 
 
 def _require_dict(loaded: Any, keys: tuple[str, ...]) -> dict[str, Any]:
@@ -51,8 +62,8 @@ def _split_files(body: str, ext: str) -> dict[int, Path]:
     if not prefix.parent.is_dir():
         return {}
     pattern = re.compile(rf"{re.escape(prefix.name)}(0|[1-9]\d*)\.{re.escape(ext)}")
-    numbered = [(int(match[1]), path) for path in prefix.parent.iterdir() if (match := pattern.fullmatch(path.name))]
-    return dict(sorted(numbered))
+    matches = {path: pattern.fullmatch(path.name) for path in prefix.parent.iterdir()}
+    return dict(sorted((int(match[1]), path) for path, match in matches.items() if match))
 
 
 def _read_split_file(path: Path, trust: bool) -> dict[str, Any]:
@@ -147,7 +158,7 @@ def _require_row_per_step(path: Path, columns: dict[str, Array]) -> None:
 def read_tensor(folder: Path, trust: bool) -> dict[str, Array]:
     """Read the files of the tensor interface.
 
-    The rows are in the order of their slots. Rows at the end that are zero in every file count as unused, and are
+    The rows are in the order of their slots. Decoder at the end that are zero in every file count as unused, and are
     left out.
     """
     if missing := [file for file in TENSOR_FILES.values() if not (folder / file).exists()]:

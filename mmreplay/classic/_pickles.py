@@ -26,7 +26,7 @@ _ALLOWED = {
 # A placeholder for `np.ndarray`, which a genuine pickle only passes as an argument. If a pickle could call the real
 # class, it could have arbitrary bytes treated as pointers to objects.
 _NDARRAY = object()
-_PIECE = 1 << 24  # the most bytes to ask of a file in one read
+_MAX_READ_BYTES = 1 << 24
 _ENCODING = "latin1"  # numpy needs this to read the arrays that Python 2 pickled
 
 
@@ -52,11 +52,10 @@ def _allowed_global(module: str, name: str) -> Any:
     )
 
 
-def _safe_dtype_state(dtype: np.dtype[Any], state: Any) -> Any:
-    """A safe replacement for the pickled state of a dtype.
+def _dtype_from_state(dtype: np.dtype[Any], state: Any) -> np.dtype[Any]:
+    """A new dtype that is `dtype` with its pickled state.
 
-    numpy does not check the sizes and flags in that state. So this builds the dtype through the constructor, which
-    does check, and returns the state of the result.
+    It is built through the constructor, because `__setstate__` does not check the sizes and flags that it is given.
     """
     _version, order, subarray, names, fields, size, _alignment, _flags, *metadata = state
     if names is not None:
@@ -71,13 +70,13 @@ def _safe_dtype_state(dtype: np.dtype[Any], state: Any) -> Any:
             unit = unit.decode()
         rebuilt = np.dtype(f"{order}{dtype.kind}8[{count}{unit}]")
     else:
-        rebuilt = dtype.newbyteorder(order)
+        rebuilt = np.dtype(dtype.newbyteorder(order).str)
     if (rebuilt.kind, rebuilt.itemsize) != (dtype.kind, dtype.itemsize):
         raise ValueError(f"the dtype {dtype} has the state of {rebuilt}")
-    return rebuilt.__reduce__()[2]
+    return rebuilt
 
 
-class _Bounded:
+class _BoundedReader:
     """Wraps a file so that `read` allocates memory only for bytes that exist, whatever length a pickle claims."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -85,15 +84,15 @@ class _Bounded:
         self.readline = file.readline
 
     def read(self, size: int) -> bytes:
-        if size <= _PIECE:
+        if size <= _MAX_READ_BYTES:
             return self._read(size)
         data = io.BytesIO()
-        while piece := self._read(min(size - data.tell(), _PIECE)):
-            data.write(piece)
+        while part := self._read(min(size - data.tell(), _MAX_READ_BYTES)):
+            data.write(part)
         return data.getvalue()
 
 
-class _Restricted(pickle._Unpickler):
+class _RestrictedUnpickler(pickle._Unpickler):
     """An unpickler that loads only plain containers, datetimes and numpy's arrays and scalars.
 
     It extends the unpickler written in Python. The one in C passes any state to numpy unchecked, and allocates a memo
@@ -102,10 +101,11 @@ class _Restricted(pickle._Unpickler):
 
     dispatch = pickle._Unpickler.dispatch.copy()
     stack: list[Any]
+    memo: dict[int, Any]
     read: Callable[[int], bytes]
 
     def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(_Bounded(file), encoding=_ENCODING)
+        super().__init__(_BoundedReader(file), encoding=_ENCODING)
 
     def find_class(self, module: str, name: str) -> Any:
         return _allowed_global(module, name)
@@ -114,13 +114,23 @@ class _Restricted(pickle._Unpickler):
         """The opcode BUILD, which first checks the state of a dtype or an array."""
         target, state = self.stack[-2:]
         if isinstance(target, np.dtype):
-            self.stack[-1] = _safe_dtype_state(target, state)
-        elif isinstance(target, np.ndarray):
+            # The dtype is replaced and not changed, or the bytes of an array that already has it could become pointers.
+            self._replace_built(target, _dtype_from_state(target, state))
+            return
+        if isinstance(target, np.ndarray):
             shape, dtype, _, data = state[-4:]
             # The data is a list of the elements if they hold objects, and otherwise bytes.
             if target.size or len(data) != math.prod(shape) * (1 if dtype.hasobject else dtype.itemsize):
                 raise ValueError(f"an array's data does not fill its shape, {shape}")
         pickle._Unpickler.dispatch[pickle.BUILD[0]](self)  # type: ignore[arg-type]
+
+    def _replace_built(self, target: object, new: object) -> None:
+        """Finish a BUILD of `target` by putting `new` in its place, on the stack and for later references to it."""
+        self.stack[-2:] = [new]
+        for key in reversed(self.memo):  # it is nearly always one of the newest
+            if self.memo[key] is target:
+                self.memo[key] = new
+                break
 
     def _bytearray(self) -> None:
         """The opcode BYTEARRAY8. Python's own version allocates the claimed length before it reads."""
@@ -131,14 +141,14 @@ class _Restricted(pickle._Unpickler):
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray  # type: ignore[assignment]
 
 
-class _Joblib(_Restricted):
+class _JoblibUnpickler(_RestrictedUnpickler):
     """The restricted unpickler for joblib's files.
 
     joblib writes an array's bytes between the opcodes, right after a `NumpyArrayWrapper` that describes them. The
     pickle builds an inert stand-in for that wrapper, and only the array's layout is taken from it.
     """
 
-    dispatch = _Restricted.dispatch.copy()
+    dispatch = _RestrictedUnpickler.dispatch.copy()
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
@@ -162,7 +172,7 @@ class _Joblib(_Restricted):
             return
         dtype = np.dtype(built.dtype)
         if dtype.hasobject:  # the array is a nested pickle, which some releases of joblib load without restrictions
-            self.stack[-1] = _Restricted(self.file_handle).load()
+            self.stack[-1] = _RestrictedUnpickler(self.file_handle).load()
         else:
             alignment = getattr(built, "numpy_array_alignment_bytes", None)
             wrapper = self._wrapper_class(np.ndarray, built.shape, built.order, dtype, False, alignment)
@@ -187,7 +197,7 @@ def reading(path: Path) -> Iterator[None]:
 def unpickle(file: IO[bytes], trust: bool) -> Any:
     """Load one pickle from an open file."""
     if not trust:
-        return _Restricted(file).load()
+        return _RestrictedUnpickler(file).load()
     try:
         return pickle.load(file, encoding=_ENCODING)
     except AttributeError as error:
@@ -231,8 +241,8 @@ def load_joblib(path: Path, trust: bool) -> Any:
             return require("joblib", "classic").load(path)
         compressor = tools._COMPRESSORS.get(tools._detect_compressor(file))
         if compressor is None:
-            return _Joblib(file).load()
+            return _JoblibUnpickler(file).load()
         with tools._buffered_read_file(compressor.decompressor_file(file)) as decompressed:
-            loaded = _Joblib(decompressed).load()
+            loaded = _JoblibUnpickler(decompressed).load()
             decompressed.read()  # the checksum is verified only at the end of the file
             return loaded

@@ -52,7 +52,7 @@ def _owner_of(folder: Path) -> dict[str, str] | None:
 
 
 def _remove(folder: Path) -> None:
-    """The owner file goes last, so that a later sweep finishes a removal that a kill has interrupted."""
+    """Remove a folder, its owner file last, so that a later sweep finishes the work if a kill interrupts it."""
     with contextlib.suppress(OSError):
         for name in set(os.listdir(folder)) - {_OWNER_FILE}:
             shutil.rmtree(folder / name)
@@ -67,8 +67,9 @@ def _remove_if_unused(folder: Path) -> None:
             return
         with LockFile(File, str(folder / _OWNER_FILE), os.O_RDWR) as lock:
             # The locks of another host may not show here, so only a folder that this machine made can be judged.
-            before_reboot = owner.get("hostname") == socket.gethostname() and filesystem_of(lock.fd).local
-            if owner.get("kernel") == host() or before_reboot:
+            # A reboot changes `host()`, so the hostname counts too if no other host can see the disk.
+            is_on_own_disk = owner.get("hostname") == socket.gethostname() and filesystem_of(lock.fd).local
+            if owner.get("kernel") == host() or is_on_own_disk:
                 lock.lock(wait=False)
                 _remove(folder)
 
@@ -115,6 +116,7 @@ def _hold_until_exit(folder: Path, *, new: bool) -> _Hold:
 
 
 def _leave(hold: _Hold) -> None:
+    """Close this process's buffers in a folder, and remove the folder unless another process uses it."""
     for buffer in list(hold.buffers):
         with contextlib.suppress(OSError):
             buffer.close()
@@ -162,7 +164,7 @@ def made_here(path: Path) -> bool:
     return hold is not None and hold.maker == os.getpid()
 
 
-def keep(path: Path) -> None:
+def keep_until_exit(path: Path) -> None:
     """If `path` is a temporary store that still exists, keep it until this process ends."""
     _disposable.pop(path, None)
     if path.parent not in _holds and is_temporary(path):

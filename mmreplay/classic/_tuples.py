@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import DatasetError, SchemaError
 from ..schema.field import Array
-from ._base import as_numbers, with_shape
-from ._loose import Loose
-from ._old import Ring
+from ._old import Ring, storing_steps_of
+from ._shapes import as_numbers, with_shape
+from ._widening import WideningAdapter
 
 _FIELDS = ("obs", "action", "reward", "next_obs", "done")
 
@@ -22,7 +21,7 @@ def _make_step(values: Sequence[Any], shapes: dict[str, tuple[int, ...]]) -> dic
     return step
 
 
-class Tuples(Loose):
+class TupleAdapter(WideningAdapter):
     """A ring buffer of steps `(state, action, reward, next_state, done)`."""
 
     def push(self, state: Any, action: Any, reward: Any, next_state: Any, done: Any) -> None:
@@ -75,16 +74,14 @@ class Tuples(Loose):
     def _load_ring(self, ring: Ring, source: object, **notes: Any) -> None:
         """Replace the store's contents by those of the old files `source`."""
         shapes: dict[str, tuple[int, ...]] = {}
-        try:
+        with storing_steps_of(source):
             steps = [_make_step(step, shapes) for step in ring.steps]
             self._replace_steps(steps, ring.capacity, ring.pushes, **notes)
-        except SchemaError as error:
-            raise DatasetError(f"cannot load {source}: {error}") from None
 
     @property
     def capacity(self) -> int:
         """The most steps that can be live."""
-        return self.store.capacity or 0
+        return self._slot_count()
 
     @property
     def position(self) -> int:

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from .._util.paths import AnyPath
 from ..batch import Batch
 from ..errors import SchemaError
 from ..schema.field import Array, Field, nest, step_count, whole_number
 from ..schema.kinds import kind_of
-from ._base import Adapter, AnyPath, global_rng, with_shape
+from ._adapter import Adapter
+from ._seeds import rng_from_random
+from ._shapes import with_shape
 
 _FIELD_OF_KEY = {
     "s1_img": "obs/img",
@@ -143,7 +146,7 @@ class ReplayMemory(Adapter):
         NotEnoughStepsError
             If fewer than `batch_size` steps are live.
         """
-        self.store.sample(self._batch_size, replace=False, out=self._out, rng=global_rng())
+        self.store.sample(self._batch_size, replace=False, out=self._out, rng=rng_from_random())
         return self._sample
 
     @property
@@ -154,4 +157,4 @@ class ReplayMemory(Adapter):
     @property
     def capacity(self) -> int:
         """The most steps that can be live."""
-        return self.store.capacity or 0
+        return self._slot_count()

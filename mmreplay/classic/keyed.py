@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._util.paths import local_text
-from ..errors import DatasetError, NotEnoughStepsError, SchemaError
+from .._util.paths import AnyPath, local_text
+from ..errors import NotEnoughStepsError, SchemaError
 from ..schema.field import Array, Field
-from ._base import AnyPath, as_numbers, is_checkpoint, with_shape
+from ._adapter import is_checkpoint
 from ._flags import ENDED
 from ._forms import Form
-from ._loose import Loose, own_seeds
-from ._old import read_keyed
+from ._old import read_keyed, storing_steps_of
+from ._seeds import own_seeds
+from ._shapes import as_numbers, with_shape
+from ._widening import WideningAdapter
 
 
 def _pick_keys(name: str, state: Any, keys: list[Any]) -> dict[Any, Any]:
@@ -50,7 +52,7 @@ def _convert_old_steps(old_steps: list[Any]) -> list[dict[str, Any]]:
     return [_make_step(keys, done_shape, *step) for step in old_steps]
 
 
-class ReplayBuffer(Loose):
+class ReplayBuffer(WideningAdapter):
     """A ring buffer of steps whose states are dicts, and whose values may change type from one step to the next.
 
     Parameters
@@ -255,10 +257,8 @@ class ReplayBuffer(Loose):
             self._restore(source)
             return
         ring = read_keyed(source, trust)
-        try:
+        with storing_steps_of(source):
             self._replace_steps(_convert_old_steps(ring.steps), ring.capacity, ring.pushes)
-        except SchemaError as error:
-            raise DatasetError(f"cannot load {source}: {error}") from None
 
     @property
     def capacity(self) -> int | None:

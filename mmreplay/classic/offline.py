@@ -6,15 +6,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._util.optional import require
+from .._util.paths import AnyPath
 from ..batch import Batch
 from ..buffer import Internals
-from ..errors import DatasetError, NotEnoughStepsError, NotLiveError, SchemaError
+from ..errors import NotEnoughStepsError, NotLiveError
 from ..schema.field import Array, Field, step_count, whole_number
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
-from ._base import Adapter, AnyPath, with_shape
+from ._adapter import Adapter
 from ._contents import id_offset
-from ._old import OFFLINE_KEYS, read_offline
+from ._old import OFFLINE_KEYS, read_offline, storing_steps_of
+from ._seeds import rng_from_numpy
+from ._shapes import with_shape
 
 if TYPE_CHECKING:
     import torch
@@ -23,11 +26,6 @@ else:
 
 _SARSA_FIELDS = ("obs", "action", "reward", "next_obs", "next_action", "done")
 _Q_LEARNING_FIELDS = tuple(name for name in _SARSA_FIELDS if name != "next_action")
-
-
-def _global_numpy_rng() -> np.random.Generator:
-    """A generator for one batch. It gets 128 bits from numpy's global one, so that batches follow `np.random.seed`."""
-    return np.random.default_rng(np.random.randint(1 << 32, size=4, dtype=np.uint32))
 
 
 def _as_tensors(batch: Batch, fields: tuple[str, ...] = _SARSA_FIELDS) -> tuple[torch.Tensor, ...]:
@@ -141,11 +139,8 @@ class ReplayBuffer(Adapter):
         steps = {name: saved[key] for name, key in zip(_Q_LEARNING_FIELDS, OFFLINE_KEYS, strict=True)}
         steps["next_action"] = np.zeros(len(saved["done"]), np.int64) if self._uniform else saved["naction"]
         steps["done"] = saved["done"] != 0
-        try:
-            with self._replacing(self.mem_size) as new:
-                new.extend(steps)
-        except SchemaError as error:
-            raise DatasetError(f"cannot load {self._file}: {error}") from None
+        with storing_steps_of(self._file):
+            self._replace_rows(steps)
 
     def store_transition(self, state: Any, action: Any, reward: Any, state_: Any, done: Any) -> None:
         """Store one step, with 0 as its next action.
@@ -217,7 +212,7 @@ class ReplayBuffer(Adapter):
         NotEnoughStepsError
             If fewer than `batch_size` steps are live.
         """
-        batch = self.store.sample(batch_size, replace=False, fields=_Q_LEARNING_FIELDS, rng=_global_numpy_rng())
+        batch = self.store.sample(batch_size, replace=False, fields=_Q_LEARNING_FIELDS, rng=rng_from_numpy())
         return _as_tensors(batch, _Q_LEARNING_FIELDS)
 
     def sample_buffer_nextaction(self, batch_size: int) -> tuple[torch.Tensor, ...]:
@@ -238,7 +233,7 @@ class ReplayBuffer(Adapter):
         NotEnoughStepsError
             If fewer than `batch_size` steps are live.
         """
-        return _as_tensors(self.store.sample(batch_size, replace=False, rng=_global_numpy_rng()))
+        return _as_tensors(self.store.sample(batch_size, replace=False, rng=rng_from_numpy()))
 
     def sample_buffer_nextaction_givenindex(
         self, batch_size: int, itr: int, shuffle_index: Any
@@ -271,7 +266,7 @@ class ReplayBuffer(Adapter):
         if unused.any():
             raise NotLiveError(f"shuffle_index has the slot {slots[unused][0]}, expected one of the {len(live)} in use")
         ids = live.start + (slots - live.start - id_offset(self.store)) % self.mem_size
-        return self._read_slots(ids)
+        return self._read_ids(ids)
 
     def sample_buffer_nextaction_consequtive(self, sequence_size: int) -> tuple[torch.Tensor, ...]:
         """Draw a run of consecutive steps from a random start. It may cross the ends of episodes.
@@ -325,12 +320,12 @@ class ReplayBuffer(Adapter):
         if not part_length:
             raise NotEnoughStepsError(f"cannot take {chunk_num} runs from {self.store.path}: it has {len(live)} steps")
         run_length = min(part_length, sequence_size // chunk_num)
-        offsets = _global_numpy_rng().integers(part_length - run_length + 1, size=chunk_num)
+        offsets = rng_from_numpy().integers(part_length - run_length + 1, size=chunk_num)
         starts = live.start + part_length * np.arange(chunk_num) + offsets
         ids = starts[:, None] + np.arange(run_length)
-        return self._read_slots(ids.ravel())
+        return self._read_ids(ids.ravel())
 
-    def _read_slots(self, ids: Array) -> tuple[torch.Tensor, ...]:
+    def _read_ids(self, ids: Array) -> tuple[torch.Tensor, ...]:
         batch = self.store.get(ids)
         Internals(self.store).warn_of_hidden(ids, type(self).__name__)
         return _as_tensors(batch)
@@ -338,7 +333,7 @@ class ReplayBuffer(Adapter):
     @property
     def mem_size(self) -> int:
         """The most steps that can be live."""
-        return self.store.capacity or 0
+        return self._slot_count()
 
     @property
     def mem_cntr(self) -> int:

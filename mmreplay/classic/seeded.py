@@ -5,25 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from .._util.paths import absolute
+from .._util.paths import AnyPath, absolute
 from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..errors import NotLiveError
 from ..schema.field import step_count
-from ._base import AnyPath, is_checkpoint
+from ._adapter import is_checkpoint
 from ._contents import Contents, read_contents
 from ._flags import MASK, done_part, end_field
-from ._loose import own_seeds, stored_form
+from ._forms import Form
 from ._old import Ring, read_seeded
-from ._tuples import Tuples
+from ._seeds import own_seeds
+from ._tuples import TupleAdapter
+from ._widening import stored_form
 
 # Whether `mask` is right is judged by the newest steps, after this many pushes and after a load.
 _STEPS_TO_JUDGE = 50
 _FEWEST_TO_JUDGE = 20
-_MOST_ENDS = 0.75
+_MAX_SHARE_OF_ENDS = 0.75
 
 
-class ReplayMemory(Tuples):
+class ReplayMemory(TupleAdapter):
     """A ring buffer of steps `(state, action, reward, next_state, done)`, in which `done` may be a mask.
 
     Parameters
@@ -70,8 +72,9 @@ class ReplayMemory(Tuples):
         self._pushes_until_check = _STEPS_TO_JUDGE
         self._has_warned = False
         super().__init__(path, step_count(capacity, "capacity"), {})
-        if (contents := self._adapted(self.store)) is not None:
-            self._replace(contents)
+        form = self._form()
+        if form is not None and self._has_other_mask_setting(form):
+            self._replace(self._with_own_mask_setting(read_contents(self.store), form))
         self._check_ends()
 
     def _push(self, step: Any) -> None:
@@ -81,6 +84,7 @@ class ReplayMemory(Tuples):
             self._check_ends()
 
     def _check_ends(self) -> None:
+        """Warn, at most once, if so many of the newest steps end an episode that `mask` is probably wrong."""
         form, ids = self._form(), self.store.ids[-_STEPS_TO_JUDGE:]
         if self._has_warned or form is None or len(ids) < _FEWEST_TO_JUDGE:
             return
@@ -88,7 +92,7 @@ class ReplayMemory(Tuples):
             ends = np.count_nonzero(self.store.get(ids, fields=end_field(form))[end_field(form)])
         except NotLiveError:  # another process is filling a small ring
             return
-        if ends > _MOST_ENDS * len(ids):
+        if ends > _MAX_SHARE_OF_ENDS * len(ids):
             self._has_warned = True
             meaning = "a flag that is set at an episode's end" if self._mask else "a mask in which 0 ends an episode"
             warn(
@@ -97,11 +101,14 @@ class ReplayMemory(Tuples):
                 "its .store are not"
             )
 
-    def _adapted(self, checkpoint: ReplayBuffer) -> Contents | None:
-        contents, form = super()._adapted(checkpoint), stored_form(checkpoint)
-        if form is None or (done_part(form).name == MASK) == self._mask:
+    def _has_other_mask_setting(self, form: Form) -> bool:
+        return (done_part(form).name == MASK) != self._mask
+
+    def _rebuilt(self, checkpoint: ReplayBuffer) -> Contents | None:
+        contents, form = super()._rebuilt(checkpoint), stored_form(checkpoint)
+        if form is None or not self._has_other_mask_setting(form):
             return contents
-        return self._reinterpreted(contents or read_contents(checkpoint), form)
+        return self._with_own_mask_setting(contents or read_contents(checkpoint), form)
 
     def save_buffer(self, env_name: object, suffix: object = "", save_path: AnyPath | None = None) -> None:
         """Save a checkpoint, which is a folder, and print its path.

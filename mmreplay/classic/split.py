@@ -1,11 +1,14 @@
 """A ring buffer of 5-tuples, whose checkpoints are written in splits of a fixed number of steps."""
 
+import math
+
+from .._util.paths import AnyPath
 from .._util.warn import warn
 from ..schema.field import step_count
-from ._base import AnyPath, is_checkpoint
-from ._loose import chunk_length
+from ._adapter import is_checkpoint
 from ._old import read_split
-from ._tuples import Tuples
+from ._tuples import TupleAdapter
+from ._widening import chunk_length
 
 _MANY_SPLITS = 100
 _SMALL_SPLIT = 1000
@@ -20,13 +23,14 @@ def _checked_split(given: int, capacity: int) -> int:
         raise type(error)(f"{error}. {_IF_A_SEED}") from None
     if capacity > _MANY_SPLITS * split and (split < _SMALL_SPLIT or capacity % split):
         warn(
-            f"got split={split}, which cuts a capacity of {capacity} into {-(-capacity // split)} splits of several "
-            f"files each. {_IF_A_SEED}. Otherwise pass a split of {_SMALL_SPLIT} or more that divides the capacity"
+            f"got split={split}, which cuts a capacity of {capacity} into {math.ceil(capacity / split)} splits of "
+            f"several files each. {_IF_A_SEED}. Otherwise pass a split of {_SMALL_SPLIT} or more that divides the "
+            "capacity"
         )
     return split
 
 
-class ReplayMemory(Tuples):
+class ReplayMemory(TupleAdapter):
     """A ring buffer of steps `(state, action, reward, next_state, done)`, each part a number or an array.
 
     Parameters

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._util.optional import require
-from ..errors import DatasetError, SchemaError
+from .._util.paths import AnyPath
 from ..schema.field import Field, step_count, whole_number
-from ._base import Adapter, AnyPath, global_rng, is_checkpoint, with_shape
-from ._old import TENSOR_FILES, read_tensor
+from ._adapter import Adapter, is_checkpoint
+from ._old import TENSOR_FILES, read_tensor, storing_steps_of
+from ._seeds import rng_from_random
+from ._shapes import with_shape
 
 if TYPE_CHECKING:
     import torch
@@ -103,7 +105,7 @@ class EfficientReplayMemory(Adapter):
         NotEnoughStepsError
             If the buffer is empty.
         """
-        batch = self.store.sample(batch_size, fields=_FIELDS, rng=global_rng())
+        batch = self.store.sample(batch_size, fields=_FIELDS, rng=rng_from_random())
         return tuple(torch.from_numpy(batch[name].reshape(batch_size, -1)) for name in _FIELDS)
 
     def save_memory(self, name: AnyPath) -> None:
@@ -157,16 +159,13 @@ class EfficientReplayMemory(Adapter):
             print(f"No memory to load: there is no checkpoint {name}, and no *_imitations.dat in {folder}")
             return
         steps = dict(zip(_FIELDS, read_tensor(folder, trust).values(), strict=True))
-        try:
-            with self._replacing(self.max_capacity) as new:
-                new.extend(steps, done=steps["mask"] == 0)
-        except SchemaError as error:
-            raise DatasetError(f"cannot load {folder}/*_imitations.dat: {error}") from None
+        with storing_steps_of(folder / "*_imitations.dat"):
+            self._replace_rows({**steps, "done": steps["mask"] == 0})
 
     @property
     def max_capacity(self) -> int:
         """The most steps that can be live."""
-        return self.store.capacity or 0
+        return self._slot_count()
 
     @property
     def current_capacity(self) -> int:

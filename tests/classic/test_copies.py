@@ -9,12 +9,15 @@ import cloudpickle
 import joblib
 import numpy as np
 import pytest
+import release
 import torch
 
+from mmreplay import Prioritized, ReplayBuffer
 from mmreplay.classic import _copies, image, keyed, offline, seeded, split, tensor
 from mmreplay.errors import ReplayWarning
 
 from ..helpers import python
+from ..released import Released
 from .old import keyed_step, step
 
 pytestmark = pytest.mark.usefixtures("in_memory")
@@ -95,6 +98,7 @@ class OwnState(split.ReplayMemory):
 
 def test_empty_closed_and_subclassed_memories():
     memory = OwnState(8)
+    memory.store.label([], task="none yet")
     duplicate = WAYS["pickle"](memory)
     duplicate.push(*step(0))
     duplicate.store.close()
@@ -215,3 +219,59 @@ def test_interleaved_episodes_survive_a_pickle():
         column = np.full(2, n)
         writer.add(dict.fromkeys(("obs", "action", "reward", "next_obs", "mask"), column), done=[n % 2 == 1, False])
     assert contents(WAYS["pickle"](memory)) == contents(memory)
+
+
+def widened(memory, _):
+    memory.push(step(13)[0], 0.5, *step(13)[2:])
+    return memory
+
+
+def loaded_in_another_capacity(memory, folder):
+    memory.save_buffer("", save_path=folder / "saved")
+    other = seeded.ReplayMemory(10)
+    other.load_buffer(folder / "saved")
+    return other
+
+
+@pytest.mark.parametrize("rebuild", [widened, loaded_in_another_capacity, lambda memory, _: WAYS["pickle"](memory)])
+def test_a_rebuilt_store_keeps_labels_priorities_and_added_fields(tmp_path, rebuild):
+    memory = seeded.ReplayMemory(12)
+    for n in range(13):
+        memory.push(*step(n))
+    memory.store.end_episode(task="last")
+    memory.store.label([0, 5], task=["first", ""], hidden=[False, True])
+    memory.store.add_field("weight", 1.0)
+    memory.store.update([4], weight=[0.25])
+    Prioritized(memory.store).update([4, 11], [3, 0])
+
+    store = rebuild(memory, tmp_path).store
+    table, steps = store.episodes(hidden=True), store.get(store.ids)
+    assert table["task"].tolist()[:3] == ["first", "", "last"] and not any(table["task"][3:])
+    assert table["end"][2] == "finished" and np.flatnonzero(table["hidden"]).tolist() == [1]
+    numbers = steps["obs"][:, 0].tolist()
+    priorities = dict(zip(numbers, Prioritized(store).priorities(store.ids), strict=True))
+    assert [priorities[n] for n in (3, 4, 11, 12)] == [1, 3, 0, 1]
+    assert steps["weight"].tolist() == [0.25 if n == 4 else 1 for n in numbers]
+
+
+def test_a_rebuilt_store_warns_that_it_lacks_the_history(path):
+    filled("split", path=path).store.close()
+    ReplayBuffer(path, history=True).close()
+    with pytest.warns(ReplayWarning, match="without its history"):
+        widened(split.ReplayMemory(8, 4, path=path), None)
+
+
+def test_the_pickles_of_the_last_release_load(tmp_path):
+    released = Released(release.unpack(tmp_path / "release") or pytest.skip(release.ABSENT))
+    try:
+        released(f"from mmreplay.classic import image, keyed, split; folder = {str(tmp_path)!r}; None")
+        released("a = split.ReplayMemory(5, path=folder + '/a'); a.push(1, 2, 3, 4, False); a.sample(1)")
+        released("b = keyed.ReplayBuffer(5, 0, path=folder + '/b'); b.push({'x': 1}, 2, {'x': 3}, False); b.sample(1)")
+        released("c = image.ReplayMemory([1], 0, 5, 1, path=folder + '/c'); c.add_transition([1], 2, [3], 4, False)")
+        tuples, dicts, images = released("a, b, c")
+    finally:
+        released.kill()
+    tuples.push(1, 0.5, 3, 4, False)
+    dicts.push({"x": 1}, 0.5, {"x": 3}, False)
+    assert sorted(tuples.sample(2)[1]) == sorted(dicts.sample(2)[1]) == [0.5, 2]
+    assert images.get_sample()["s2_img"].tolist() == [[3]]

@@ -326,3 +326,19 @@ def test_any_series_of_types_comes_back_as_given():
             memory.push(state, 0, state, False)
         assert repr(sorted(memory.sample(5)[0], key=lambda state: state["n"])) == repr(states)
         assert memory.store.attrs["mine"] == 1
+
+
+def test_values_that_numpy_cannot_stack_are_sampled_as_objects():
+    memory, actions = keyed.ReplayBuffer(), [np.datetime64("2020-01-01"), 0.5]
+    for action in actions:
+        memory.push({}, action, {}, False)
+    assert set(memory.sample(2)[1]) == set(actions)
+
+
+def test_a_ring_whose_capacity_was_removed_has_no_slots():
+    memory = offline.ReplayBuffer(5, 3, 4)
+    for n in range(3):
+        memory.store_transition(*step(n))
+    memory.store.resize(None)
+    with pytest.raises(SchemaError, match="has no capacity"):
+        memory.sample_buffer_nextaction_givenindex(3, 0, [0, 1, 2])

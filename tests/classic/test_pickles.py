@@ -25,7 +25,7 @@ class Reduced:
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 @pytest.mark.parametrize("dtype", ["?", ">f4", "U3", "S2", "O", "M8[5ms]", "m8", "i1,(2,)f8", [("a", "O")]])
 def test_sound_arrays_load_as_they_were(tmp_path, monkeypatch, dtype, protocol):
-    monkeypatch.setattr(_pickles, "_PIECE", 5)
+    monkeypatch.setattr(_pickles, "_MAX_READ_BYTES", 5)
     data = pickle.dumps(np.ones((2, 3), dtype), protocol)
     found, expected = load(tmp_path, data), pickle.loads(data)
     assert found.dtype == expected.dtype and (found == expected).all()
@@ -49,3 +49,18 @@ def test_a_claimed_size_takes_no_memory(tmp_path, opcode):
         assert tracemalloc.get_traced_memory()[1] < 1 << 25
     finally:
         tracemalloc.stop()
+
+
+def test_a_dtype_cannot_change_once_an_array_has_it(tmp_path):
+    """Otherwise the array's bytes, which are zeros here, could be turned into pointers to objects."""
+    state = pickle.dumps(np.dtype([("a", "O")]).__reduce__()[2], 2)[2:-1]
+    dtype = b"cnumpy\ndtype\n(VV8\ntRp99\n"
+    array = b"cnumpy._core.numeric\n_frombuffer\n(C\x08" + bytes(8) + b"g99\n(I1\ntVC\ntR"
+    _, found, _ = load(tmp_path, b"(" + dtype + array + b"g99\n" + state + b"bt.")
+    assert found.dtype == "V8"
+
+
+def test_arrays_that_share_a_dtype(tmp_path):
+    arrays = [np.arange(2).astype(dtype) for dtype in [np.dtype(">i2"), np.dtype("M8[s]"), np.dtype("i1,f4")] * 2]
+    for found, expected in zip(load(tmp_path, pickle.dumps(arrays)), arrays, strict=True):
+        assert found.tolist() == expected.tolist()

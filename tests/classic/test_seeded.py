@@ -127,3 +127,13 @@ def test_a_value_that_needs_wider_columns_while_they_are_shared(path):
     with pytest.raises(BusyError, match="got {'action': .*0.5.*give the first step the widest types"):
         other.push([0.0], 0.5, 0.0, [0.0], False)
     assert len(memory) == 1
+
+
+@pytest.mark.parametrize("mask", [False, True])
+def test_resuming_keeps_the_steps_of_a_store_that_was_enlarged(path, mask):
+    memory = filled(5, 5, mask=True, path=path)
+    memory.store.resize(15)
+    for n in range(5, 12):
+        memory.push(*step(n))
+    memory.store.close()
+    assert_holds(ReplayMemory(5, mask=mask, path=path), [step(n) for n in range(12)])

@@ -2,50 +2,23 @@
 
 import contextlib
 import os
-import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, Self, SupportsIndex
 
-import numpy as np
-
-from .._util.paths import absolute
+from .._util.paths import AnyPath, absolute
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError, StoreNotFoundError
 from ..schema.field import BOOKKEEPING, Array, Field, step_count
-from ..schema.values import as_array
 from . import _temporary
-from ._contents import NOTES, Contents, push_count, read_contents
-from ._copies import Parcel
-
-AnyPath: TypeAlias = str | os.PathLike[str]
-
-
-def global_rng() -> np.random.Generator:
-    """A generator for one batch. It is seeded from the `random` module, so that batches follow `random.seed`."""
-    return np.random.default_rng(random.getrandbits(128))
+from ._contents import NOTES, Contents, StepBlock, push_count, read_contents
+from ._copies import StoreStandIn
 
 
 def is_checkpoint(path: AnyPath) -> bool:
     """Whether `path` is a store's folder, and not an old file or nothing at all."""
     return (Path(path).expanduser() / BOOKKEEPING).is_dir()
-
-
-def as_numbers(name: str, value: Any) -> Array:
-    """The value of the field `name` as an array. Raises `SchemaError` unless it is one or more numbers."""
-    array = as_array(name, value)
-    if array.dtype.kind not in "biufc" or not array.size:
-        raise SchemaError(f"field {name!r} got {value!r:.60}, expected a number or an array of them")
-    return array
-
-
-def with_shape(name: str, value: Any, shape: tuple[int, ...]) -> Array:
-    """The value as an array of `shape`. Raises `SchemaError` if its own differs by more than axes of length 1."""
-    array = as_numbers(name, value)
-    if array.shape != shape and [n for n in array.shape if n != 1] != [n for n in shape if n != 1]:
-        raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}")
-    return array.reshape(shape)
 
 
 class Adapter:
@@ -78,8 +51,8 @@ class Adapter:
         if path is None:
             path = _temporary.new_path()
         else:
-            resolved = Path(absolute(path)).resolve()
-            _temporary.keep(resolved)
+            resolved = Path(absolute(path))
+            _temporary.keep_until_exit(resolved)
             _temporary.sweep(resolved.parent)  # a kill during a rewrite leaves a store there
         resumed = self._resume(path)
         if resumed is not None:
@@ -89,7 +62,7 @@ class Adapter:
         self.store.attrs[NOTES] = self._initial_notes(notes)
 
     def __copy__(self) -> Self:
-        """A shallow copy shares the store, as that of an original shares its list or its arrays."""
+        """A shallow copy shares the store, just as a shallow copy of an original class shares its steps."""
         duplicate = object.__new__(type(self))
         vars(duplicate).update(vars(self))
         return duplicate
@@ -99,11 +72,12 @@ class Adapter:
         reduced = super().__reduce_ex__(protocol)
         if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
             return reduced
-        return (*reduced[:2], self._pickled_state(reduced[2]), *reduced[3:])
+        constructor, arguments, state, *rest = reduced
+        return constructor, arguments, self._pickled_state(state), *rest
 
     def _pickled_state(self, state: dict[str, Any]) -> dict[str, Any]:
         """What to pickle or deep-copy in the place of `state`."""
-        return {name: Parcel(value.path) if value is self.store else value for name, value in state.items()}
+        return {name: StoreStandIn(value.path) if value is self.store else value for name, value in state.items()}
 
     def _resume(self, path: AnyPath) -> ReplayBuffer | None:
         """Open the store at `path` for writing. Returns None if there is none, or it has never been used."""
@@ -147,6 +121,13 @@ class Adapter:
     def _push_count(self) -> int:
         return push_count(self.store)
 
+    def _slot_count(self) -> int:
+        """The capacity, for the interfaces that always have one."""
+        capacity = self.store.capacity
+        if capacity is None:
+            raise SchemaError(f"{self.store.path} has no capacity, but this interface is a ring: resize it to have one")
+        return capacity
+
     def _save_over_old_file(self, target: Path) -> None:
         """Save a checkpoint. A file that is in its way is renamed, with ".old" added."""
         if not target.is_file():
@@ -161,7 +142,7 @@ class Adapter:
         """Replace the store's contents by those of the checkpoint at `path`."""
         with ReplayBuffer(path, mode="r") as checkpoint:
             notes = self._require_compatible(checkpoint)
-            contents = self._adapted(checkpoint)
+            contents = self._rebuilt(checkpoint)
             if contents is not None:
                 checkpoint.verify()
                 self._replace(contents)
@@ -170,8 +151,8 @@ class Adapter:
         if notes["asked"] != self._asked:
             self._update_notes(asked=self._asked)
 
-    def _adapted(self, checkpoint: ReplayBuffer) -> Contents | None:
-        """What to load in the place of a checkpoint, or None to take it as it is."""
+    def _rebuilt(self, checkpoint: ReplayBuffer) -> Contents | None:
+        """The contents to load from a checkpoint that does not suit this adapter as it is, and otherwise None."""
         if self._loads_capacity or checkpoint.capacity == self._asked:
             return None
         contents = replace(read_contents(checkpoint), capacity=self._asked, split=None)
@@ -185,11 +166,7 @@ class Adapter:
             contents.write(scratch)
             self.store.restore(scratch, verify=False)
 
-    @contextlib.contextmanager
-    def _replacing(self, capacity: int | None) -> Iterator[ReplayBuffer]:
-        """Yield an empty buffer to fill. Its contents replace the store's, unless the `with` block raises."""
-        with _temporary.scratch_for(self.store.path) as scratch:
-            with ReplayBuffer(scratch, capacity, schema=self._schema) as new:
-                new.attrs[NOTES] = self._initial_notes({})
-                yield new
-            self.store.restore(scratch, verify=False)
+    def _replace_rows(self, rows: dict[str, Array]) -> None:
+        """Replace the store's steps by these, and keep its capacity. It is for an adapter with a fixed schema."""
+        block, attrs = StepBlock.of_one_stream(rows), {NOTES: self._initial_notes({})}
+        self._replace(Contents(self.store.capacity, None, self._schema, None, attrs, len(block.last), [block]))

@@ -8,8 +8,8 @@ import numpy as np
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import BLOCK_BYTES, in_order
 from ..schema.field import Array
-from . import _text
-from ._forms import EXACT, TYPES, Form, Rows, would_round
+from . import _tagged_json
+from ._forms import TYPES, Decoder, Form, would_round
 
 
 def with_exact(old: Form, new: Form, buffer: ReplayBuffer) -> Form:
@@ -24,7 +24,7 @@ def with_exact(old: Form, new: Form, buffer: ReplayBuffer) -> Form:
 
 
 def _leaf_pairs(old: Form, new: Form) -> Iterator[tuple[Form, Form]]:
-    """Each leaf of `new`, after the part of `old` that held its values."""
+    """For each leaf of `new`: the part of `old` that held its values, and that leaf."""
     if new.kind != "dict":
         yield old, new
         return
@@ -34,18 +34,18 @@ def _leaf_pairs(old: Form, new: Form) -> Iterator[tuple[Form, Form]]:
 
 def convert(old: Form, new: Form, stored: Mapping[str, Array]) -> dict[str, Array]:
     """The rows `stored`, which have the form `old`, in a form that is as wide or wider and may have other names."""
-    decoder = Rows(old, stored)
+    decoder = Decoder(old, stored)
     rows = {}
     codes = []
     for was, leaf in _leaf_pairs(old, new):
         if leaf.kind == "numbers":
             rows[leaf.name] = stored[was.name].astype(leaf.dtype, copy=False)
             if leaf.exact:
-                rows[f"{EXACT}/{leaf.name}"] = decoder.integers(was)
+                rows[leaf.exact_name] = decoder.integers(was)
             codes.append(decoder.codes[was.name])
         elif leaf.kind == was.kind:
             rows[leaf.name] = stored[was.name]
         else:
-            rows[leaf.name] = np.array([_text.dumps(leaf.name, value) for value in decoder.decode(was)], object)
+            rows[leaf.name] = np.array([_tagged_json.dumps(leaf.name, value) for value in decoder.decode(was)], object)
     rows[TYPES] = np.stack(codes, axis=1)
     return rows

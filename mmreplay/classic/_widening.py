@@ -1,7 +1,6 @@
 """The base of the adapters in which a value's type may change from one step to the next."""
 
-import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,12 +11,13 @@ from ..buffer import Internals, ReplayBuffer
 from ..errors import BusyError
 from ..sampling.steps import Steps
 from ..schema.field import Array, Field, flatten, nest
-from ._base import Adapter, global_rng
-from ._contents import NOTES, Contents, Piece, read_contents
+from ._adapter import Adapter
+from ._contents import NOTES, Contents, StepBlock, read_contents
+from ._conversion import convert, with_exact
 from ._copies import is_being_sent
-from ._flags import ENDED, as_mask, end_field, with_end_field
-from ._forms import Form, Misfit, Rows, columns, encode, fit, widen
-from ._reform import convert, with_exact
+from ._flags import ENDED, end_field, with_done_as, with_end_field
+from ._forms import Decoder, DoesNotFit, Form, columns, encode, fit, widen
+from ._seeds import rng_from_random
 
 Step = Mapping[str, Any]
 
@@ -28,18 +28,10 @@ def stored_form(buffer: ReplayBuffer) -> Form | None:
     """The form of the stored steps, or None before the first step."""
 
     def current(steps: Steps) -> Form | None:
-        # A rewrite by any process empties this cache. The schema would not tell: text and JSON have the same one.
+        # A rewrite by any process empties this cache. Comparing schemas would miss one from text to JSON.
         return steps.cached(Form, lambda: Form.load(buffer.attrs[NOTES]["form"])) if steps.stop else None
 
     return Internals(buffer).read(current)
-
-
-def own_seeds(seed: Any) -> Seeds | None:
-    """The random stream for a constructor's `seed`."""
-    if seed is None:
-        return None
-    # `random.Random` takes seeds that numpy refuses, such as negative ones, but not numpy's integers.
-    return Seeds(random.Random(int(seed) if isinstance(seed, np.integer) else seed).getrandbits(128), ())
 
 
 def chunk_length(split: int | None, capacity: int | None) -> int | None:
@@ -47,14 +39,17 @@ def chunk_length(split: int | None, capacity: int | None) -> int | None:
     return min(split, capacity) if split and capacity else split
 
 
-def _one_stream(blocks: Iterable[dict[str, Array]], form: Form) -> Iterator[Piece]:
-    """Blocks of steps whose episodes end only where their flags say."""
-    for rows in blocks:
-        count = len(next(iter(rows.values())))
-        yield Piece(with_end_field(form, rows), np.zeros(count, np.int64), np.zeros(count, bool))
+def _added_fields(contents: Contents, form: Form) -> dict[str, Field]:
+    """The fields that the user has added to a store whose steps have `form`."""
+    own = form.field_names() | {end_field(form)}
+    return {name: field for name, field in contents.schema.items() if name not in own}
 
 
-class Loose(Adapter):
+def _converted_rows(rows: dict[str, Array], old: Form, new: Form, added: Iterable[str]) -> dict[str, Array]:
+    return with_end_field(new, convert(old, new, rows)) | {name: rows[name] for name in added}
+
+
+class WideningAdapter(Adapter):
     """An adapter that rewrites its store with a wider form whenever a step does not fit the current one.
 
     A form only gets wider, so that happens only a few times for each field. The store's notes also have "form".
@@ -81,7 +76,7 @@ class Loose(Adapter):
         return stored_form(self.store)
 
     def _declared(self, form: Form) -> dict[str, Field]:
-        """The fields to declare for steps of this form. If `done` can be changed, so can what follows from it."""
+        """The fields to declare for steps of this form. If `done` is declared as mutable, `ENDED` must be so too."""
         if "done" in self._schema and end_field(form) == ENDED:
             return {**self._schema, ENDED: self._schema["done"]}
         return self._schema
@@ -89,15 +84,16 @@ class Loose(Adapter):
     def _push(self, step: Step) -> None:
         form = self._form()
         if form is None:
-            form = as_mask(widen(None, step), self._mask)
+            form = with_done_as(widen(None, step), mask=self._mask)
             row = encode(form, step)
-            if end_field(form) == ENDED:  # opening a store that has no step yet adds to what it declares
+            if end_field(form) == ENDED:
+                # Until the first step, opening the store again can still change its fields and its ends.
                 ReplayBuffer(self.store.path, schema=self._declared(form), ends=ENDED, mode="r+").close()
             self._update_notes(form=form.dump())
         else:
             try:
                 row = encode(form, step)
-            except Misfit:
+            except DoesNotFit:
                 self._widen_and_push(form, step)
                 return
         self.store.add(nest(with_end_field(form, row)))
@@ -106,14 +102,15 @@ class Loose(Adapter):
         wider = with_exact(form, widen(form, step), self.store)
         new_rows = with_end_field(wider, columns(wider, [step]))  # if it cannot be stored, raise before the rewrite
         contents = read_contents(self.store, new_rows)
+        added = _added_fields(contents, form)
 
-        def widened(piece: Piece) -> Piece:
-            if piece.rows is new_rows:
-                return piece
-            return piece._replace(rows=with_end_field(wider, convert(form, wider, piece.rows)))
+        def widened(block: StepBlock) -> StepBlock:
+            if block.rows is new_rows:
+                return block
+            return block._replace(rows=_converted_rows(block.rows, form, wider, added))
 
         try:
-            self._replace(self._in_form(contents, wider, map(widened, contents.pieces)))
+            self._replace(self._in_form(contents, wider, map(widened, contents.blocks), added))
         except BusyError:
             before = dict(form.parts)
             changed = {key: step.get(key) for key, part in wider.parts if part != before.get(key)}
@@ -122,23 +119,30 @@ class Loose(Adapter):
                 "while the memory is shared, so give the first step the widest types, such as 0.0 in place of 0"
             ) from None
 
-    def _in_form(self, contents: Contents, form: Form, pieces: Iterable[Piece]) -> Contents:
-        """`contents`, with steps of another form in the place of its own."""
+    def _in_form(
+        self, contents: Contents, form: Form, blocks: Iterable[StepBlock], added: Mapping[str, Field]
+    ) -> Contents:
+        """`contents`, with `blocks` in the place of its own steps. They have `form`, and also the fields `added`."""
         notes = {**contents.attrs[NOTES], "form": form.dump()}
         return replace(
             contents,
             split=chunk_length(notes.get("split"), contents.capacity),
-            schema=self._declared(form),
+            schema={**self._declared(form), **added},
             ends=(end_field(form),),
             attrs={**contents.attrs, NOTES: notes},
-            pieces=pieces,
+            blocks=blocks,
         )
 
-    def _reinterpreted(self, contents: Contents, form: Form) -> Contents:
-        """`contents`, which have `form`, with `done` taken as this adapter takes it, and the episodes found anew."""
-        new = as_mask(form, self._mask)
-        pieces = _one_stream((convert(form, new, piece.rows) for piece in contents.pieces), new)
-        return replace(self._in_form(contents, new, pieces), stream_count=1, lost_steps=())
+    def _with_own_mask_setting(self, contents: Contents, form: Form) -> Contents:
+        """`contents`, whose steps have `form`, with `done` read as `_mask` says. That gives them new episodes."""
+        new, added = with_done_as(form, mask=self._mask), _added_fields(contents, form)
+
+        def converted(block: StepBlock) -> StepBlock:
+            rows = _converted_rows(block.rows, form, new, added)
+            return StepBlock.of_one_stream(rows)._replace(priorities=block.priorities)
+
+        in_new_form = self._in_form(contents, new, map(converted, contents.blocks), added)
+        return replace(in_new_form, stream_count=1, lost_steps=())
 
     def _replace_steps(self, steps: Sequence[Step], capacity: int | None, pushes: int, **notes: Any) -> None:
         """Replace the store's contents by `steps`, which count as the newest of `pushes` steps."""
@@ -147,22 +151,23 @@ class Loose(Adapter):
 
         def write(form: Form) -> None:
             starts = range(0, len(steps), _MAX_ENCODED_STEPS)
-            blocks = (columns(form, steps[first : first + _MAX_ENCODED_STEPS]) for first in starts)
-            self._replace(self._in_form(empty, form, _one_stream(blocks, form)))
+            encoded = (columns(form, steps[first : first + _MAX_ENCODED_STEPS]) for first in starts)
+            blocks = (StepBlock.of_one_stream(with_end_field(form, rows)) for rows in encoded)
+            self._replace(self._in_form(empty, form, blocks, {}))
 
         form = fit(None, steps)
         if form is None:
             self._replace(empty)
             return
-        form = as_mask(form, self._mask)
+        form = with_done_as(form, mask=self._mask)
         try:
             write(form)
-        except Misfit:
+        except DoesNotFit:  # this is the rare case in which `fit` needs a second call
             write(fit(form, steps) or form)
 
-    def _sample(self, batch_size: int) -> Rows:
-        rng = self._seeds.rng if self._seeds else self._rng or global_rng()
+    def _sample(self, batch_size: int) -> Decoder:
+        rng = self._seeds.rng if self._seeds else (self._rng or rng_from_random())
         stored: dict[str, Array] = flatten(self.store.sample(batch_size, replace=False, rng=rng))
         form = self._form()
         assert form is not None
-        return Rows(form, stored)
+        return Decoder(form, stored)
