@@ -30,7 +30,7 @@ def pick_field(buf: ReplayBuffer) -> str | None:
 
 
 def _is_rgba(rows: Array, field: Field) -> bool:
-    """Four channels are more often a stack of frames, but the last of those is not all opaque."""
+    """Whether the rows have four channels, of which the last is opaque. Otherwise they are a stack of frames."""
     if rows.ndim != 4 or field.stack_axis is not None or min(rows.shape[1], rows.shape[3]) != 4:
         return False
     alpha = rows[:, 3] if rows.shape[1] < rows.shape[3] else rows[..., 3]
@@ -67,15 +67,15 @@ def pictures(buf: ReplayBuffer, name: str, ids: Array, stride: int = 1) -> Itera
     """
     field = buf.schema[name]
     size = block_rows(kind_of(field).row_bytes)
-    some = flatten(buf.get(evenly_spaced(ids, _PROBED_FRAMES), fields=name))[name]
-    is_rgba = _is_rgba(some, field)
+    probed = flatten(buf.get(evenly_spaced(ids, _PROBED_FRAMES), fields=name))[name]
+    is_rgba = _is_rgba(probed, field)
 
     def read() -> Iterator[Array]:
         for first in range(0, len(ids), size):
             for row in flatten(buf.get(ids[first : first + size], fields=name))[name]:
                 yield _as_picture(row, field, is_rgba)[::stride, ::stride]
 
-    if field.dtype == np.uint8 and not 0 < some.max() < _DARKEST:
+    if field.dtype == np.uint8 and not 0 < probed.max() < _DARKEST:
         yield from read()
         return
     least, most = np.inf, -np.inf
@@ -84,7 +84,7 @@ def pictures(buf: ReplayBuffer, name: str, ids: Array, stride: int = 1) -> Itera
         finite = np.isfinite(values)
         least = values.min(initial=least, where=finite)
         most = values.max(initial=most, where=finite)
-    if least >= most:  # nothing varies, so the usual range of the values has to do
+    if least >= most:  # nothing varies, so assume the usual range of such values
         least, most = 0, (255 if most > 1 else 1)
     for picture in read():
         with np.errstate(all="ignore"):

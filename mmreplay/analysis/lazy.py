@@ -69,7 +69,7 @@ def _fill_for_expired(field: Field | None, fill_value: int | None) -> Any:
 
 
 def _widest_row(buf: Readable, ids: range, names: Sequence[str]) -> int:
-    """The bytes of a row of the largest field. Where rows vary in size, it goes by the mean of some."""
+    """The bytes of a row of the largest field. For a field whose rows vary in size, it is the mean of a few rows."""
     schema = buf.schema
     sizes = [kind_of(schema[name]).row_bytes for name in names]
     with contextlib.suppress(NotLiveError):
@@ -110,7 +110,7 @@ def to_xarray(buf: Readable, reader: Readable, fields: Names, fill_value: int | 
             chunks=(chunk_lengths, *((length,) for length in kind.shape)),
             new_axis=list(range(1, row_axes + 1)) or None,
             meta=np.empty((0,) * (row_axes + 1), kind.dtype),
-            name=f"mmreplay-{secrets.token_hex(8)}",  # Dask takes arrays of one name for equal, and a store changes
+            name=f"mmreplay-{secrets.token_hex(8)}",  # Dask caches by name, and a store's steps can change
         )
         row_dims = [unique(f"{name.replace('/', '.')}_dim{axis}") for axis in range(row_axes)]
         return (unique("step"), *row_dims), rows

@@ -26,8 +26,8 @@ _SRGB_TRANSFER = 13
 class Mp4Writer:
     """Encodes grey or RGB frames of one shape as H.264, holding only a few at a time. Use it in a `with` block.
 
-    The usual pixel format needs even sizes. With `exact`, frames of other sizes get a format that fewer players know,
-    and without it they have their last row or column repeated. `options` go to the encoder.
+    The usual pixel format needs an even height and width, so an odd one has its last row or column repeated. With
+    `exact`, such frames keep their size, in a format that fewer players know. `options` go to the encoder.
     """
 
     def __init__(self, path: Path, shape: tuple[int, ...], fps: float, *, exact: bool = False, **options: str) -> None:
@@ -36,19 +36,23 @@ class Mp4Writer:
         self._av = require("av", "video")
         height, width = shape[:2]
         is_odd = bool(height % 2 or width % 2)
-        self._padding = [(0, height % 2), (0, width % 2), (0, 0)][: len(shape)] if is_odd and not exact else None
+        self._padding = None
+        if is_odd and not exact:
+            self._padding = [(0, height % 2), (0, width % 2), (0, 0)][: len(shape)]
+            height, width = height + height % 2, width + width % 2
         self.pixel_format = "yuv444p" if is_odd and exact else "yuv420p"
         rate = Fraction(fps).limit_denominator(_MAX_DENOMINATOR)
         # "faststart" puts the index first, so that a browser can play the file before it has all of it.
         self._container = self._av.open(str(path), "w", format="mp4", options={"movflags": "+faststart"})
         self._stream = self._container.add_stream("libx264", rate=rate, options=_ENCODER_OPTIONS | options)
         codec = self._stream.codec_context
-        codec.height, codec.width = (height + height % 2, width + width % 2) if self._padding else (height, width)
+        codec.height, codec.width = height, width
         codec.pix_fmt, codec.colorspace, codec.color_range = self.pixel_format, _BT601_MATRIX, _LIMITED_RANGE
         codec.color_primaries, codec.color_trc = _SRGB_PRIMARIES, _SRGB_TRANSFER
 
     def add(self, frame: Array) -> None:
-        frame = np.pad(frame, self._padding, mode="edge") if self._padding else frame
+        if self._padding:
+            frame = np.pad(frame, self._padding, mode="edge")
         converted = self._av.VideoFrame.from_ndarray(frame, format="rgb24" if frame.ndim == 3 else "gray")
         self._container.mux(self._stream.encode(converted))
 
@@ -58,7 +62,7 @@ class Mp4Writer:
     def __exit__(self, error: object, *_: object) -> None:
         with self._container:
             if error is None:
-                self._container.mux(self._stream.encode(None))
+                self._container.mux(self._stream.encode(None))  # this flushes the frames that the encoder holds
 
 
 def write_mp4(frames: Iterator[Array], path: Path, fps: float) -> None:

@@ -12,9 +12,9 @@ from .._util.threads import THREADS, threaded_map
 from ..bulk.blocks import Keep, in_order
 from ..bulk.readable import Readable
 from ..errors import SchemaError
-from ..schema.field import Array, Names, is_bfloat16, select
+from ..schema.field import Array, Names, select
 from ..schema.kinds import numbers_of
-from .quantiles import RowSample, as_shares
+from .quantiles import RowSample, as_matrix, as_shares
 
 _MAX_LISTED_IDS = 10
 _BLOCK_BYTES = 24 << 20
@@ -141,27 +141,25 @@ def _empty_tally(shape: tuple[int, ...]) -> _Tally:
     return _Tally(0, zeros, zeros, zeros, zeros + np.nan, zeros + np.nan)
 
 
-def _tally(first_id: int, rows: Array) -> _Tally:
-    """Tally the rows of consecutive steps."""
-    rows = rows.reshape(len(rows), -1)
-    if rows.dtype == np.float16 or is_bfloat16(rows.dtype):
-        rows = rows.astype(np.float32)
+def _tally(rows: Array, first_index: int = 0) -> _Tally:
+    """Tally one or more rows. In the place of ids, the result has indices, which start at `first_index`."""
+    rows = as_matrix(rows)
     max_fold = max(1, min(len(rows) // _MIN_FOLDED_ROWS, _WIDTH // rows.shape[1]))
     fold = 1 << (max_fold.bit_length() - 1)  # a full block's length is a power of two, so this leaves no remainder
     count = len(rows) // fold * fold
-    tally = _quick_tally(rows[:count], fold) or _careful_tally(first_id, rows[:count])
+    tally = _quick_tally(rows[:count], fold) or _careful_tally(rows[:count], first_index)
     if count < len(rows):
-        return tally.join(_tally(first_id + count, rows[count:]))
+        return tally.join(_tally(rows[count:], first_index + count))
     return tally
 
 
-def _tally_ragged(first_id: int, rows: Array) -> _Tally:
+def _tally_ragged(rows: Array) -> _Tally:
     """`_tally`, for an object array of rows. Each of their items counts as a row would."""
     items = np.concatenate(rows.tolist())
-    tally = _tally(0, items) if len(items) else _empty_tally(items.shape[1:])
+    tally = _tally(items) if len(items) else _empty_tally(items.shape[1:])
     ids = tally.nonfinite_ids
     if any(tally.nonfinite_counts):
-        step_of_item = first_id + np.repeat(np.arange(len(rows)), list(map(len, rows)))
+        step_of_item = np.repeat(np.arange(len(rows)), list(map(len, rows)))
         masks = (test(items).reshape(len(items), -1).any(axis=1) for test in (np.isnan, np.isinf))
         ids = tuple(np.unique(step_of_item[mask])[:_MAX_LISTED_IDS].tolist() for mask in masks)
     return tally._replace(steps=len(rows), nonfinite_ids=ids)
@@ -203,7 +201,7 @@ def _quick_tally(rows: Array, fold: int) -> _Tally | None:
     return _Tally(count, np.full(width, count), mean, squares, least, most)
 
 
-def _careful_tally(first_id: int, rows: Array) -> _Tally:
+def _careful_tally(rows: Array, first_index: int) -> _Tally:
     """The slow path, which handles any values."""
     nonfinite_masks = np.isnan(rows), np.isinf(rows)
     is_finite = np.isfinite(rows)
@@ -215,7 +213,8 @@ def _careful_tally(first_id: int, rows: Array) -> _Tally:
     mean = np.where(least == most, least, np.sum(rows / np.maximum(finite, 1), axis=0, where=is_finite))
     squares = np.sum((rows - mean) ** 2, axis=0, where=is_finite)
     counts = tuple(int(mask.sum()) for mask in nonfinite_masks)
-    ids = tuple((first_id + np.flatnonzero(mask.any(axis=1))[:_MAX_LISTED_IDS]).tolist() for mask in nonfinite_masks)
+    indices = (first_index + np.flatnonzero(mask.any(axis=1)) for mask in nonfinite_masks)
+    ids = tuple(some[:_MAX_LISTED_IDS].tolist() for some in indices)
     return _Tally(len(rows), finite, mean, squares, least, most, counts, ids)
 
 
@@ -238,8 +237,8 @@ def stats(
         tallies = {}
         with np.errstate(all="ignore"):  # each thread has its own error state
             for name in names:
-                tally = (_tally_ragged if schema[name].ragged else _tally)(0, rows[name])
-                found = tuple([int(ids[at]) for at in places] for places in tally.nonfinite_ids)
+                tally = _tally_ragged(rows[name]) if schema[name].ragged else _tally(rows[name])
+                found = tuple([int(ids[at]) for at in indices] for indices in tally.nonfinite_ids)
                 tallies[name] = tally._replace(nonfinite_ids=found)
         return len(ids), tallies
 

@@ -120,7 +120,7 @@ def as_text(buf: Readable) -> str:
     return f"<ReplayBuffer {str(buf.path)!r}: {headline(buf)}{''.join(lines)}>"
 
 
-def html_table(headings: list[str], rows: list[list[Any]]) -> str:
+def _html_table(headings: list[str], rows: list[list[Any]]) -> str:
     """An HTML table, in which every cell is escaped."""
 
     def html_row(tag: str, row: list[Any]) -> str:
@@ -132,4 +132,4 @@ def html_table(headings: list[str], rows: list[list[Any]]) -> str:
 def as_html(buf: Readable) -> str:
     """The same facts as `as_text` gives, for a notebook."""
     title = f"<b>ReplayBuffer</b> <code>{html.escape(printable(buf.path))}</code>: {headline(buf)}"
-    return f"<div>{title}{html_table(['field', 'a row', 'encoding'], _field_rows(buf))}</div>"
+    return f"<div>{title}{_html_table(['field', 'a row', 'encoding'], _field_rows(buf))}</div>"

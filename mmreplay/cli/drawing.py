@@ -6,15 +6,12 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..analysis import play as playing
 from ..analysis import report as reporting
-from ..analysis.report.run import with_live_steps
+from ..analysis.episodes import find_episode
 from ..buffer import ReplayBuffer
 from ..bulk.output import new_file
-from ..errors import NotEnoughStepsError, NotLiveError
-from ..sampling.episodes import is_complete
+from ..errors import NotLiveError
 from .arguments import STORE_HELP, UsageError, add_command, name_list, positive
 from .printing import print_result
 
@@ -30,23 +27,15 @@ def report(args: Namespace) -> None:
     print_result(args, f"Wrote {args.output}", path=args.output)
 
 
-def _find_episode(buf: ReplayBuffer, which: str) -> int:
-    """The first id of the "best", "worst" or "last" episode. Complete episodes are preferred to all others."""
-    table = with_live_steps(buf)
-    if not len(table["length"]):
-        raise NotEnoughStepsError(f"{buf.path} has no episode to play")
-    scores = {"best": table["return"], "worst": -table["return"], "last": table["last_id"]}[which]
-    ranked = np.lexsort([np.nan_to_num(scores, nan=-np.inf), is_complete(table)])  # the last key is the primary one
-    return int(table["first_id"][ranked[-1]])
-
-
 def play(args: Namespace) -> None:
     if Path(args.output).suffix.lower() not in playing.SUFFIXES:
         raise UsageError(f"got the output {args.output}, expected an .mp4, .gif, .webp or .png file")
     with ReplayBuffer(args.store, mode="r") as buf, new_file(args.output, [buf.path], args.force) as file:
-        episode = _find_episode(buf, args.episode) if isinstance(args.episode, str) else args.episode
-        # A field's name may have a comma.
-        wanted = [name for text in args.field for name in ([text] if text in buf.schema else name_list(text)) if name]
+        episode = find_episode(buf, args.episode) if isinstance(args.episode, str) else args.episode
+        wanted: list[str] = []
+        for text in args.field:
+            is_one_name = text in buf.schema  # a field's name may have a comma
+            wanted += [text] if is_one_name else filter(None, name_list(text))
         try:
             count, fields = playing.play(buf, episode, file, wanted, args.fps)
         except NotLiveError as error:

@@ -17,12 +17,16 @@ from ..store.system.folder import Folder
 from .arguments import FIELDS_FLAG, STORE_HELP, add_command, positive
 from .printing import format_table, print_json, print_result
 
+EXIT_DAMAGE = 1
+"""The exit status of any command that finds damage."""
+
 _DEFAULT_QUANTILES = [0.01, 0.5, 0.99]
 _NONFINITE_IDS_SHOWN = 5
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 def _facts(buf: ReplayBuffer) -> dict[str, Any]:
+    """What `info --json` prints: the store's description, its rate limit and its queues."""
     facts, root = describe(buf), Folder(str(buf.path))
     queues = {}
     for name, stored in places(root).items():
@@ -33,11 +37,10 @@ def _facts(buf: ReplayBuffer) -> dict[str, Any]:
 
 
 def _limit_text(limit: dict[str, Any]) -> str:
-    waiting = [
-        f"{'process' if len(pids) == 1 else 'processes'} {', '.join(map(str, pids))} to {verb}"
-        for verb in ("write", "sample")
-        if (pids := limit[f"waiting_to_{verb}"])
-    ]
+    waiting = []
+    for verb in ("write", "sample"):
+        if pids := limit[f"waiting_to_{verb}"]:
+            waiting.append(f"{'process' if len(pids) == 1 else 'processes'} {', '.join(map(str, pids))} to {verb}")
     return (
         f"rate limit: {limit['samples_per_step']:g} samples a step after {limit['min_steps']:,} steps; "
         f"lead {limit['lead']:,.10g}, slack {limit['slack']:,.10g}\nwaiting: {'; '.join(waiting) or 'nobody'}"
@@ -72,7 +75,7 @@ def _watch(args: Namespace, buf: ReplayBuffer) -> NoReturn:
     while True:
         time.sleep(args.interval)
         facts, now = _facts(buf), time.monotonic()
-        # A restore can move `stop` back, and a new limit the count of samples. Only a limit counts samples.
+        # Both counts can go down: `stop` at a restore, and the samples at a new limit. Only a limit counts samples.
         facts["steps_per_second"] = max(0, facts["stop"] - previous["stop"]) / (now - previous_time)
         if facts["limit"]:
             before = previous["limit"]["sampled"] if previous["limit"] else 0
@@ -130,7 +133,7 @@ def verify(args: Namespace) -> int:
         if not error.damage:  # the metadata is damaged, so there are no steps to list
             raise
         _print_damage(args, error.damage)
-        return 1
+        return EXIT_DAMAGE
     print_result(args, f"All {count:,} steps are sound.", sound=True, steps=count, damage=[])
     return 0
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import math
 from argparse import Namespace
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ..analysis.summary import printable
 from ..buffer import ReplayBuffer
+from ..schema.field import Array
 from ..schema.labels import HIDDEN
 from .arguments import STORE_HELP, UsageError, add_command, positive
 from .printing import format_table, print_json
@@ -27,14 +27,22 @@ def _format_time(seconds: float) -> str:
 
 
 def _cells(name: str, values: list[Any], label_type: str | None) -> list[Any]:
-    """One column, as people read it."""
+    """The values of one column, made easier for people to read."""
     if name == "time":
         return list(map(_format_time, values))
     if label_type == "number":  # a whole number may be a seed or an id, which needs all of its digits
-        return [int(value) if math.isfinite(value) and value == int(value) < 2**63 else value for value in values]
+        return [int(value) if value.is_integer() and abs(value) < 2**63 else value for value in values]
     if label_type == "text":
         return [text if len(text) <= _MAX_LETTERS else f"{text[: _MAX_LETTERS - 3]}..." for text in values]
     return values
+
+
+def _rows_to_show(args: Namespace, order: Array) -> Array:
+    if args.head:
+        return order[: args.head]
+    if args.tail:
+        return order[-args.tail :]
+    return order if args.all or args.json else order[-_DEFAULT_SHOWN:]
 
 
 def episodes(args: Namespace) -> None:
@@ -52,14 +60,7 @@ def episodes(args: Namespace) -> None:
         left_out = int(np.count_nonzero(picked & table[HIDDEN]))
         picked &= ~table[HIDDEN]
     order = np.flatnonzero(picked)[np.argsort(table[args.sort][picked], kind="stable")]
-    if args.head:
-        shown = order[: args.head]
-    elif args.tail:
-        shown = order[-args.tail :]
-    elif args.all or args.json:
-        shown = order
-    else:
-        shown = order[-_DEFAULT_SHOWN:]
+    shown = _rows_to_show(args, order)
     if HIDDEN not in label_types and not args.hidden:
         del table[HIDDEN]
     columns = {name: column[shown].tolist() for name, column in table.items()}

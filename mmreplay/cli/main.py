@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import re
 import signal
 import sys
 import threading
@@ -15,22 +14,15 @@ from ..analysis.summary import printable
 from ..errors import DamageError, ReplayError
 from . import changing, datasets, drawing, inspecting, listing, moving
 from .arguments import UsageError
+from .inspecting import EXIT_DAMAGE
+from .messages import with_flags
 
-_EXIT_DAMAGE = 1
 _EXIT_ERROR = 2
 # Shells report a process that a signal has ended as 128 plus the signal's number.
 _EXIT_INTERRUPTED = 128 + signal.SIGINT
 _EXIT_BROKEN_PIPE = 128 + signal.SIGPIPE
 
 _RESEND_DELAY = 0.01  # seconds, for the finalizer to return
-
-_KEYWORDS_WITH_FLAGS = (
-    "rename|exclude|episode_length|checkpoints|fill_missing|trust|format|fields|reward|capacity|split|ends|history|"
-    "join|episodes|episode_column|alignment|axes|fps|last_step"
-)
-# Such a keyword in a message of the library, with its value if that is Python's syntax: True, a list or a dict.
-_KEYWORD = re.compile(rf"\b({_KEYWORDS_WITH_FLAGS})=(True|\[[^]]*]|\{{[^}}]*}})?")
-_SURPLUS_SPACES = re.compile(r" +(?=[ ,;:)]|$)")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -58,24 +50,9 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _as_flag(match: re.Match[str]) -> str:
-    """The flag for a keyword. Of its values, only a list of one name is kept."""
-    one_name = re.fullmatch(r"\[('[^']*')]", match[2] or "")
-    return f"--{match[1].replace('_', '-')} {one_name[1] if one_name else ''}"
-
-
-def _with_flags(text: str) -> str:
-    """Where a message names a keyword of the library, put in the flag instead."""
-    text = text.replace("overwrite=True", "--force").replace("format=None", "no --format")
-    text = re.sub(r", and mode=\S+ does not create one", "", text)
-    text = text.replace("export buf.subset(lambda table: ~table['expired'])", "add --where expired=false")
-    text = _KEYWORD.sub(_as_flag, text)
-    return _SURPLUS_SPACES.sub("", text)  # the space after a flag is needed only if a value follows
-
-
 def _print_problem(problem: object) -> None:
     """Print an error or a warning as one line."""
-    text = str(problem) if isinstance(problem, UsageError) else _with_flags(str(problem))
+    text = str(problem) if isinstance(problem, UsageError) else with_flags(str(problem))
     print(f"mmreplay: {printable(text)}", file=sys.stderr)
 
 
@@ -106,5 +83,5 @@ def main() -> NoReturn:
         status = _EXIT_BROKEN_PIPE
     except (ReplayError, OSError, ValueError, ImportError) as error:
         _print_problem(error)
-        status = _EXIT_DAMAGE if isinstance(error, DamageError) else _EXIT_ERROR
+        status = EXIT_DAMAGE if isinstance(error, DamageError) else _EXIT_ERROR
     sys.exit(status)

@@ -16,6 +16,7 @@ from ..bulk import copying
 from ..bulk.output import new_store
 from ..errors import StoreExistsError
 from ..sampling.episodes import one_axis_each
+from ..sampling.table import Table
 from ..schema.field import CODECS, Array, Field
 from ..schema.labels import HIDDEN
 from ..store.bucket.client import locate
@@ -72,7 +73,7 @@ def store_options(args: Namespace) -> dict[str, Any]:
     return options
 
 
-def visible_matches(table: dict[str, Array], where: list[str]) -> Array:
+def visible_matches(table: Table, where: list[str]) -> Array:
     """A mask of the episodes that pass --where, for a command that never takes a hidden one."""
     conditions = conditions_for(table, where)
     if any(condition.name == HIDDEN and not condition.holds({HIDDEN: np.False_}) for condition in conditions):
@@ -85,12 +86,12 @@ def visible_matches(table: dict[str, Array], where: list[str]) -> Array:
     return mask
 
 
-def _episodes_to_copy(args: Namespace, table: dict[str, Array]) -> Array:
+def _episodes_to_copy(args: Namespace, table: Table) -> Array:
     """A mask of the episodes that pass --where, --min-length, --episodes and --min-return."""
     table = one_axis_each(table)
     mask: Array = visible_matches(table, args.where) & (table["length"] >= args.min_length)
     if args.episodes:
-        mask &= with_first_ids(table, args.episodes)
+        mask &= with_first_ids(table, args.episodes, ", which leaves out hidden ones" if HIDDEN in table else "")
     if args.min_return is not None:
         if len(mask) and np.isnan(table["return"]).all():
             raise ValueError("got --min-return, but no episode has a return, which needs a field named reward")
@@ -134,9 +135,6 @@ def merge(args: Namespace) -> None:
         if not sources or _has_store(output):
             raise ValueError("name the output with -o: the last STORE is taken as the output only if it is new")
     print_new_store(args, copying.merge(sources, output, fields=args.fields, **store_options(args)))
-
-
-# The flags
 
 
 def _old_and_new(text: str) -> tuple[str, str]:
@@ -213,7 +211,7 @@ def add_commands(subparsers: Any) -> None:
     add_command(
         subparsers,
         restore,
-        "make a store a copy of a snapshot, after checking that",
+        "verify a snapshot, and make a store a copy of it",
         "checkpoints/a runs/a --force",
         "s3://bucket/a runs/a",
         positionals={"snapshot": f"the snapshot to read: {_PLACE_HELP}", "output": "the folder of the store"},

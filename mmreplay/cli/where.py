@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.warn import warn
-from ..analysis.report.run import is_partial
+from ..analysis.episodes import is_partial
 from ..buffer import ReplayBuffer
 from ..sampling.episodes import one_axis_each
 from ..sampling.table import Table
@@ -74,17 +74,22 @@ class Condition(NamedTuple):
         elif isinstance(self.value, float) and math.isnan(self.value):
             mask = self.compare(np.isnan(column), True)
         else:
-            mask = self.compare(column, _as_precise_as(column, self.value))
+            mask = self.compare(column, _rounded_as_in(column, self.value))
         return np.asarray(mask, bool)
 
 
-def _as_precise_as(column: Array, value: Any) -> Any:
-    """A label of float32 values is read as float64, in which 0.1 is another number."""
+def _rounded_as_in(column: Array, value: Any) -> Any:
+    """`value`, rounded to float32 if the column seems to have been given as float32.
+
+    Such a label is read as float64, and would otherwise never equal a number such as 0.1.
+    """
     if column.dtype.kind != "f" or value.is_integer():
         return value
     with np.errstate(over="ignore"):
+        rounded = np.float32(value)
         is_float32 = np.array_equal(column, column.astype(np.float32), equal_nan=True)
-        return float(np.float32(value)) if is_float32 else value
+    has_more_digits = float(str(rounded)) != value
+    return float(rounded) if is_float32 and not has_more_digits else value
 
 
 def _parse_value(name: str, dtype: np.dtype[Any], text: str) -> tuple[Any, str]:
@@ -113,30 +118,29 @@ def _parse_time(text: str) -> float | None:
     return None
 
 
+def _split(text: str, names: list[str]) -> tuple[str, str, str]:
+    """The name, the operator and the value in a comparison."""
+    # A label's name may hold an operator, so the known names are tried, the longest first.
+    for name in sorted(names, key=len, reverse=True):
+        if text.startswith(name) and (match := _COMPARISON.fullmatch(text, len(name))):
+            return name, match[1] or match[2], match[3]
+    message = (
+        f"got --where {text!r}, expected one of the columns {names}, alone or with =, !=, <, <=, > or >= and a value"
+    )
+    unknown = re.split(_ANY_OPERATOR, text)[0].strip()
+    if unknown in HISTORY_COLUMNS:
+        message += f". {unknown!r} is a column only with --history, which `episodes` and `label` take"
+    raise UsageError(message)
+
+
 def _parse(text: str, dtypes: Mapping[str, np.dtype[Any]]) -> Condition:
     if text in dtypes:
         return Condition(text)
-    # A label's name may hold an operator, so the known names are tried, the longest first.
-    for name in sorted(dtypes, key=len, reverse=True):
-        comparison = _COMPARISON.fullmatch(text, len(name)) if text.startswith(name) else None
-        if comparison:
-            break
-    else:
-        named = re.split(_ANY_OPERATOR, text)[0].strip()
-        hint = (
-            f". {named!r} is a column only with --history, which `episodes` and `label` take"
-            if named in HISTORY_COLUMNS
-            else ""
-        )
-        raise UsageError(
-            f"got --where {text!r}, expected one of the columns {list(dtypes)}, alone or with =, !=, <, <=, > or >= "
-            f"and a value{hint}"
-        )
-    symbol = comparison[1] or comparison[2]
-    value, expected = _parse_value(name, dtypes[name], comparison[3])
+    name, symbol, value_text = _split(text, list(dtypes))
+    value, expected = _parse_value(name, dtypes[name], value_text)
     if value is None:
-        raise UsageError(f"got {comparison[3]!r} in --where {text!r}, expected {expected} for {name!r}")
-    is_day = name == "time" and re.fullmatch(r"\d+-\d+-\d+", comparison[3])
+        raise UsageError(f"got {value_text!r} in --where {text!r}, expected {expected} for {name!r}")
+    is_day = name == "time" and re.fullmatch(r"\d+-\d+-\d+", value_text)
     if is_day and symbol not in ("<", ">="):
         raise UsageError(
             f"got a day after {symbol} in --where {text!r}, expected >= or <, since a day stands for its first moment"
@@ -162,19 +166,21 @@ def matches(table: Table, conditions: list[Condition]) -> Array:
 
 
 def no_match(table: Table, conditions: list[Condition]) -> str:
-    """Say that no episode meets the conditions, and what values there are of a text that may be misspelt."""
+    """Say that no episode meets the conditions. If one names text that no episode has, list the text that they have."""
     message = f"none of the {len(table['first_id']):,} episodes meets --where"
     for name, _, value in conditions:
-        if isinstance(value, str) and value not in (values := sorted(set(table[name].tolist()))):
+        if not isinstance(value, str):
+            continue
+        values = sorted(set(table[name].tolist()))
+        if value not in values:
             more = " and more" if len(values) > _MAX_VALUES_NAMED else ""
             message += f" ({name} has {values[:_MAX_VALUES_NAMED]!r:.400}{more})"
     return message
 
 
-def with_first_ids(table: Table, first_ids: list[int]) -> Array:
-    """A mask of the episodes that --episodes names. Raises `UsageError` if one is not in the table."""
+def with_first_ids(table: Table, first_ids: list[int], hint: str = "") -> Array:
+    """A mask of the episodes that --episodes names. Raises `UsageError` that ends with `hint` if one is unknown."""
     if unknown := sorted(set(first_ids) - set(table["first_id"].tolist())):
-        hint = ", which leaves out hidden ones" if HIDDEN in table and not table[HIDDEN].any() else ""
         raise UsageError(f"got the episodes {unknown}, expected first_ids that `mmreplay episodes` lists{hint}")
     return np.isin(table["first_id"], first_ids)
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from mmreplay import ReplayBuffer
-from mmreplay.analysis.report import compare, report
+from mmreplay.analysis.report import compare, markup, report
 from mmreplay.analysis.report.run import Run
 
 from ..helpers import chunk_file, flip
@@ -32,7 +32,7 @@ def chart(charts, page, title):
 def rows(page, first_heading):
     """The text in the cells of the table that has this first heading."""
     (table,) = re.findall(rf"<table><tr><th>{re.escape(first_heading)}</th>.*?</tr>(.*?)</table>", page)
-    cells = [re.findall("<td>(.*?)</td>", row) for row in re.findall("<tr>(.*?)</tr>", table)]
+    cells = [re.findall("<td.*?>(.*?)</td>", row) for row in re.findall("<tr>(.*?)</tr>", table)]
     return [[html.unescape(re.sub("<.*?>", "", cell)) for cell in row] for row in cells]
 
 
@@ -247,3 +247,10 @@ def test_each_agent_has_a_curve_and_integers_fill_their_bins_evenly(path, charts
     page = report(buf)
     assert chart(charts, page, "Return of blue").lines[0].get_ydata()[-1] == -99
     assert {bar.get_height() for bar in chart(charts, page, "Values of reward/red").patches} == {2}
+
+
+def test_the_cells_of_a_wide_table_carry_their_headings_for_a_phone():
+    headings = [markup.line_key('a"<b>'), *"bcde"]
+    found = re.findall('<td data-heading="([^"]*)">', markup.table(headings, [range(5)]))
+    assert list(map(html.unescape, found)) == ['a"<b>', *"bcde"]
+    assert "data-heading" not in markup.table(headings[:4], [range(4)])

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from mmreplay import Field, ReplayBuffer
+from mmreplay.cli.messages import with_flags
 
 from ..helpers import SCHEMAS, chunk_file, contents, flip, python, steps, until
 from .conftest import COMMAND, NASTY
@@ -53,7 +54,7 @@ def test_looking(run, path):
 def test_damage(run, path):
     flip(chunk_file(path, "action", 0), 8)
     chunk_file(path, "reward", 3).unlink()
-    assert re.search(r"id 1: .*\n.*ids 24-29 of field 'reward'", run("verify", "store", status=1))
+    assert re.search(r"id 1: .*\n.*ids 24-29 of field 'reward'", run("verify", "store", status=1, own_process=True))
     assert run("verify", "store", "--json", status=1)["damage"][1]["field"] == "reward"
     assert "Left out 15 steps" in run("copy", "store", "sound", "--salvage")
     run("report", "store", "-o", "run.html")
@@ -74,7 +75,7 @@ def test_a_url_is_no_output(run, path, line):
 
 def test_moving(run, path):
     assert run("snapshot", "store", "saved", "--json")["steps"] == 30
-    assert "--force" in run("snapshot", "store", "saved", status=2)
+    assert "--force" in run("snapshot", "store", "saved", status=2, own_process=True)
     run("snapshot", "store", "saved", "--force")
     run(
         "copy", "store", "good", "--min-return", "20", "--rename", "text=note", "--encode", "obs=lz4", "--capacity", "0"
@@ -84,7 +85,7 @@ def test_moving(run, path):
     assert run("merge", "store", "good", "-o", "both", "--fields", "obs,reward", "--json")["steps"] == 40
     run("export", "store", "a.npz")
     assert "--force" in run("export", "store", "a.npz", status=2)
-    run("import", "a.npz", "back", "--encode", "obs=pool:0+zstd")
+    run("import", "a.npz", "back", "--encode", "obs=pool:0+zstd", own_process=True)
     assert ReplayBuffer(path.with_name("back"), mode="r").schema["obs"].stack_axis == 0
 
 
@@ -101,7 +102,7 @@ def test_min_return_needs_a_reward(run):
 
 
 def test_report_and_play(run, tmp_path):
-    run("report", "store", "-o", "run.html")
+    run("report", "store", "-o", "run.html", own_process=True)
     page = (tmp_path / "run.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page and not re.search(r"https?:|\x1b", page)
     assert "Best: episode 25" in page and "1 NaN values, first at the ids [7]" in page and page.count("<img") == 15
@@ -139,6 +140,9 @@ def test_every_kind_of_field(run, tmp_path):
     [
         ([], "required"),
         (["info", "nothing"], "no store at"),
+        (["info", "lr=1,split=train/capacity=10"], "/lr=1,split=train/capacity=10"),
+        (["stats", "store", "--fields", "format=None"], "unknown field 'format=None'"),
+        (["info", "two  spaces"], "two  spaces"),
         (["info", "."], "expected a mmreplay store"),
         (["stats", "store", "--fields", "typo"], "unknown field 'typo'"),
         (["copy", "store", "b", "--encode", "obs=gzip"], "expected FIELDS="),
@@ -213,4 +217,17 @@ def test_several_rewards_wrong_ends_and_a_terminal_without_accents(run, tmp_path
     run("report", "mended")
     assert "Best" in (tmp_path / "report.html").read_text()
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    assert "Zo\\xeb" in run("info", "agents")
+    assert "Zo\\xeb" in run("info", "agents", own_process=True)
+
+
+@pytest.mark.parametrize(
+    ("message", "reworded"),
+    [
+        ("rename= or exclude=, then (format=); see fields=.", "--rename or --exclude, then (--format); see --fields."),
+        ("got split=0 and fps=.5 and axes='step'", "got --split 0 and --fps .5 and --axes 'step'"),
+        ("pass exclude=['a'] or exclude=['a', 'b']", "pass --exclude 'a' or --exclude"),
+        ("trust=True loads it, or rename={'a': 'b'} does", "--trust loads it, or --rename does"),
+    ],
+)
+def test_keywords_become_flags(message, reworded):
+    assert with_flags(message) == reworded

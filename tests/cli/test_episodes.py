@@ -40,7 +40,7 @@ def store(path):
 
 @pytest.fixture
 def call(path, capsys):
-    """Runs a command on the store in this process, which is quicker. Returns what it prints as JSON."""
+    """Runs a command on the store, and lets its errors through. Returns what it prints as JSON."""
 
     def run(name, *rest):
         args = parser().parse_args([name, str(path), *rest, "--json"])
@@ -104,7 +104,8 @@ def test_conditions(call, conditions, first_ids):
         ("label commit=12e4567 --all", "--text makes a new label text"),
         ("label seed=1 --text --all", "got --text for the number label 'seed'"),
         ("label a=1 a=2 --all", "'a' twice"),
-        ("label a=1 --episodes 20,21", r"got the episodes \[21\]"),
+        ("label a=1 --episodes 20,21", r"got the episodes \[21\], .* lists$"),
+        ("copy b --episodes 40", "leaves out hidden ones"),
         ("resize 49", "would expire 1 of the 50 live steps"),
     ],
 )
@@ -124,12 +125,13 @@ def test_a_mistake_is_one_line_in_the_users_own_words(command, store):
 
 
 def test_the_table_for_people(command, store, monkeypatch):
-    store.label([20], **{"\x1b[2J": True})
+    store.label([20], far=-1e30, **{"\x1b[2J": True})
     monkeypatch.setenv("TZ", "UTC-2")  # two hours east
-    text = command("episodes", "store", "--history", "--hidden", "--sort", "task")
+    text = command("episodes", "store", "--history", "--hidden", "--sort", "task", own_process=True)
     lines = text.splitlines()
     assert [int(line.split()[0]) for line in lines[1:-1]] == [50, 60, 40, 30, 0, 10, 20]
     assert r"\x1b[2J" in lines[0] and r"{$\x1b[31m" in lines[3] and " 123456789 " in lines[-2]
+    assert " -1e+30 " in lines[-2]
     ended = datetime.datetime.fromtimestamp(store.episodes(history=True)["time"][0] + 7200, datetime.UTC)
     assert f"{ended:%Y-%m-%d %H:%M:%S}" in lines[5]
     assert command("episodes", "store").endswith("5 of 5 episodes; --hidden adds 1 more\n")
@@ -175,7 +177,7 @@ def test_copy_and_export_pick_what_episodes_lists(command, call, tmp_path):
     assert column(tmp_path / "all", "return", history=True) == [0, 10, 20, 30, 50, 30]
     call("copy", str(tmp_path / "sound"), "--salvage", "--where", "task=fold", "--where", "length>5")
     assert column(tmp_path / "sound", "return") == [20]
-    text = command("export", "store", "a.npz", "--where", "return>=30", warns=True)
+    text = command("export", "store", "a.npz", "--where", "return>=30", warns=True, own_process=True)
     assert "1 of the episodes were picked by a partial return" in text
     with np.load(tmp_path / "a.npz") as arrays:
         assert arrays["reward"].tolist() == [3] * 10 + [5] * 10 + [6] * 5
@@ -206,6 +208,7 @@ def test_a_repeated_list_adds_up(call, tmp_path):
 def test_a_float32_label_is_found_by_the_number_that_is_printed(call, store):
     store.label([20, 30], score=np.float32([0.1, 0.2]))
     assert [row["first_id"] for row in call("episodes", "--where", "score<=0.1")] == [20]
+    assert [row["first_id"] for row in call("episodes", "--where", "return>=30.0000001")] == [50]
 
 
 def test_long_text_is_shortened_for_people(command, store):
@@ -217,3 +220,19 @@ def test_the_best_episode_is_that_of_the_history(call, store, tmp_path):
     store.label([20, 30, 50], hidden=True)
     store.extend(obs=np.zeros(2), reward=np.array([-30.0, 7]), terminated=[False, True])
     assert call("play", "--episode", "best", "-o", str(tmp_path / "a.gif"))["episode"] == 10  # 3 of its 10 are live
+
+
+def test_play_and_the_report_agree_on_the_best_episode(command, tmp_path):
+    with ReplayBuffer(tmp_path / "cut") as buf:
+        for reward in (1.0, 2.0, np.inf):
+            buf.add(obs=0.0, reward=reward)
+            buf.end_episode()
+        buf.add(obs=0.0, reward=3.0)
+        assert command("play", "cut", "--episode", "best", "--json")["episode"] == 1
+        command("report", "cut")
+    assert "Best: episode 1," in (tmp_path / "report.html").read_text()
+
+
+def test_without_returns_there_is_no_best_episode(command):
+    command("copy", "store", "bare", "--fields", "obs,terminated")
+    assert "no episode has a finite return" in command("play", "bare", "--episode", "best", warns=True)

@@ -9,7 +9,8 @@ from ...schema.field import Array
 from . import markup
 from .charts import trend_chart
 from .markup import counted, number, shortened
-from .run import Run, means_by
+from .means import means_by
+from .run import Run
 
 MAX_LABELS = 12
 MAX_VALUES = 50
@@ -74,7 +75,7 @@ def labels_section(run: Run) -> str:
     if not run.labels or not len(run):
         return ""
     success = run.success_label
-    tables, charts = [], []
+    tables, charts = [], []  # each table comes with its number of values
     for label in list(run.labels)[:MAX_LABELS]:
         outcomes = outcomes_by(run, label)
         if len(outcomes.values) > MAX_VALUES and run.labels[label] == "number":
@@ -83,11 +84,10 @@ def labels_section(run: Run) -> str:
         else:
             tables.append((len(outcomes.values), _outcomes_table(label, outcomes, success not in (None, label))))
     tables.sort(key=lambda entry: min(entry[0], MAX_VALUES + 1))  # tables of like heights leave smaller gaps
-    left_out = len(run.labels) - MAX_LABELS
     return "".join(
         [
             markup.heading("Success by label" if success else "Return by label"),
             markup.grid([table for _, table in tables] + charts, halves=True),
-            markup.paragraph(f"Not shown: {counted(left_out, 'more label')}." if left_out > 0 else ""),
+            markup.not_shown(len(run.labels) - MAX_LABELS, "label"),
         ]
     )

@@ -1,6 +1,7 @@
 """The section that compares a run's writers, to show which one broke, and when."""
 
 import datetime
+import math
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from ...sampling.table import Table, pick_rows
 from ...schema.field import Array
 from . import markup
 from .charts import BLUE, COLOURS, GREY, chart, draw_mean
-from .lagging import STOPPED_SHARE, Returns, collect, find_behind
+from .lagging import STOPPED_SHARE, Returns, collect_returns, find_behind
 from .markup import Html, counted, number
-from .run import Run, means_by
+from .means import means_by
+from .run import Run
 
 _MAX_LISTED = 8
 _MAX_WARNED = 2  # of each kind of trouble
@@ -23,51 +25,56 @@ _BRIGHTEST_SHARE = 0.98  # a few lucky means would otherwise leave the rest of t
 _MAX_MAP_ROWS = 128  # more could not be told apart on the page
 _STUCK_RATIO = 2  # a writer is stuck if its episode is this many times as long as any that has ended
 
+_Remarks = dict[int, str]
+"""A sentence for each writer that has one kind of trouble, the most notable first."""
+
 
 def _describe_lag(returns: Returns, writer: int, entries: slice) -> str:
     step, seconds = returns.steps[entries.start], returns.times[entries.start]
     date = f" ({datetime.datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M})" if np.isfinite(seconds) else ""
     own, typical = number(returns.values[entries].mean()), number(returns.expected(entries).mean())
     when = f"since step {step:,}{date}"
-    if entries.stop < returns.of(writer).stop:
+    if entries.stop < returns.entries_of(writer).stop:
         when = f"from step {step:,}{date} to step {returns.steps[entries.stop - 1]:,}"
     return f"Behind {when}: a mean return of {own} against the others' {typical}."
 
 
-def _find_troubles(episodes: Table, last_steps: Array) -> list[dict[int, str]]:
-    """Describe the writers that have a return that is not finite, those that are stuck, and those that have stopped."""
-    writers, is_open = episodes["stream"], episodes["end"] == "open"
-
+def _with_nonfinite_return(episodes: Table) -> _Remarks:
     rows = np.flatnonzero(~np.isfinite(episodes["return"]))
-    rows = rows[np.sort(np.unique(writers[rows], return_index=True)[1])]
-    not_finite = {
-        int(writers[row]): f"Its first return that is not finite is that of episode {episodes['first_id'][row]}."
+    _, first_of_each_writer = np.unique(episodes["stream"][rows], return_index=True)
+    rows = rows[np.sort(first_of_each_writer)]
+    return {
+        writer: f"Its first return that is not finite is that of episode {first_id}."
+        for writer, first_id in zip(episodes["stream"][rows].tolist(), episodes["first_id"][rows], strict=True)
+    }
+
+
+def _stuck(episodes: Table) -> _Remarks:
+    """The writers whose open episode is much longer than any that has ended."""
+    lengths, is_open = episodes["length"], episodes["end"] == "open"
+    if is_open.all():
+        return {}
+    rows = np.flatnonzero(is_open & (lengths > _STUCK_RATIO * lengths[~is_open].max()))
+    return {
+        int(episodes["stream"][row]): f"Episode {episodes['first_id'][row]} has gone on for {lengths[row]:,} steps."
         for row in rows
     }
 
-    rows = np.flatnonzero(is_open & (episodes["length"] > _STUCK_RATIO * episodes["length"][~is_open].max(initial=0)))
-    stuck = {
-        int(writers[row]): f"Episode {episodes['first_id'][row]} has gone on for {episodes['length'][row]:,} steps."
-        for row in (rows if not is_open.all() else ())
-    }
 
+def _stopped(episodes: Table, last_steps: Array) -> _Remarks:
+    """The writers that have stopped, latest first, except those that a new writer has replaced, as at a restart."""
     newest = last_steps.max()
-    stopped = np.flatnonzero(last_steps < newest - STOPPED_SHARE * (newest - episodes["first_id"].min()))
+    silent = np.flatnonzero(last_steps < newest - STOPPED_SHARE * (newest - episodes["first_id"].min()))
     first_steps = np.full(len(last_steps), newest)
-    np.minimum.at(first_steps, writers, episodes["first_id"])
-    latest_first = _not_replaced(stopped[np.argsort(-last_steps[stopped])], last_steps, np.sort(first_steps))
-    return [not_finite, stuck, dict.fromkeys(latest_first, "It seems to have stopped.")]
-
-
-def _not_replaced(stopped: Array, last_steps: Array, first_steps: Array) -> list[int]:
-    """Those of the stopped writers, latest first, for which no other began afterwards, as one does at a restart."""
-    found, newcomers = [], first_steps.tolist()
-    for writer in stopped.tolist():
-        if newcomers[-1] > last_steps[writer]:
-            newcomers.pop()
+    np.minimum.at(first_steps, episodes["stream"], episodes["first_id"])
+    starts = sorted(first_steps.tolist())
+    remarks = {}
+    for writer in silent[np.argsort(-last_steps[silent])].tolist():
+        if starts[-1] > last_steps[writer]:
+            starts.pop()  # each new writer replaces only one
         else:
-            found.append(writer)
-    return found
+            remarks[writer] = "It seems to have stopped."
+    return remarks
 
 
 def _lines_chart(returns: Returns, colours: dict[int, str], has_others: bool) -> str:
@@ -76,7 +83,7 @@ def _lines_chart(returns: Returns, colours: dict[int, str], has_others: bool) ->
             steps, typical = returns.typical_line()
             axes.plot(steps, typical, color=GREY, linewidth=3, marker="o" if len(steps) == 1 else "")
         for writer, colour in colours.items():
-            own = returns.of(writer)
+            own = returns.entries_of(writer)
             draw_mean(axes, returns.steps[own], returns.values[own], _MIN_LINE_WINDOW, color=colour, linewidth=1.3)
 
     title = "Return of the median writer (grey) and of some in the table" if has_others else "Return of each writer"
@@ -85,7 +92,7 @@ def _lines_chart(returns: Returns, colours: dict[int, str], has_others: bool) ->
 
 def _map_chart(returns: Returns, numbers: Array) -> str:
     """A row for each writer, whose colour is its mean return in each period."""
-    group = -(-len(numbers) // _MAX_MAP_ROWS)
+    group = math.ceil(len(numbers) / _MAX_MAP_ROWS)
     firsts = np.arange(0, len(numbers), group)
     lowest = np.fmin.reduceat(returns.means, firsts)
     brightest = np.nanquantile(lowest, _BRIGHTEST_SHARE, method="higher")
@@ -107,35 +114,39 @@ def _map_chart(returns: Returns, numbers: Array) -> str:
     return chart(title, draw, "step", half_page=True)
 
 
-def _writers_to_list(troubles: list[dict[int, str]], mean_returns: Array) -> tuple[list[int], str]:
+def _writers_to_list(troubles: dict[str, _Remarks], mean_returns: Array) -> tuple[list[int], str]:
     """Choose a few of many writers, and say how they were chosen."""
     # The kinds of trouble take turns, so that one that many writers have does not crowd out the others.
-    heads = [list(found)[:_MAX_LISTED] for found in troubles]
+    heads = [list(found)[:_MAX_LISTED] for found in troubles.values()]
     troubled = [head[at] for at in range(_MAX_LISTED) for head in heads if at < len(head)]
     if not troubled:
         lowest = np.argsort(mean_returns, kind="stable")[:_MAX_DRAWN_OF_MANY]
         return lowest.tolist(), "No writer is clearly behind. These have the lowest mean returns."
     listed = list(dict.fromkeys(troubled))[:_MAX_LISTED]
-    kinds = ["behind the others", "with a return that is not finite", "in an overlong episode", "stopped"]
-    totals = ", ".join(f"{len(found):,} {kind}" for kind, found in zip(kinds, troubles, strict=True) if found)
-    is_cut = len(set().union(*troubles)) > len(listed)
+    totals = ", ".join(f"{len(found):,} {kind}" for kind, found in troubles.items() if found)
+    is_cut = len(set().union(*troubles.values())) > len(listed)
     return listed, f"Writers that stand out: {totals}." + (f" The table has {len(listed)} of them." if is_cut else "")
 
 
 def _by_return(episodes: Table, shown: Table, numbers: Array, last_steps: Array) -> tuple[list[str], list[str]]:
     """Charts of returns over time, and a table of all writers or of those that stand out. Also the warnings."""
-    returns = collect(shown, last_steps)
+    returns = collect_returns(shown, last_steps)
     lags = find_behind(returns)
     returns = returns.without(list(lags))
     behind = {writer: _describe_lag(returns, writer, entries) for writer, entries in lags.items()}
-    troubles = [behind, *_find_troubles(episodes, last_steps)]
+    troubles = {
+        "behind the others": behind,
+        "with a return that is not finite": _with_nonfinite_return(episodes),
+        "in an overlong episode": _stuck(episodes),
+        "stopped": _stopped(episodes, last_steps),
+    }
     mean_returns = means_by(returns.writers, returns.values, len(numbers))
     has_others = len(numbers) > _MAX_LISTED
     listed, note = _writers_to_list(troubles, mean_returns) if has_others else (list(range(len(numbers))), "")
     colours = dict(zip(listed[:_MAX_DRAWN_OF_MANY] if has_others else listed, COLOURS, strict=False))
     rows = []
     for writer in listed:
-        remarks = " ".join(found[writer] for found in troubles if writer in found)
+        remarks = " ".join(found[writer] for found in troubles.values() if writer in found)
         rows.append(
             [
                 markup.line_key(numbers[writer], colours.get(writer, "transparent")),
@@ -147,10 +158,10 @@ def _by_return(episodes: Table, shown: Table, numbers: Array, last_steps: Array)
         )
     warnings = [
         f"Writer {numbers[writer]}: {remark}"
-        for found in troubles
+        for found in troubles.values()
         for writer, remark in list(found.items())[:_MAX_WARNED]
     ]
-    if more := sum(map(len, troubles)) - len(warnings):
+    if more := sum(map(len, troubles.values())) - len(warnings):
         warnings.append(f"Not listed here: {counted(more, 'more remark')} about writers.")
     parts = [
         markup.grid([_lines_chart(returns, colours, has_others), _map_chart(returns, numbers)], halves=True),
@@ -168,7 +179,7 @@ def _by_reward(episodes: Table, numbers: Array, last_steps: Array) -> list[str]:
     listed = ranked[:_MAX_LISTED] if len(numbers) > _MAX_LISTED else np.arange(len(numbers))
 
     def draw(axes: Any) -> None:
-        dots = np.concatenate([listed, ranked[:: -(-len(ranked) // _MAX_DOTS)], ranked[-1:]])
+        dots = np.concatenate([listed, ranked[:: math.ceil(len(ranked) / _MAX_DOTS)], ranked[-1:]])
         axes.plot(numbers[dots], rewards[dots], ".", color=BLUE, markersize=4 if len(listed) < len(numbers) else 12)
         axes.locator_params(axis="x", integer=True)
 

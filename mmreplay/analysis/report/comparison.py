@@ -1,6 +1,5 @@
 """The page that compares several runs on shared axes."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from . import markup
 from .by_label import MAX_LABELS, MAX_VALUES, format_value, outcomes_by
 from .charts import COLOURS, MIN_RATE_WINDOW, as_percentages, chart, draw_mean
 from .markup import Html, number, percent, shortened
-from .run import Run, find_damage, finite_mean
+from .means import finite_mean
+from .run import Run, find_damage
 
 # Both CSS and matplotlib know these names.
 _LINE_STYLES = [(colour, style) for style in ("solid", "dashed", "dotted") for colour in COLOURS]
@@ -62,11 +62,13 @@ def _runs_table(entries: list[_Entry]) -> str:
             row.append(markup.share_bar(finite_mean(shown[success][final]) if success else np.nan))
         rows.append(row)
     headings = ["run", "read from", "steps", "episodes", "hidden", "mean return", "final return"]
+    if has_success:
+        headings.append("final success")
     note = (
         f"Final values are means over the last {_FINAL_SHARE:.0%} of a run's complete episodes. "
         "Hidden episodes are left out, and the lines are moving means."
     )
-    return markup.table(headings + ["final success"] * has_success, rows) + markup.paragraph(note)
+    return markup.table(headings, rows) + markup.paragraph(note)
 
 
 def _shared_chart(title: str, columns: list[tuple[_Entry, str]], is_rate: bool = False) -> str:
@@ -124,10 +126,9 @@ def _labels_section(entries: list[_Entry]) -> str:
     if not holders:
         return ""
     note = "Each cell has the success rate if there is one, the mean return, and in brackets the number of episodes."
-    if len(holders) > MAX_LABELS:
-        note += f" Not shown: {markup.counted(len(holders) - MAX_LABELS, 'more label')}."
     tables = [_label_table(label, holders[label]) for label in list(holders)[:MAX_LABELS]]
-    return markup.heading("By label") + markup.paragraph(note) + "".join(tables)
+    left_out = markup.not_shown(len(holders) - MAX_LABELS, "label")
+    return markup.heading("By label") + markup.paragraph(note) + "".join(tables) + left_out
 
 
 def _notes_section(names: list[str], notes: list[dict[str, Any]]) -> str:
@@ -136,13 +137,12 @@ def _notes_section(names: list[str], notes: list[dict[str, Any]]) -> str:
     for note in dict.fromkeys(name for some in notes for name in some):
         values = [some.get(note, "-") for some in notes]
         if any(value != values[0] for value in values):
-            texts = [value if isinstance(value, str) else json.dumps(value) for value in values]
+            texts = map(markup.note_text, values)
             rows.append(list(map(shortened, [note, *texts])))
     if not rows:
         return ""
-    left_out = f"Not shown: {markup.counted(len(rows) - _MAX_NOTES, 'more note')}." if len(rows) > _MAX_NOTES else ""
     table = markup.table(["note", *map(shortened, names)], rows[:_MAX_NOTES])
-    return markup.heading("Notes that differ") + table + markup.paragraph(left_out)
+    return markup.heading("Notes that differ") + table + markup.not_shown(len(rows) - _MAX_NOTES, "note")
 
 
 def compare(buffers: Sequence[ReplayBuffer], progress: bool | None = None) -> str:

@@ -22,7 +22,7 @@ _LOG_SCALE_RATIO = 50
 
 
 def _bin_edges(field: Field, least: float, most: float) -> Array:
-    """The edges of equal bins that cover the values. Each bin has room for as many integers."""
+    """The edges of equal bins that cover the values. For integers, each bin covers the same number of them."""
     span = most - least
     may_be_integers = not is_float(numbers_of(field).dtype) or (span >= _BINS and least % 1 == most % 1 == 0)
     if may_be_integers and max(-least, most) < _MAX_BINNED_INTEGER:
@@ -58,7 +58,8 @@ def histograms(buf: ReplayBuffer, stats: dict[str, FieldStats]) -> Iterator[str]
     for _, block in in_order(buf, edges, BLOCK_BYTES, keep=Internals(buf).keep):
         for name, rows in block.items():
             limits = (edges[name][0], edges[name][-1])
-            values = np.concatenate(rows.tolist()) if rows.dtype == object else rows  # the former if it is ragged
+            is_ragged = rows.dtype == object
+            values = np.concatenate(rows.tolist()) if is_ragged else rows
             counts[name] += np.histogram(values.astype(float), len(counts[name]), limits)[0]
     for name in edges:
         yield chart(f"Values of {name}", functools.partial(_draw_histogram, counts[name], edges[name]))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...sampling.table import Table
 from ...schema.field import Array
-from .run import finite_mean, means_by
+from .means import finite_mean, means_by
 
 STOPPED_SHARE = 0.05
 """A writer has stopped if it wrote none of this share of the newest steps."""
@@ -41,11 +41,11 @@ class Returns(NamedTuple):
     """For each period, the median of those. A mean over episodes would follow a broken writer that ends many."""
 
     def without(self, writers: list[int]) -> "Returns":
-        """The same, with what is typical of the other writers, wherever there are any."""
+        """The same, with `typical` computed without these writers, in each period in which any other was writing."""
         others = _medians(np.delete(self.latest_means, writers, axis=0))
         return self._replace(typical=np.where(np.isnan(others), self.typical, others))
 
-    def of(self, writer: int) -> slice:
+    def entries_of(self, writer: int) -> slice:
         return slice(self.starts[writer], self.starts[writer + 1])
 
     def typical_line(self) -> tuple[Array, Array]:
@@ -68,8 +68,11 @@ def _medians(means: Array) -> Array:
     return np.array([np.nan if np.isnan(column).all() else np.nanmedian(column) for column in means.T])
 
 
-def collect(shown: Table, last_steps: Array) -> Returns:
-    """`last_steps` has the newest id of each writer, and the column "stream" of `shown` is an index into it."""
+def collect_returns(shown: Table, last_steps: Array) -> Returns:
+    """Sort the returns of the episodes in `shown` by writer, and divide the run into periods.
+
+    `last_steps` has the newest id of each writer, and the column "stream" of `shown` is an index into it.
+    """
     count = len(last_steps)
     rows = np.flatnonzero(np.isfinite(shown["return"]))
     rows = rows[np.argsort(shown["stream"][rows], kind="stable")]
@@ -80,9 +83,9 @@ def collect(shown: Table, last_steps: Array) -> Returns:
     periods = edges[1:-1].searchsorted(steps, "right")
     means = means_by(writers * period_count + periods, values, count * period_count).reshape(count, period_count)
     is_writing = edges[:-1] <= last_steps[:, None] + STOPPED_SHARE * (edges[-1] - edges[0])
-    current = np.where(is_writing, _without_gaps(means), np.nan)
+    latest_means = np.where(is_writing, _without_gaps(means), np.nan)
     starts = writers.searchsorted(np.arange(count + 1))
-    return Returns(writers, steps, values, times, periods, starts, edges, means, current, _medians(current))
+    return Returns(writers, steps, values, times, periods, starts, edges, means, latest_means, _medians(latest_means))
 
 
 def _rank_surprises(returns: Returns) -> Array:
@@ -95,7 +98,7 @@ def _rank_surprises(returns: Returns) -> Array:
     return surprises
 
 
-def _cells(returns: Returns) -> tuple[Array, Array]:
+def _own_period(returns: Returns) -> tuple[Array, Array]:
     """For each episode, the mean return and the number of the episodes that its writer ended in its period."""
     cells = np.ravel_multi_index((returns.writers, returns.periods), returns.means.shape)
     return returns.means.take(cells), np.bincount(cells)[cells]
@@ -104,9 +107,10 @@ def _cells(returns: Returns) -> tuple[Array, Array]:
 def _spreads(returns: Returns) -> Array:
     """For each episode, the standard deviation of one writer's returns at that time.
 
-    Returns often vary more as they grow. But a period may have too few episodes to be believed if they vary less.
+    Returns often vary more as they grow. So it is that of the episode's period, but at least that of the whole
+    run, because a period may have so few episodes that they vary little by chance.
     """
-    means, sizes = _cells(returns)
+    means, sizes = _own_period(returns)
     squares = np.where(sizes > 1, (returns.values - means) ** 2 * sizes / np.maximum(sizes - 1, 1), np.nan)
     in_period = means_by(returns.periods, squares, len(returns.typical))[returns.periods]
     least = 1e-9 * np.abs(returns.values).max() or 1  # so that rounding errors are no difference
@@ -115,11 +119,11 @@ def _spreads(returns: Returns) -> Array:
 
 
 def _falls_alone(returns: Returns, shortfalls: Array, firsts: Array, stops: Array) -> Array:
-    """Whether each run of one writer's episodes falls at least twice as short as the others' in the very same steps.
+    """For each range of one writer's entries: whether its shortfall is over twice the others' during the same steps.
 
-    The typical return is too coarse to follow a fall that all writers take together.
+    Without this check, a writer could be blamed for a fall of all returns that is too sudden for `typical` to follow.
     """
-    weights = 1 / _cells(returns)[1]  # a writer that ends many episodes counts for no more than any other
+    weights = 1 / _own_period(returns)[1]  # a writer that ends many episodes counts for no more than any other
     by_step = np.argsort(returns.steps)
     all_firsts = returns.steps[by_step].searchsorted(returns.steps[firsts])
     all_stops = returns.steps[by_step].searchsorted(returns.steps[stops - 1], "right")
@@ -142,7 +146,7 @@ def find_behind(returns: Returns) -> dict[int, slice]:
     Each episode gets two scores for the run of episodes from there to its writer's last. One is their total shortfall.
     The other is from their ranks, which show a broken writer among many even if healthy returns vary widely.
     """
-    # Just before all returns jump, the line between two periods is higher than any writer.
+    # Just before all returns jump, the interpolated value is above every writer's, so the period's own value caps it.
     shortfalls = np.fmin(returns.expected(), returns.typical[returns.periods]) - returns.values
     indices = np.arange(len(shortfalls))
     stops = returns.starts[returns.writers + 1]
@@ -156,7 +160,8 @@ def find_behind(returns: Returns) -> dict[int, slice]:
     standardized = (shortfalls / _spreads(returns)).clip(-_MAX_SHORTFALL, _MAX_SHORTFALL)
     by_shortfall = means_to_last(standardized) * np.sqrt(counts)
 
-    # By chance, a surprise is exponential with a mean of 1. This is the root of the likelihood ratio test of that mean.
+    # A healthy writer's surprises are exponential with a mean of 1. The score is the square root of the statistic of
+    # the likelihood ratio test for that mean.
     surprises = np.maximum(means_to_last(_rank_surprises(returns)), 1)
     by_rank = np.sqrt(2 * counts * np.maximum(surprises - 1 - np.log(surprises), 0))
 

@@ -3,13 +3,17 @@
 import base64
 import html
 import io
+import json
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 
 from ..summary import printable
 
 _MAX_NAME_LETTERS = 80
+_MAX_COLUMNS_ON_PHONE = 4
 
+_TAG = re.compile("<[^>]*>")
 _CONTENT_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;color:#0f172a;max-width:1080px;margin:24px auto;padding:0 16px}
@@ -26,6 +30,14 @@ li,mark{color:#b45309;background:none} mark{display:block;min-width:18em}
 .key{display:inline-block;width:22px;margin-right:6px;vertical-align:middle;border-top:3px solid transparent}
 .bar{display:inline-block;width:60px;height:9px;margin-right:6px;background:#e2e8f0}
 .bar span{display:block;height:100%;background:#2563eb} .share{white-space:nowrap}
+@media (max-width:940px){
+td{font-size:13px} th{font-size:12px} td,th{overflow-wrap:anywhere;min-width:5em;padding-right:6px}
+.bar{width:20px} mark{min-width:0} .wide div{grid-template-columns:repeat(4,1fr)}
+.stacked table,.stacked tbody{display:block} .stacked tr:first-child,.stacked td:empty{display:none}
+.stacked tr{display:flex;flex-wrap:wrap;gap:0 14px;padding:6px 0;border-bottom:1px solid #e2e8f0}
+.stacked td{min-width:0;padding:0;border:0} .stacked td:first-child{width:100%;font-weight:600}
+.stacked td::before{content:attr(data-heading) " ";color:#64748b;font-weight:400}
+}
 """
 
 
@@ -55,6 +67,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def note_text(note: object) -> str:
+    """A value of a store's `attrs`: text as it is, and anything else as JSON."""
+    return note if isinstance(note, str) else json.dumps(note)
+
+
 def percent(share: float) -> str:
     """A share, which reads 0% or 100% only if it is exactly that."""
     if math.isnan(share):
@@ -79,12 +96,21 @@ def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>" if text else ""
 
 
-def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    def row(tag: str, cells: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def not_shown(count: int, noun: str) -> str:
+    """A paragraph that says how many things were left out, or nothing if `count` is not positive."""
+    return paragraph(f"Not shown: {counted(count, f'more {noun}')}.") if count > 0 else ""
 
-    body = "".join(row("td", cells) for cells in rows)
-    return f'<div class="scroll"><table>{row("th", headings)}{body}</table></div>'
+
+def table(headings: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """A table. On a phone, one with many columns shows each row as a block, with each heading before its value."""
+    is_stacked = len(headings) > _MAX_COLUMNS_ON_PHONE
+    escaped = [escape(text) for text in headings]
+    cell_tags = [f'<td data-heading="{_TAG.sub("", text)}">' if is_stacked else "<td>" for text in escaped]
+    html_rows = ["".join(f"<th>{text}</th>" for text in escaped)]
+    for row in rows:
+        html_rows.append("".join(f"{tag}{escape(cell)}</td>" for tag, cell in zip(cell_tags, row, strict=True)))
+    body = "".join(f"<tr>{cells}</tr>" for cells in html_rows)
+    return f'<div class="scroll{" stacked" if is_stacked else ""}"><table>{body}</table></div>'
 
 
 def inline_png(save: Callable[..., object], alt: str) -> str:

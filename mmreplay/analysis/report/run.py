@@ -1,4 +1,4 @@
-"""What the pages know about the episodes of one store."""
+"""What the pages read from one store: its episodes, and what is wrong with it."""
 
 import functools
 from collections.abc import Iterator
@@ -12,45 +12,12 @@ from ...sampling.episodes import is_complete, one_axis_each
 from ...sampling.table import Table, pick_rows, without_hidden
 from ...schema.field import Array
 from ...schema.labels import HIDDEN
+from ..episodes import comparable, is_partial
 from .markup import counted
 from .streams import streams_from_links
 
 _SUCCESS_NAMES = ("success", "is_success", "succeeded", "successful")
 _MAX_DAMAGE_LINES = 20
-
-
-def is_partial(table: Table) -> Array:
-    """A mask of the episodes whose length and return are not final: they are open, or their first steps are lost."""
-    lacks_start = ~table["whole"] if "whole" in table else table["expired"]
-    partial: Array = lacks_start | (table["end"] == "open")
-    return partial
-
-
-def comparable(table: Table) -> Array:
-    """A mask of the complete episodes. Without any, it has those that were cut short, and failing that, all."""
-    for mask in (is_complete(table), ~is_partial(table)):
-        if mask.any():
-            return mask
-    return np.ones(len(table["length"]), bool)
-
-
-def with_live_steps(buf: ReplayBuffer) -> Table:
-    """The episodes that have a live step. With a history, their lengths and returns count the expired steps too."""
-    table = one_axis_each(buf.episodes(history=buf.history))
-    return pick_rows(table, table["last_id"] >= buf.start)
-
-
-def finite_mean(values: Array) -> float:
-    """The mean of the finite values, or NaN if there is none."""
-    finite = values[np.isfinite(values)]
-    return float(finite.mean()) if finite.size else np.nan
-
-
-def means_by(groups: Array, values: Array, count: int) -> Array:
-    """`finite_mean` for each of `count` groups. `groups` has the group of each value."""
-    finite = np.isfinite(values)
-    sums, sizes = (np.bincount(groups[finite], weights, count) for weights in (values[finite], None))
-    return np.where(sizes, sums / np.maximum(sizes, 1), np.nan)
 
 
 @dataclass(frozen=True)
@@ -128,9 +95,12 @@ class Run:
 
     def scope(self) -> str:
         """Say which episodes the charts show."""
-        sentences = ["These are the episodes with live steps."]
-        if self.has_history:
-            sentences = [f"This is the store's {'' if self.missed_steps else 'whole '}history."]
+        if not self.has_history:
+            sentences = ["These are the episodes with live steps."]
+        elif self.missed_steps:
+            sentences = ["This is the store's history."]
+        else:
+            sentences = ["This is the store's whole history."]
         shown = len(self.shown["length"])
         if shown < len(self):
             which = "are complete" if is_complete(self.shown).any() else "have ended and have lost no steps"
@@ -153,10 +123,9 @@ class Run:
             yield f"{cut_short:,} of {len(self):,} episodes were cut short, by a reset, a close or a kill."
         if np.isin(ends, ["cut short", "open"]).all():
             yield "No episode has ended by a flag."
-        advice = "" if self.has_history else " A store opened with history=True keeps the whole return of each."
         expired = 0 if self.has_history else int(np.count_nonzero(self.episodes["expired"]))
+        advice = " A store opened with history=True keeps the whole return of each." if expired else ""
         if self.shows_parts:
-            advice = advice if expired else ""
             yield f"No episode is whole, so all returns and lengths here are those of parts of episodes.{advice}"
         elif expired > 1 and expired > len(self.shown["length"]) / 10:
             yield (

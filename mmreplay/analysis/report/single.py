@@ -1,7 +1,6 @@
 """The page about one run."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...errors import NotLiveError
 from ...sampling.table import Table
 from ...schema.meanings import FLAG_MEANINGS, meaning_of
 from .. import frames
+from ..episodes import is_partial, ranking
 from ..stats import FieldStats
 from ..summary import describe, disk_rows, format_bytes, headline
 from . import markup
@@ -21,12 +21,12 @@ from .by_writer import writers_section
 from .charts import BLUE, chart, rate_chart, trend_chart
 from .histograms import histograms
 from .markup import counted, escape
-from .run import Run, comparable, find_damage, is_partial
+from .run import Run, find_damage
 
 _ENDS = ["terminated", "truncated", "finished", "cut short", "open"]
 _MAX_CURVE_POINTS = 1000
-_MAX_MEMBERS = 6  # of a group of rewards, for each of which there is a chart
-_STRIP_FRAMES = 8  # the number of columns of `.wide div` in the style sheet
+_MAX_MEMBERS = 6  # each member of a group of rewards gets a chart, if there are at most this many
+_STRIP_FRAMES = 8  # one row of `.wide div` in the style sheet, or two on a phone
 _STRIP_SIDE = 168  # pixels
 
 
@@ -49,8 +49,10 @@ def _episodes_section(buf: ReplayBuffer, run: Run, stats: dict[str, FieldStats])
     if np.isfinite(shown["return"]).any():
         charts.append(trend_chart(f"Return{of_parts}", steps, shown["return"]))
     members = [name for name in shown if name.startswith("return/")]
-    for name in members if len(members) <= _MAX_MEMBERS else ():
-        charts.append(trend_chart(f"Return of {markup.shortened(name.removeprefix('return/'))}", steps, shown[name]))
+    if len(members) <= _MAX_MEMBERS:
+        for name in members:
+            title = f"Return of {markup.shortened(name.removeprefix('return/'))}"
+            charts.append(trend_chart(title, steps, shown[name]))
     if success:
         charts.append(rate_chart("Success", steps, shown[success]))
     charts += [trend_chart(f"Length{of_parts}", steps, shown["length"]), _ends_chart(run.episodes)]
@@ -82,22 +84,16 @@ def _episode_figure(buf: ReplayBuffer, label: str, table: Table, row: int) -> st
             shown = f"length of {name}" if buf.schema[name].ragged else name
             line = ".-" if len(ids) == 1 else "-"
             return chart(f"{title}; {shown}", lambda axes: axes.plot(positions, curves, line), "step of the episode")
-    return f"<p>{escape(title)}. Its steps cannot be shown.</p>"
+    return markup.paragraph(f"{title}. Its steps cannot be shown.")
 
 
 def _extremes_section(buf: ReplayBuffer, run: Run) -> str:
     """Show the two most extreme of the episodes that have live steps."""
     live = run.live
-    rows = np.flatnonzero(comparable(live))
-    if not rows.size:
+    ranked, column = ranking(live)
+    if not ranked.size:
         return ""
-    with_return = rows[np.isfinite(live["return"][rows])]
-    if with_return.size:
-        ranked = with_return[np.argsort(live["return"][with_return], kind="stable")]
-        highest, lowest = "Best", "Worst"
-    else:
-        ranked = rows[np.argsort(live["length"][rows], kind="stable")]
-        highest, lowest = "Longest", "Shortest"
+    highest, lowest = ("Best", "Worst") if column == "return" else ("Longest", "Shortest")
     figures = [_episode_figure(buf, highest, live, ranked[-1]), _episode_figure(buf, lowest, live, ranked[0])]
     among = " of the live episodes" if run.has_history else ""
     return markup.heading(f"{highest} and {lowest.lower()}{among}") + markup.grid(figures)
@@ -125,7 +121,7 @@ def _fields_section(info: dict[str, Any], stats: dict[str, FieldStats]) -> str:
 def _notes_section(attrs: dict[str, Any]) -> str:
     if not attrs:
         return ""
-    rows = [[name, note if isinstance(note, str) else json.dumps(note)] for name, note in attrs.items()]
+    rows = [[name, markup.note_text(note)] for name, note in attrs.items()]
     return markup.heading("Notes") + markup.table(["note", "value"], rows)
 
 
