@@ -60,9 +60,14 @@ class Mp4Writer:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        with self._container:
-            if error is None:
-                self._container.mux(self._stream.encode(None))  # this flushes the frames that the encoder holds
+        try:
+            with self._container:
+                if error is None:
+                    self._container.mux(self._stream.encode(None))  # this flushes the frames that the encoder holds
+        finally:
+            # The encoder's threads last until it is freed. If that were left to the garbage collector, it could happen
+            # in a forked child, which lacks those threads and would wait for them for ever.
+            del self._stream, self._container
 
 
 def write_mp4(frames: Iterator[Array], path: Path, fps: float) -> None:

@@ -1,3 +1,4 @@
+import gc
 import sys
 import tracemalloc
 from fractions import Fraction
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 from mmreplay import Field, ReplayBuffer
+from mmreplay.analysis.mp4 import Mp4Writer
 from mmreplay.analysis.play import play
 from mmreplay.errors import SchemaError
 
@@ -144,3 +146,17 @@ def test_rgba_is_told_from_a_stack_and_a_dark_map_is_brightened(path, tmp_path):
     play(buf, 0, tmp_path / "a.mp4", [], 20)
     found = decoded(tmp_path / "a.mp4")[0, 128]
     assert_near(found[[128, 384, 544, 736]], [RED, [90] * 3, [0] * 3, [255] * 3])
+
+
+def test_a_closed_writer_has_let_go_of_its_encoder(tmp_path):
+    """A forked child that collected the encoder would wait for ever for its threads."""
+
+    def encoders():
+        return sum(type(value) is av.VideoCodecContext for value in gc.get_objects())
+
+    gc.collect()
+    before = encoders()
+    with Mp4Writer(tmp_path / "a.mp4", (16, 16, 3), 20) as writer:
+        writer.add(np.zeros((16, 16, 3), np.uint8))
+        assert encoders() == before + 1
+    assert encoders() == before
