@@ -1,4 +1,4 @@
-"""Sphinx's settings for `scripts/docs`. The source folder is the project's, so that links work as they do in a clone."""
+"""Settings for `scripts/docs`. Sphinx reads the project's top folder, so that links work as they do in a clone."""
 
 import re
 

@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ._util.arrays import Array
 from .errors import SchemaError
-from .schema.field import Array, flatten, nest
+from .schema.names import flatten, nest
 from .schema.ragged import LENGTHS
 
 MASKS = "masks/"

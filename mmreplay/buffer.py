@@ -3,20 +3,20 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import numpy.typing as npt
 
 from . import checkpoints
+from ._util.arguments import step_count, whole_number
+from ._util.arrays import Array
 from ._util.paths import absolute
 from ._util.progress import bar
 from ._util.seeds import Seeds
-from ._util.warn import warn
 from .analysis import summary
 from .analysis.lazy import to_xarray
 from .attrs import Attrs
@@ -27,34 +27,28 @@ from .errors import DamageError, SchemaError
 from .rate_limit import RateLimit, require_room
 from .sampling import episodes
 from .sampling.choices import NO_CHOICES
-from .sampling.draw import Selector, View
-from .sampling.members import members_of
+from .sampling.draw import View
 from .sampling.sampler import Sampler
-from .sampling.steps import Steps, reader_of
-from .sampling.table import history_rows
-from .sampling.waiting import sample_within_limit
-from .schema.field import Array, Field, Names, as_names, declare, end_names, flatten, select, step_count, whole_number
+from .schema.field import Field, declare
 from .schema.labels import as_labels
+from .schema.names import Names, as_names, end_names, flatten, select
 from .schema.values import as_ids, conform_update, without_padding
 from .store import labelling
-from .store.bucket.client import Bucket, locate
+from .store.bucket.client import locate
 from .store.changing import changing
 from .store.damage import describe
-from .store.layout import PRIORITY, default_split
-from .store.log import history
+from .store.layout import default_split
 from .store.log.labels import Entries
 from .store.log.state import HistoryState
 from .store.meta import MAX_SPLIT, Meta
 from .store.store import MODES, Store
 from .store.streams import Streams
-from .subset import StepSource, Subset
-from .writer import VectorWriter, Writer, end_episodes, merged
+from .subset import StepSource
+from .writer import VectorWriter, Writer, end_episodes, with_keywords
 
 if TYPE_CHECKING:
     import xarray
     import zarr
-
-T = TypeVar("T")
 
 
 class ReplayBuffer(StepSource):
@@ -179,7 +173,7 @@ class ReplayBuffer(StepSource):
             streams: Streams = self._local.streams
         except AttributeError:
             streams = self._own_stream()
-        return streams.add(fields if step is None else merged(step, fields) if fields else step)
+        return streams.add(fields if step is None else with_keywords(step, fields) if fields else step)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:
         """Store consecutive steps, in this thread's stream of episodes.
@@ -201,7 +195,7 @@ class ReplayBuffer(StepSource):
         SchemaError
             If a field is missing or unknown, or its values do not fit. Nothing is stored.
         """
-        return self._own_stream().extend(merged(steps, fields))
+        return self._own_stream().extend(with_keywords(steps, fields))
 
     def end_episode(self, /, **labels: Any) -> None:
         """End the episode of this thread's stream, as `Writer.end_episode` does.
@@ -266,7 +260,7 @@ class ReplayBuffer(StepSource):
             If an id has not been given out.
         """
         session, schema, where = self._store.writing(), self.schema, as_ids(ids)
-        rows = conform_update(flatten(merged(values, fields), paths=True), schema, where.shape)
+        rows = conform_update(flatten(with_keywords(values, fields), paths=True), schema, where.shape)
         session.update(*without_padding(where.ravel(), rows))
 
     def label(self, first_ids: npt.ArrayLike, /, **labels: Any) -> None:
@@ -779,137 +773,6 @@ class ReplayBuffer(StepSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduce(os.getpid())
-
-
-class Internals:
-    """What other parts of this package may do with a buffer, beyond its public methods. It is not for users."""
-
-    def __init__(self, source: StepSource) -> None:
-        self._buffer, self._choices = buffer_of(source), source._choices
-        self.path = self._buffer._store.path
-
-    def read(self, action: Callable[[Steps], T]) -> T:
-        """Call `action` with the live steps, as a view is called."""
-        return self._buffer._sampler.read(action)
-
-    def draw(self, action: Callable[[Steps], T]) -> T:
-        """`read`, with the steps as a selector is given them, so that hidden ones and a subset count."""
-        return self._buffer._sampler.read(action, None, self._choices)
-
-    def sample_undoably(
-        self,
-        size: int,
-        replace: bool,
-        fields: tuple[str, ...] | None,
-        selector: Selector | None,
-        view: View | None,
-        rng: np.random.Generator | None,
-    ) -> tuple[Batch, Callable[[], None]]:
-        """`sample` with a rate limit or a queue, and a function that gives the batch's ids back to those."""
-        sampler, request = self._buffer._sampler, (size, replace, fields, selector, view, None)
-        undo: list[Callable[[], None]] = []
-
-        def sample(steps: Steps, *request: Any) -> Batch:
-            nonlocal undo
-            batch = sampler.sample(steps, *request)
-            undo = reader_of(steps).undo  # the reader starts a new list once this read has succeeded
-            return batch
-
-        def give_back() -> None:
-            with self._buffer._store.reader.lock:
-                while undo:
-                    undo.pop()()
-
-        if sampler.is_limited:
-            return sample_within_limit(sampler, self._choices, sample, request, rng), give_back
-        return sampler.read(lambda steps: sample(steps, *request), rng, self._choices), give_back
-
-    def keep(self, ids: range) -> Array | None:
-        """See `bulk.blocks.Keep`."""
-        return self._buffer._sampler.member_mask(self._choices, ids)
-
-    def same_episodes_of(self, other: ReplayBuffer) -> StepSource:
-        """The same subset, if this is one, of a snapshot."""
-        return Subset(other, self._choices) if self._choices.parts else other
-
-    def labels(self, first_ids: Array) -> dict[str, Array]:
-        """See `Sampler.labels`."""
-        return self._buffer._sampler.labels(first_ids)
-
-    def label(self, entries: Mapping[str, Entries]) -> None:
-        """Store labels without checking their ids."""
-        labelling.label(self._buffer._store.writing(), entries)
-
-    def history(self) -> tuple[HistoryState, Array]:
-        """The history's rows, in the order of their first ids."""
-        return self.read(lambda _: history_rows(self._buffer._store.reader))
-
-    def require_sound_log(self) -> None:
-        """Raise `DamageError` if the labels or the history do not match their checksums."""
-        if damage := self._buffer._store.reader.verify_log():
-            raise DamageError(describe(damage), damage)
-
-    def warn_of_hidden(self, ids: Array, reader: str) -> None:
-        """For interfaces that address steps by their place in a ring. Call it right after reading `ids`."""
-
-        def has_hidden(steps: Steps) -> bool:
-            members = members_of(steps)
-            return members is not None and not members.mask(ids[ids >= steps.start]).all()
-
-        if self._buffer._sampler.may_hide and self.draw(has_hidden):
-            warn(f"{reader} has read hidden steps of {self.path}, since it goes by slots. A `copy` leaves them out")
-
-    def replace_history(self, state: HistoryState, rows: Array) -> None:
-        """Only for a new store that has no open episode, and that nobody else can see yet."""
-        session = self._buffer._store.writing()
-        session.commit(change=lambda meta: replace(meta, history=history.rewrite(session.root, state, rows)))
-
-    @property
-    def rng(self) -> np.random.Generator:
-        """The buffer's own random stream."""
-        return self._buffer._sampler.seeds.rng
-
-    @property
-    def seed(self) -> Hashable:
-        """The seed of that stream, which is random unless one was given."""
-        seed: Hashable = self._buffer._sampler.seeds.entropy
-        return seed
-
-    def save_random_state(self) -> str:
-        return self._buffer._sampler.save_random_state()
-
-    def load_random_state(self, state: str) -> None:
-        self._buffer._sampler.load_random_state(state)
-
-    def snapshot(self, place: str | Bucket, *, overwrite: bool) -> range:
-        """`ReplayBuffer.snapshot`, which returns the snapshot's ids."""
-        meta = self._buffer._store.snapshot(place, overwrite=overwrite, progress=None)
-        return range(meta.start, meta.stop)
-
-    def note_resumed_from(self, checkpoint: str) -> None:
-        """See `Store.resumed_from`."""
-        self._buffer._store.resumed_from = checkpoint
-
-    def go_back(self, checkpoint: str | os.PathLike[str]) -> str | None:
-        """See `checkpoints.go_back`."""
-        return checkpoints.go_back(self._buffer._store, absolute(checkpoint))
-
-    def meta(self) -> Meta:
-        """The store's metadata."""
-        return self._buffer._store.state()[0]
-
-    def set_priorities(self, ids: Array, priorities: Array) -> None:
-        """Both have one axis. The priorities are valid float32s."""
-        self._buffer._store.writing().update(ids, {PRIORITY: priorities})
-
-    def raise_initial_priority(self, priority: float) -> None:
-        """Give new steps at least this priority."""
-        self._buffer._store.writing().raise_priority(priority)
-
-
-def buffer_of(source: StepSource) -> ReplayBuffer:
-    """The buffer itself, or that of a subset."""
-    return cast(ReplayBuffer, source.buffer if isinstance(source, Subset) else source)
 
 
 def _reopen(

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ._util.arguments import require_keys, whole_number
 from ._util.paths import AnyPath
 from ._util.seeds import Seeds
 from ._util.warn import warn
 from .errors import ReadOnlyError, StoreNotFoundError
 from .sampling.sampler import Sampler
-from .schema.field import whole_number
 from .store import checkpoints
 from .store.bucket.client import Bucket, locate
 from .store.lead import reset_lead
@@ -22,13 +22,6 @@ from .store.store import Store
 StorageOptions = Mapping[str, Any] | None
 
 _KEYS = ("name", "folder", "ids", "lineage", "random", "lead", "queues")
-
-
-def require_keys(state: object, keys: tuple[str, ...], owner: str) -> None:
-    """Raise `ValueError` unless `state` looks like what that class's `state_dict` returns."""
-    if not isinstance(state, Mapping) or not set(keys) <= state.keys():
-        found = f"the keys {list(state)!r:.200}" if isinstance(state, Mapping) else f"a {type(state).__name__}"
-        raise ValueError(f"got a state with {found}, expected the keys {list(keys)}, from {owner}.state_dict()")
 
 
 def save_state(

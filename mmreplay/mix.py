@@ -6,16 +6,17 @@ from typing import Any, cast
 
 import numpy as np
 
+from ._util.arguments import require_keys, whole_number
+from ._util.arrays import Array
 from ._util.prefetch import Prefetcher, batches
 from .batch import Batch, join, shuffled_positions
-from .buffer import Internals, buffer_of
-from .checkpoints import require_keys
 from .errors import NotEnoughStepsError, SchemaError
+from .internals import Internals, buffer_of
 from .sampling.draw import Selector, View
 from .sampling.epochs import Epochs
 from .sampling.queue import Queue
 from .sampling.whole import WholeEpisodes
-from .schema.field import Array, Names, as_names, flatten, whole_number
+from .schema.names import Names, as_names, flatten
 from .subset import StepSource, next_batch, when_ready
 
 

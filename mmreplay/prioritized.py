@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from .buffer import Internals
-from .checkpoints import require_keys
+from ._util.arguments import require_keys
+from ._util.arrays import Array
 from .errors import NotEnoughStepsError
+from .internals import Internals
 from .kernel.tree import weights_of
 from .sampling.draw import Draw, View, identity
 from .sampling.nstep import NStep, has_unlinked_flags
@@ -18,7 +19,6 @@ from .sampling.steps import Steps
 from .sampling.tree import Forest, Needs, Tree
 from .sampling.whole import WholeEpisodes
 from .sampling.window import Window
-from .schema.field import Array
 from .schema.values import as_array, as_ids, without_padding
 from .subset import StepSource
 

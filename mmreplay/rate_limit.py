@@ -4,7 +4,7 @@ import math
 import numbers
 from dataclasses import dataclass
 
-from .schema.field import step_count
+from ._util.arguments import step_count
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from ._util.arguments import whole_number
+from ._util.arrays import Array
 from ._util.optional import require
 from ._util.prefetch import Prefetcher, batches
 from .analysis.stats import FieldStats, stats
@@ -23,7 +25,8 @@ from .sampling.queue import Queue
 from .sampling.sampler import Sampler
 from .sampling.waiting import sample_within_limit, wait_for_ids
 from .sampling.whole import WholeEpisodes
-from .schema.field import Array, Field, Names, as_names, whole_number
+from .schema.field import Field
+from .schema.names import Names, as_names
 from .schema.values import as_ids
 
 if TYPE_CHECKING:
@@ -399,6 +402,11 @@ class Subset(StepSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Subset, (self.buffer, self._choices)
+
+
+def sampler_and_choices(source: StepSource) -> tuple[Sampler, Choices]:
+    """For `Internals`."""
+    return source._sampler, source._choices
 
 
 def when_ready(source: StepSource, size: int, selector: object, view: View | None, sample: Callable[[], T]) -> T:

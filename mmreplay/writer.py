@@ -6,8 +6,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 import numpy.typing as npt
 
+from ._util.arrays import Array
 from .errors import SchemaError
-from .schema.field import Array
 from .schema.labels import as_labels
 from .schema.leaves import parts_of
 from .schema.values import as_array, as_ids, count_steps, picked_rows
@@ -61,7 +61,7 @@ class Writer(_BaseWriter):
         SchemaError
             If a field is missing or unknown, or its value does not fit. Nothing is stored.
         """
-        return self._streams.add(fields if step is None else merged(step, fields) if fields else step)
+        return self._streams.add(fields if step is None else with_keywords(step, fields) if fields else step)
 
     def extend(self, steps: Mapping[str, Any] | None = None, /, **fields: Any) -> range:
         """Store consecutive steps.
@@ -83,7 +83,7 @@ class Writer(_BaseWriter):
         SchemaError
             If a field is missing or unknown, or its values do not fit. Nothing is stored.
         """
-        return self._streams.extend(merged(steps, fields))
+        return self._streams.extend(with_keywords(steps, fields))
 
     def end_episode(self, /, **labels: Any) -> None:
         """Make the next step the first of a new episode.
@@ -136,7 +136,7 @@ class VectorWriter(_BaseWriter):
         SchemaError
             If a field is missing or unknown, or its values do not fit. Nothing is stored.
         """
-        given, count = merged(steps, fields) if fields or steps is None else steps, self._count
+        given, count = with_keywords(steps, fields) if fields or steps is None else steps, self._count
         picked = None if where is None else pick_envs(where, count)
         if picked is None or len(picked) == count:
             first = self._streams.try_to_add_each(given, None)
@@ -229,7 +229,7 @@ def streams_of(writer: _BaseWriter) -> Streams:
     return writer._streams
 
 
-def merged(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[str, Any]:
+def with_keywords(step: Mapping[str, Any] | None, fields: dict[str, Any]) -> Mapping[str, Any]:
     """Join the fields that a caller gave as a dict with those given as keywords."""
     if step is None:
         return fields

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from ..schema.field import whole_number
+from .arguments import whole_number
 from .waiting import give_up_when
 
 T = TypeVar("T")

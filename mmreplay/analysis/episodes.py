@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..errors import NotEnoughStepsError
-from ..sampling.episodes import is_complete, one_axis_each
+from ..sampling.episodes import has_ended_whole, one_axis_each
 from ..sampling.table import Table, pick_rows
-from ..schema.field import Array
 
 
 def is_partial(table: Table) -> Array:
@@ -19,7 +19,7 @@ def is_partial(table: Table) -> Array:
 
 def comparable(table: Table) -> Array:
     """A mask of the complete episodes. Without any, it has those that were cut short, and failing that, all."""
-    for mask in (is_complete(table), ~is_partial(table)):
+    for mask in (has_ended_whole(table), ~is_partial(table)):
         if mask.any():
             return mask
     return np.ones(len(table["length"]), bool)
@@ -46,7 +46,7 @@ def find_episode(buf: ReplayBuffer, which: str) -> int:
     if not len(table["length"]):
         raise NotEnoughStepsError(f"{buf.path} has no episode to play")
     if which == "last":
-        order = np.lexsort([table["last_id"], is_complete(table)])  # the last key is the primary one
+        order = np.lexsort([table["last_id"], has_ended_whole(table)])  # the last key is the primary one
     else:
         order, column = ranking(table)
         if column != "return":

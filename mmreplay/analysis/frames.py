@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.optional import require
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import block_rows, cut_by_size
-from ..schema.field import Array, Field, flatten
+from ..schema.field import Field
 from ..schema.kinds import kind_of, numbers_of
+from ..schema.names import flatten
 
 _MIN_IMAGE_SIDE = 7  # a shorter axis is taken for channels or for a stack of frames
 _MAX_CURVES = 8

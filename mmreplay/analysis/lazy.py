@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.optional import require
 from ..bulk.blocks import cut_by_size, read_block, true_sizes
 from ..bulk.readable import Readable
 from ..errors import NotLiveError
-from ..schema.field import Array, Field, Names, is_float, select, unused_name
+from ..schema.field import Field, is_float
 from ..schema.kinds import kind_of
+from ..schema.names import Names, select, unused_name
 from ..schema.ragged import as_objects
 
 # The limits on the size of one Dask chunk.

@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.optional import require
-from ..schema.field import Array
 
 _MIN_FPS, _MAX_FPS = 0.001, 1000
 _MAX_DENOMINATOR = 10_000

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.optional import require
 from .._util.progress import bar
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
-from ..schema.field import Array, select
 from ..schema.kinds import numbers_of
 from ..schema.meanings import is_next
+from ..schema.names import is_within, select
 from .frames import curves, enlarged, evenly_spaced, is_image, pick_field, picture_size, pictures
 from .mp4 import write_mp4
 
@@ -52,7 +53,7 @@ def _fields_to_show(buf: ReplayBuffer, wanted: Sequence[str], all_cameras: bool)
         return (before_action or cameras or [default]) if all_cameras else [default]
     names: list[str] = []
     for given in wanted:
-        if not any(f"{name}/".startswith(f"{given}/") for name in real):
+        if not any(is_within(name, given) for name in real):
             raise SchemaError(f"got the field {given!r} to play, expected one of {real}, or a group of them")
         members = select(real, given)
         names += [name for name in members if name in cameras] or members

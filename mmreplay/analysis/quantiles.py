@@ -5,7 +5,8 @@ import math
 import numpy as np
 import numpy.typing as npt
 
-from ..schema.field import Array, is_bfloat16
+from .._util.arrays import Array
+from ..schema.field import is_bfloat16
 
 _FIELD_BYTES = 128 << 20
 _TOTAL_BYTES = 512 << 20  # of all fields together

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ..bulk.readable import Readable
-from ..schema.field import BOOKKEEPING, Field
+from ..errors import ReplayError
+from ..schema.field import Field
+from ..schema.names import BOOKKEEPING
 
 _STAT_BLOCK_BYTES = 512  # the unit of `st_blocks`, on every file system
 
@@ -114,7 +116,10 @@ def _field_rows(buf: Readable) -> list[list[str]]:
 
 def as_text(buf: Readable) -> str:
     """The `repr` of a buffer: its path and headline, and a line for each field."""
-    rows = _field_rows(buf)
+    try:
+        rows = _field_rows(buf)
+    except ReplayError as error:  # a debugger or a log must be able to show any buffer
+        return f"<ReplayBuffer {str(buf.path)!r}, which cannot be read: {printable(error)}>"
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["\n  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return f"<ReplayBuffer {str(buf.path)!r}: {headline(buf)}{''.join(lines)}>"

@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array, as_range_if_consecutive
 from .._util.warn import warn
 from ..batch import Batch
 from ..errors import SchemaError
 from ..sampling.episodes import ids_before, sum_episodes
 from ..sampling.sampler import Sampler
-from ..schema.field import Array, Field, flatten, nest
+from ..schema.field import Field
 from ..schema.flags import Flags
 from ..schema.inference import infer_schema
 from ..schema.kinds import kind_of, step_bytes
 from ..schema.meanings import find_reward
+from ..schema.names import flatten, nest
 from ..schema.values import as_array, conform
 from ..store.meta import Meta
 from .blocks import block_rows, cut_by_size
@@ -139,7 +141,7 @@ class Derived:
             hi = max(lo + 1, int(stops.searchsorted(stops[lo] - episodes.lengths[lo] + room, "right")))
             lengths = episodes.lengths[lo:hi]
             ids = sampler.read(functools.partial(ids_before, lasts=episodes.last_ids[lo:hi], lengths=lengths))
-            where = range(ids[0], ids[-1] + 1) if (np.diff(ids) == 1).all() else ids
+            where = as_range_if_consecutive(ids)
             batches = _each_episode(self._buf.get(where, fields=self._sources), lengths)
             # A function may return the same array each time, so each result is copied at once.
             yield where, np.concatenate([self._rows(batch).copy() for batch in batches])

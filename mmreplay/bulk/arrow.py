@@ -12,13 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.optional import require
 from ..errors import SchemaError
 from ..sampling.sampler import Sampler
 from ..sampling.steps import Steps
-from ..schema.field import Array, Field, Names, is_bfloat16, select
+from ..schema.field import Field, is_bfloat16
 from ..schema.jpeg import JPEG
 from ..schema.kinds import numbers_of
+from ..schema.names import Names, select
 from ..schema.values import as_ids
 from .blocks import Keep, in_order
 from .readable import Readable

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..batch import Batch, Rows
 from ..errors import NotLiveError
 from ..sampling.steps import Steps
-from ..schema.field import Array, flatten
 from ..schema.kinds import kind_of, step_bytes
+from ..schema.names import flatten
 from ..schema.ragged import as_objects, unpad
 from .readable import Readable
 

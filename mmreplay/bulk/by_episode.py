@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from ..buffer import Internals, ReplayBuffer
+from .._util.arrays import Array, as_range_if_consecutive
+from ..buffer import ReplayBuffer
+from ..internals import Internals
 from ..sampling.episodes import ids_before
-from ..schema.field import Array
 from ..schema.kinds import step_bytes
 from .blocks import Block, block_rows, cut_by_size, read_block
 
@@ -31,7 +32,7 @@ def by_episode(
         last = np.zeros(len(ids), bool)
         last[last_positions[lo:hi] - done] = True
         done += len(ids)
-        where = range(ids[0], ids[-1] + 1) if (np.diff(ids) == 1).all() else ids
+        where = as_range_if_consecutive(ids)
         for part in cut_by_size(buf, where, names):
             yield Block(read_block(buf, where[part], names, files), last[part])
 

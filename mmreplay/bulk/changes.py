@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from .._util.arrays import Array
 from .._util.warn import warn
 from ..batch import Batch
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
-from ..schema.field import Array, Field, Names, completed, select, spread
+from ..schema.field import Field, completed, spread
 from ..schema.flags import renamed_ends
 from ..schema.jpeg import JPEG
 from ..schema.jpeg_rows import takes_files_of
+from ..schema.names import Names, select
 from ..schema.ragged import unpad
 from ..schema.values import as_array, as_ids
 from .blocks import read_block, unpadded_rows

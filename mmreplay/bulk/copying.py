@@ -8,20 +8,23 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.paths import AnyPath
 from .._util.progress import bar
 from .._util.warn import warn
 from ..attrs import MAX_BYTES
 from ..batch import Batch
-from ..buffer import Internals, ReplayBuffer, buffer_of, open_for_salvage
+from ..buffer import ReplayBuffer, open_for_salvage
 from ..errors import DamageError, SchemaError
+from ..internals import Internals, buffer_of
 from ..prioritized import Prioritized
 from ..sampling.steps import Steps
 from ..sampling.table import without_hidden
-from ..schema.field import Array, Field, Names, declare, end_names, nest
+from ..schema.field import Field, declare
 from ..schema.kinds import step_bytes
+from ..schema.names import Names, end_names, nest
 from ..schema.values import as_ids
-from ..store.log.labels import FINISHED
+from ..store.log.labels import FINISHED_LABEL
 from ..subset import StepSource, Subset
 from .blocks import block_rows, cut_by_size
 from .changes import Changes, Chooser
@@ -265,7 +268,7 @@ def _copy_source(
         runs, table, target.attrs["salvage"], damaged_logs = find_sound_episodes(source, progress)
         log.begin(source, damaged_logs)
         labels = log.labels(table["first_id"])
-        table = without_hidden(table | {name: values for name, values in labels.items() if name != FINISHED})
+        table = without_hidden(table | {name: values for name, values in labels.items() if name != FINISHED_LABEL})
     else:
         Internals(source).require_sound_log()  # a damaged label could bring a hidden episode back
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..buffer import Internals, ReplayBuffer
+from .._util.arrays import NO_IDS, Array, is_among
+from ..buffer import ReplayBuffer
 from ..errors import SchemaError
-from ..sampling.draw import is_among
+from ..internals import Internals
 from ..sampling.table import Table
-from ..schema.field import NO_IDS, Array
 from ..schema.labels import HIDDEN, UNSET, type_of
 from ..store.log import history
-from ..store.log.labels import FINISHED, Entries, latest
+from ..store.log.labels import FINISHED_LABEL, Entries, latest
 from ..store.log.parts import CUT_SHORT, OPEN
 from ..store.log.state import HistoryState
 
@@ -102,7 +102,7 @@ class LogCopy:
             if name != HIDDEN:
                 is_set = (values != UNSET[type_of(values)]) & (values == values)
                 entries[name] = Entries(first_ids, values).pick(is_set)
-        if any(name != FINISHED or len(some.episodes) for name, some in entries.items()):
+        if any(name != FINISHED_LABEL or len(some.episodes) for name, some in entries.items()):
             Internals(self._target).label(entries)
 
     def finish(self) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .._util.paths import AnyPath, absolute
-from ..buffer import Internals, ReplayBuffer, buffer_of
+from ..buffer import ReplayBuffer
 from ..errors import NotLiveError, SchemaError, StoreExistsError
+from ..internals import Internals, buffer_of
 from ..store.opening import is_store
 from ..store.system import files
 from ..store.system.scratch import scratch_beside

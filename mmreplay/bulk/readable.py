@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from .._util.arrays import Array
 from ..batch import Batch
 from ..sampling.draw import View
-from ..schema.field import Array, Field, Names
+from ..schema.field import Field
+from ..schema.names import Names
 
 
 class Readable(Protocol):

@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..buffer import ReplayBuffer
 from ..errors import DamageError
-from ..schema.field import Array, flatten
 from ..schema.flags import Flags
+from ..schema.names import flatten
 from ..store.layout import NEXT, PRIORITY
 
 _BLOCK_STEPS = 1 << 16

@@ -4,9 +4,10 @@ import heapq
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..buffer import ReplayBuffer
-from ..schema.field import Array, flatten
 from ..schema.flags import Flags
+from ..schema.names import flatten
 from ..writer import VectorWriter, streams_of
 
 

@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self, SupportsIndex
 
+from .._util.arguments import step_count
+from .._util.arrays import Array
 from .._util.paths import AnyPath, absolute
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError, StoreNotFoundError
-from ..schema.field import BOOKKEEPING, Array, Field, step_count
+from ..schema.field import Field
+from ..schema.names import BOOKKEEPING
 from . import _temporary
 from ._contents import NOTES, Contents, StepBlock, push_count, read_contents
 from ._copies import StoreStandIn

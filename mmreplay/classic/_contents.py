@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import NO_IDS, Array
 from .._util.warn import warn
-from ..buffer import Internals, ReplayBuffer
+from ..buffer import ReplayBuffer
 from ..bulk.blocks import block_rows, read_block
+from ..internals import Internals
 from ..prioritized import Prioritized
 from ..sampling.steps import Steps
 from ..sampling.table import Table
-from ..schema.field import NO_IDS, Array, Field, nest
+from ..schema.field import Field
 from ..schema.kinds import step_bytes
+from ..schema.names import nest
 from ..store.log.labels import Entries
 from ..writer import streams_of
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import BLOCK_BYTES, in_order
-from ..schema.field import Array
 from . import _tagged_json
 from ._forms import TYPES, Decoder, Form, would_round
 

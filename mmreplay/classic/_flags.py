@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..schema.field import Array
+from .._util.arrays import Array
 from ._forms import Form
 
 ENDED = "terminated"

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
-from ..schema.field import MAX_AXES, Array, check_name
+from ..schema.field import MAX_AXES
+from ..schema.names import check_name
 from ..schema.values import as_array
 from . import _tagged_json
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arguments import whole_number
+from .._util.arrays import Array
 from ..errors import DatasetError, SchemaError
-from ..schema.field import Array, whole_number
 from ..schema.values import as_array
 from ._pickles import load_joblib, load_npy, load_pickle, reading
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from .._util.arrays import Array
 from ..errors import SchemaError
-from ..schema.field import Array
 from ..schema.values import as_array
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..schema.field import Array
+from .._util.arrays import Array
 from ._old import Ring, storing_steps_of
 from ._shapes import as_numbers, with_shape
 from ._widening import WideningAdapter

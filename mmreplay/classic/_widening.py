@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.seeds import Seeds
-from ..buffer import Internals, ReplayBuffer
+from ..buffer import ReplayBuffer
 from ..errors import BusyError
+from ..internals import Internals
 from ..sampling.steps import Steps
-from ..schema.field import Array, Field, flatten, nest
+from ..schema.field import Field
+from ..schema.names import flatten, nest
 from ._adapter import Adapter
 from ._contents import NOTES, Contents, StepBlock, read_contents
 from ._conversion import convert, with_exact

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from .._util.arguments import step_count, whole_number
+from .._util.arrays import Array
 from .._util.paths import AnyPath
 from ..batch import Batch
 from ..errors import SchemaError
-from ..schema.field import Array, Field, nest, step_count, whole_number
+from ..schema.field import Field
 from ..schema.kinds import kind_of
+from ..schema.names import nest
 from ._adapter import Adapter
 from ._seeds import rng_from_random
 from ._shapes import with_shape

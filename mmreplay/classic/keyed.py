@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.paths import AnyPath, local_text
 from ..errors import NotEnoughStepsError, SchemaError
-from ..schema.field import Array, Field
+from ..schema.field import Field
 from ._adapter import is_checkpoint
 from ._flags import ENDED
 from ._forms import Form

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._util.arguments import step_count, whole_number
+from .._util.arrays import Array
 from .._util.optional import require
 from .._util.paths import AnyPath
 from ..batch import Batch
-from ..buffer import Internals
 from ..errors import NotEnoughStepsError, NotLiveError
-from ..schema.field import Array, Field, step_count, whole_number
+from ..internals import Internals
+from ..schema.field import Field
 from ..schema.kinds import kind_of
 from ..schema.values import as_ids
 from ._adapter import Adapter

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arguments import step_count
 from .._util.paths import AnyPath, absolute
 from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..errors import NotLiveError
-from ..schema.field import step_count
 from ._adapter import is_checkpoint
 from ._contents import Contents, read_contents
 from ._flags import MASK, done_part, end_field

@@ -2,9 +2,9 @@
 
 import math
 
+from .._util.arguments import step_count
 from .._util.paths import AnyPath
 from .._util.warn import warn
-from ..schema.field import step_count
 from ._adapter import is_checkpoint
 from ._old import read_split
 from ._tuples import TupleAdapter

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._util.arguments import step_count, whole_number
 from .._util.optional import require
 from .._util.paths import AnyPath
-from ..schema.field import Field, step_count, whole_number
+from ..schema.field import Field
 from ._adapter import Adapter, is_checkpoint
 from ._old import TENSOR_FILES, read_tensor, storing_steps_of
 from ._seeds import rng_from_random

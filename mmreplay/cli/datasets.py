@@ -19,9 +19,9 @@ from ..datasets.save import EXPORT_FORMATS, export_dataset
 from ..sampling.episodes import one_axis_each
 from ..subset import StepSource
 from .arguments import INTEGERS, NAMES, STORE_HELP, UsageError, add_command, name_list, positive
-from .moving import NEW_STORE_HELP, RENAME_FLAG, add_new_store_flags, print_new_store, store_options, visible_matches
+from .new_store import NEW_STORE_HELP, RENAME_FLAG, add_new_store_flags, print_new_store, store_options
 from .printing import format_table, print_json, print_result
-from .where import WHERE_FLAG, warn_of_partial
+from .where import WHERE_FLAG, visible_matches, warn_of_partial
 
 _READING_FLAGS = [field.name for field in dataclasses.fields(Options) if field.init]
 _MOST_EPISODES = 10**7

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..analysis.summary import printable
 from ..buffer import ReplayBuffer
-from ..schema.field import Array
 from ..schema.labels import HIDDEN
 from .arguments import STORE_HELP, UsageError, add_command, positive
 from .printing import format_table, print_json

@@ -1,40 +1,33 @@
 """The commands that write a store's steps to another store: snapshot, restore, copy and merge."""
 
-import argparse
 import functools
-import re
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..analysis.summary import headline, printable
-from ..buffer import Internals, ReplayBuffer
+from .._util.arrays import Array
+from ..analysis.summary import printable
+from ..buffer import ReplayBuffer
 from ..bulk import copying
 from ..bulk.output import new_store
 from ..errors import StoreExistsError
+from ..internals import Internals
 from ..sampling.episodes import one_axis_each
 from ..sampling.table import Table
-from ..schema.field import CODECS, Array, Field
 from ..schema.labels import HIDDEN
 from ..store.bucket.client import locate
 from ..store.bucket.download import has_snapshot
 from ..store.opening import is_store
-from .arguments import FIELDS_FLAG, INTEGERS, NAMES, STORE_HELP, UsageError, add_command, name_list
+from .arguments import FIELDS_FLAG, INTEGERS, NAMES, STORE_HELP, add_command
+from .new_store import NEW_STORE_HELP, RENAME_FLAG, add_new_store_flags, print_new_store, store_options
 from .printing import print_result
-from .where import WHERE_FLAG, conditions_for, matches, no_match, warn_of_partial, with_first_ids
+from .where import WHERE_FLAG, visible_matches, warn_of_partial, with_first_ids
 
 
 def _has_store(path: str) -> bool:
     return is_store(str(Path(path).expanduser()))
-
-
-def print_new_store(args: Namespace, buf: ReplayBuffer, **facts: Any) -> None:
-    """Print what the store that a command has written holds, and close its buffer."""
-    with buf:
-        print_result(args, f"Wrote {buf.path}: {headline(buf)}", path=str(buf.path), steps=len(buf), **facts)
 
 
 def snapshot(args: Namespace) -> None:
@@ -60,30 +53,6 @@ def restore(args: Namespace) -> None:
     else:
         raise StoreExistsError(f"there is a store at {args.output} already; --force replaces it")
     print_new_store(args, ReplayBuffer(args.output, mode="r"))
-
-
-def store_options(args: Namespace) -> dict[str, Any]:
-    """The keyword arguments that `copy`, `merge` and `import_dataset` share, from the flags for a new store."""
-    schema: dict[str, Field] = {}
-    for names, field_options in args.encode or ():
-        schema.update(dict.fromkeys(names, Field(**field_options)))
-    options = {"split": args.split, "schema": schema, "overwrite": args.force}
-    if args.capacity is not None:  # otherwise each function has its own default
-        options["capacity"] = args.capacity or None
-    return options
-
-
-def visible_matches(table: Table, where: list[str]) -> Array:
-    """A mask of the episodes that pass --where, for a command that never takes a hidden one."""
-    conditions = conditions_for(table, where)
-    if any(condition.name == HIDDEN and not condition.holds({HIDDEN: np.False_}) for condition in conditions):
-        raise UsageError(
-            "got a --where that picks hidden episodes, which are never copied or exported: unhide them first"
-        )
-    mask = matches(table, conditions)
-    if where and not mask.any():
-        raise UsageError(f"{no_match(table, conditions)}, so nothing was written")
-    return mask
 
 
 def _episodes_to_copy(args: Namespace, table: Table) -> Array:
@@ -137,64 +106,7 @@ def merge(args: Namespace) -> None:
     print_new_store(args, copying.merge(sources, output, fields=args.fields, **store_options(args)))
 
 
-def _old_and_new(text: str) -> tuple[str, str]:
-    old, equals, new = text.partition("=")
-    has_several_pairs = re.search(",.*=", new)
-    if not equals or has_several_pairs:
-        raise argparse.ArgumentTypeError(f"got {text!r}, expected OLD=NEW, with a --rename for each field")
-    return old, new
-
-
-def _encoding(text: str) -> tuple[list[str], dict[str, Any]]:
-    """Parse text such as "obs,next_obs=pool:0+zstd" into the names of the fields and the arguments of `Field`."""
-    problem = (
-        f"got {text!r}, expected FIELDS= and raw, {', '.join(CODECS)}, jpeg:QUALITY, pool or pool:AXIS, joined by +"
-    )
-    fields, _, how = text.rpartition("=")
-    if not fields:
-        raise argparse.ArgumentTypeError(problem)
-    names = name_list(fields)
-    options: dict[str, Any] = {}
-    for word in how.split("+"):
-        if word in CODECS:
-            options["codec"] = word
-        elif match := re.fullmatch(r"jpeg:(\d{1,3})", word):
-            options.update(codec="jpeg", quality=int(match[1]))
-        elif match := re.fullmatch(r"pool(?::(-?\d+))?", word):
-            options["pool"] = names[0].replace("/", ".")  # a pool's name may not have a slash
-            options["stack_axis"] = None if match[1] is None else int(match[1])
-        elif word != "raw":
-            raise argparse.ArgumentTypeError(problem)
-    return names, options
-
-
-RENAME_FLAG: dict[str, Any] = {
-    "type": _old_and_new,
-    "action": "append",
-    "metavar": "OLD=NEW",
-    "help": "give a field or a group of fields a new name; repeat the flag for each one",
-}
 _PLACE_HELP = "a folder, or a URL of s3://, gs:// or az://"
-NEW_STORE_HELP = "the folder in which to create the new store"
-
-
-def add_new_store_flags(add: Callable[..., Any], default_capacity: str = "0") -> None:
-    add(
-        "--capacity",
-        type=int,
-        metavar="N",
-        help=f"keep only the newest N steps in the new store; 0 keeps all (default: {default_capacity})",
-    )
-    add("--split", type=int, metavar="N", help="put N steps in each chunk of the new store")
-    add(
-        "--encode",
-        type=_encoding,
-        action="append",
-        metavar="FIELDS=HOW",
-        help="choose how to store some fields, as in obs,next_obs=pool:0+zstd. HOW is one or more of these, joined "
-        f"by +: raw, a codec ({', '.join(CODECS)}), jpeg:QUALITY (from 1 to 100), pool (store repeated frames "
-        "once), or pool:AXIS (the same, for frames stacked along AXIS). Repeat the flag for other fields",
-    )
 
 
 def add_commands(subparsers: Any) -> None:

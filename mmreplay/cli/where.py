@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.warn import warn
 from ..analysis.episodes import is_partial
 from ..buffer import ReplayBuffer
 from ..sampling.episodes import one_axis_each
 from ..sampling.table import Table
-from ..schema.field import Array
 from ..schema.labels import HIDDEN, HISTORY_COLUMNS
 from ..store.log.parts import ENDS
 from .arguments import UsageError
@@ -196,3 +196,16 @@ def warn_of_partial(table: Table, texts: list[str], picked: Array) -> None:
             f"{partial:,} of the episodes were picked by a partial return or length, because they are open or their "
             f"first steps have expired. --where {has_start} --where 'end!=open' leaves them out"
         )
+
+
+def visible_matches(table: Table, where: list[str]) -> Array:
+    """A mask of the episodes that pass --where, for a command that never takes a hidden one."""
+    conditions = conditions_for(table, where)
+    if any(condition.name == HIDDEN and not condition.holds({HIDDEN: np.False_}) for condition in conditions):
+        raise UsageError(
+            "got a --where that picks hidden episodes, which are never copied or exported: unhide them first"
+        )
+    mask = matches(table, conditions)
+    if where and not mask.any():
+        raise UsageError(f"{no_match(table, conditions)}, so nothing was written")
+    return mask

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..bulk.blocks import block_rows
 from ..classic import _forms, _old
 from ..classic._pickles import holds_one_object
 from ..errors import DatasetError, SchemaError
-from ..schema.field import Array
 from ..schema.values import as_array
 from .reading.files import GZIP_MAGIC, natural_order
 from .reading.names import field_names, normalize, require_known_names

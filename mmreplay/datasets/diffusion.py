@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..bulk.blocks import block_rows
 from ..errors import DatasetError
-from ..schema.field import Array
 from ..schema.kinds import Text, kind_of
 from .export import Export
 from .marker import LABEL_PREFIX, MARKER, Marker

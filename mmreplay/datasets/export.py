@@ -5,16 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.progress import Advance
 from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import Block
 from ..bulk.by_episode import by_episode
 from ..errors import DatasetError
-from ..schema.field import Array, Field, is_bfloat16, unused_name
+from ..schema.field import Field, is_bfloat16
 from ..schema.flags import Flags, is_per_agent
 from ..schema.labels import HIDDEN
 from ..schema.meanings import meaning_of
+from ..schema.names import unused_name
 from .marker import FLAGS, Marker
 from .reading.flat_names import in_group
 

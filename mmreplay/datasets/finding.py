@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import DatasetError
-from ..schema.field import BOOKKEEPING
+from ..schema.names import BOOKKEEPING
 from .formats import FORMATS, READERS
 from .reading.files import explained, starts_with
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.optional import require
 from ..errors import DatasetError
-from ..schema.field import Array
 from ..schema.jpeg import JPEG
 from ..schema.ragged import as_objects
 from . import parquet

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.optional import require
 from .._util.warn import warn
 from ..analysis.mp4 import Mp4Writer
 from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..schema.field import Array, Field
+from ..schema.field import Field
 from ..schema.kinds import kind_of
 from ..schema.ragged import as_objects
 from . import parquet

@@ -5,37 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..analysis.quantiles import RowSample
-from ..schema.field import Array
+from ..analysis.tally import tally_of
 
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _LEVELS = np.arange(256) / 255
 _PIXELS_ALONG_A_SIDE = 100  # about so many are looked at
-
-
-class _Moments(NamedTuple):
-    """The statistics of some rows of numbers, for each element."""
-
-    steps: int
-    least: Array
-    most: Array
-    mean: Array
-    variance: Array
-
-    @staticmethod
-    def of(rows: Array) -> "_Moments":
-        rows = rows.astype(float)
-        return _Moments(len(rows), rows.min(axis=0), rows.max(axis=0), rows.mean(axis=0), rows.var(axis=0))
-
-    def join(self, later: "_Moments") -> "_Moments":
-        steps = self.steps + later.steps
-        share, gap = later.steps / steps, later.mean - self.mean
-        variance = (1 - share) * self.variance + share * later.variance + share * (1 - share) * gap**2
-        least, most = np.minimum(self.least, later.least), np.maximum(self.most, later.most)
-        return _Moments(steps, least, most, self.mean + share * gap, variance)
-
-    def values(self) -> dict[str, Array]:
-        return {"min": self.least, "max": self.most, "mean": self.mean, "std": np.sqrt(self.variance)}
 
 
 class _Colours(NamedTuple):
@@ -90,7 +66,7 @@ class Statistics:
     def add(self, rows: Mapping[str, Array]) -> None:
         self.sample(rows)
         with np.errstate(invalid="ignore", over="ignore"):  # the rows may have infinities
-            numbers = {name: _Moments.of(rows[name].reshape(-1, *shape)) for name, shape in self._shapes.items()}
+            numbers = {name: tally_of(rows[name].astype(float)) for name in self._shapes}
         self._join(numbers | {name: _Colours.of(rows[name]) for name in self._cameras})
 
     def join(self, episode: "Statistics") -> None:
@@ -105,8 +81,11 @@ class Statistics:
         """The statistics as LeRobot names them. This uses up the samples, so call it only once."""
         result = {}
         for name, tally in self._tallies.items():
-            values = tally.values()
-            if name in self._samples:
+            if name in self._cameras:
+                values = tally.values()
+            else:
+                with np.errstate(invalid="ignore", divide="ignore"):  # an element may have no finite value
+                    values = tally.summary(self._shapes[name])
                 values |= zip(_QUANTILES, self._samples[name].quantiles()[0], strict=True)
             result[name] = {key: value.tolist() for key, value in values.items()} | {"count": [tally.steps]}
         return result

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from .._util.arguments import whole_number
 from .._util.paths import AnyPath, local_text
 from .._util.progress import bar
 from .._util.warn import warn
@@ -16,7 +17,8 @@ from ..attrs import MAX_BYTES
 from ..buffer import ReplayBuffer
 from ..bulk.output import new_store
 from ..errors import DatasetError, SchemaError
-from ..schema.field import declare, nest, whole_number
+from ..schema.field import declare
+from ..schema.names import nest
 from ..store.zarr_json import RESERVED_ATTRS
 from .finding import find_dataset, noting_lfs_pointers, raise_if_other_format
 from .formats import READERS

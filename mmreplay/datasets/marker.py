@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..errors import DatasetError
-from ..schema.field import flatten
 from ..schema.flags import renamed_ends
+from ..schema.names import flatten
 
 MARKER = "mmreplay"
 """The key under which an exported dataset keeps its `Marker`."""

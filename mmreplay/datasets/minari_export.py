@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..bulk.blocks import Block
 from ..errors import DatasetError
-from ..schema.field import Array, nest
 from ..schema.kinds import Text, kind_of
+from ..schema.names import nest
 from .export import Export
 from .marker import MARKER, Marker
 from .minari import ARRAY_NAMES, NOTES, OWN_FACTS

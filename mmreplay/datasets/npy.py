@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from .._util.arrays import Array
 from ..errors import DatasetError
-from ..schema.field import Array
 from .reading.files import files_at, has_suffix, origin_of, within
 from .reading.layout import Contents, array_source
 from .reading.npy import add_npy, holds_objects

@@ -17,9 +17,10 @@ from .._util.warn import warn
 from ..bulk.arrow import arrow_array, arrow_field
 from ..bulk.blocks import block_rows
 from ..errors import DatasetError
-from ..schema.field import Field, unused_name
+from ..schema.field import Field
 from ..schema.jpeg import JPEG
 from ..schema.labels import type_of
+from ..schema.names import unused_name
 from .export import Export
 from .marker import MARKER, Marker
 from .reading.columns import is_list

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..schema.field import Array, Field
+from .._util.arrays import Array
+from ..schema.field import Field
 from .load import Opened
 from .reading.conversion import Conversion
 from .reading.source import FOLLOWING

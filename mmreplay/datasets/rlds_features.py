@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import DatasetError
-from ..schema.field import MAX_ROW_BYTES, Array, Field
+from ..schema.field import MAX_ROW_BYTES, Field
 from ..schema.ragged import as_objects
 from .reading.images import holds_images, pixels_of
 

@@ -4,12 +4,13 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._util.arguments import whole_number
 from .._util.paths import AnyPath, absolute
 from .._util.progress import bar
 from .._util.warn import warn
-from ..buffer import ReplayBuffer, buffer_of
+from ..buffer import ReplayBuffer
 from ..bulk.output import new_file, retry_on_snapshots
-from ..schema.field import whole_number
+from ..internals import buffer_of
 from ..subset import StepSource
 from .export import Export
 from .formats import FORMATS

@@ -12,7 +12,7 @@ from .._util.warn import warn
 from ..batch import Batch
 from ..errors import SchemaError
 from ..mix import next_batch_of
-from ..schema.field import flatten
+from ..schema.names import flatten
 
 if TYPE_CHECKING:
     import jax

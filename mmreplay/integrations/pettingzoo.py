@@ -8,8 +8,9 @@ import numpy as np
 
 from .._util.optional import require
 from .._util.warn import warn
-from ..buffer import Internals, ReplayBuffer
+from ..buffer import ReplayBuffer
 from ..errors import SchemaError
+from ..internals import Internals
 from ..schema.field import Field
 from ..writer import Writer
 

@@ -65,3 +65,4 @@ FUNCTION(sum_rewards);
 FUNCTION(resum);
 FUNCTION(descend);
 FUNCTION(choose);
+FUNCTION(moments);

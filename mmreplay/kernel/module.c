@@ -67,7 +67,7 @@ PyObject *bind_state(PyMethodDef *function, void *state, PyObject *owner) {
 static PyMethodDef functions[] = {
     ENTRY(packer),  ENTRY(link),   ENTRY(putter),      ENTRY(bounds), ENTRY(gather),  ENTRY(gather_ragged),
     ENTRY(scatter), ENTRY(follow), ENTRY(sum_rewards), ENTRY(resum),  ENTRY(descend), ENTRY(choose),
-    {NULL, NULL, 0, NULL},
+    ENTRY(moments), {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "compiled", .m_size = -1, .m_methods = functions};

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..schema.field import Array
+from .._util.arrays import Array
 from ..schema.flags import Flags
 from ..schema.values import as_ids
 from .episodes import are_open

@@ -7,8 +7,8 @@ from typing import NoReturn
 import numpy as np
 import numpy.typing as npt
 
+from .._util.arrays import Array, is_among
 from ..errors import SchemaError
-from ..schema.field import Array
 from ..schema.labels import HISTORY_COLUMNS
 from ..schema.values import as_array
 from .table import Table, pick_rows
@@ -21,10 +21,7 @@ class Listed:
     first_ids: Array
 
     def has(self, episodes: Array) -> Array:
-        if not len(self.first_ids):
-            return np.zeros(len(episodes), bool)
-        found: Array = self.first_ids.take(self.first_ids.searchsorted(episodes), mode="clip") == episodes
-        return found
+        return is_among(episodes, self.first_ids)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Protocol, cast
 
 import numpy as np
 
+from .._util.arrays import Array, first_of_each, is_among
 from ..errors import NotEnoughStepsError
-from ..schema.field import Array
 from ..schema.values import as_ids
 from .members import members_of
 from .sieve import has_sieve, sift
@@ -364,19 +364,6 @@ def uniform(rng: np.random.Generator, count: int, size: int) -> Array:
     picks = rng.random(size)
     picks *= float(count)
     return picks.astype(np.int64)
-
-
-def first_of_each(ids: Array) -> Array:
-    """The indices at which an id comes up for the first time, in order."""
-    return np.sort(np.unique(ids, return_index=True)[1])
-
-
-def is_among(values: Array, known: Array) -> Array:
-    """`np.isin`, for a sorted `known`."""
-    if not known.size:
-        return np.zeros(len(values), bool)
-    found: Array = known.take(known.searchsorted(values), mode="clip") == values
-    return found
 
 
 def _pick(candidates: range | Array, picks: Array) -> Array:

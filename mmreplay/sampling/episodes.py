@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from .._util.arrays import Array, as_range_if_consecutive
 from ..errors import Damage, DamageError, NotLiveError, SchemaError
-from ..schema.field import Array
 from ..schema.flags import Flags
 from ..schema.rewards import return_width, side_by_side
 from ..store.layout import LINKS
@@ -64,7 +64,7 @@ def one_axis_each(table: dict[str, Array]) -> dict[str, Array]:
     return flat
 
 
-def is_complete(table: dict[str, Array]) -> Array:
+def has_ended_whole(table: dict[str, Array]) -> Array:
     """A mask of the episodes in the episode table that a flag or labels have ended, and whose steps all count."""
     is_whole = table["whole"] if "whole" in table else ~table["expired"]
     complete: Array = np.isin(table["end"], ["terminated", "truncated", "finished"]) & is_whole
@@ -141,9 +141,7 @@ def ids_of(steps: Steps, step: int) -> Array | range:
         if out_of_order.size:
             raise _link_error(steps, int(out_of_order[0]))
         pieces.append(chain)
-    ids = np.concatenate(pieces)
-    are_consecutive = ids[-1] - ids[0] == len(ids) - 1
-    return range(ids[0], ids[-1] + 1) if are_consecutive else ids
+    return as_range_if_consecutive(np.concatenate(pieces))
 
 
 def ids_before(steps: Steps, lasts: Array, lengths: Array) -> Array:

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from .._util.arguments import whole_number
+from .._util.arrays import Array
 from ..errors import NotEnoughStepsError
-from ..schema.field import Array, whole_number
 from .draw import Draw
 from .members import members_of
 

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
-from ..schema.field import Array, nest, select
 from ..schema.meanings import find_field, find_reward
+from ..schema.names import nest, select
 from ..schema.plain import checked_rows
 from ..schema.values import as_ids
 from .ahead import have_ended

@@ -5,13 +5,12 @@ from time import monotonic
 
 import numpy as np
 
+from .._util.arrays import NO_IDS, Array, distinct
 from .._util.warn import warn
-from ..schema.field import NO_IDS, Array
 from ..schema.flags import Flags
 from ..schema.meanings import find_reward
 from ..schema.rewards import return_width, rewards_to_sum
-from ..store.encodings.column import distinct
-from ..store.log.labels import FINISHED, Entries
+from ..store.log.labels import FINISHED_LABEL, Entries
 from ..store.log.parts import OPEN, Parts, merged, no_parts
 from ..store.reader import Reader
 from .choices import Rule
@@ -53,7 +52,7 @@ class Judge:
             return np.ones(len(episodes), bool)
         places = rows.first_ids.searchsorted(episodes).clip(max=self._count - 1)
         may_change: Array = (rows.first_ids[places] != episodes) | (rows.end_codes[places] == OPEN)
-        if self.labels.types and (unlabelled := ~may_change & ~self.labels.get(FINISHED, episodes)).any():
+        if self.labels.types and (unlabelled := ~may_change & ~self.labels.get(FINISHED_LABEL, episodes)).any():
             may_be_labelled = self._steps.is_open(rows.last_ids[places[unlabelled]], across_episodes=True)
             may_change[unlabelled] = may_be_labelled | (not self._reader.has_all_labels())
         return may_change

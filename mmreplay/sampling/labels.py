@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..schema.field import NO_IDS, Array
+from .._util.arrays import NO_IDS, Array
 from ..schema.labels import DTYPES, UNSET
 from ..store.log import labels
-from ..store.log.labels import FINISHED, Entries, latest
+from ..store.log.labels import FINISHED_LABEL, Entries, latest
 from ..store.log.state import file_and_rows
 from ..store.reader import Reader
 
@@ -43,7 +43,7 @@ class Labels:
         self._reader = reader
         self.types = reader.meta.labels.types if reader.meta.labels else {}
         self.exist = reader.meta.labels is not None
-        kinds = {**self.types, FINISHED: "bool"}
+        kinds = {**self.types, FINISHED_LABEL: "bool"}
         self._columns = {name: ByEpisode(kind) for name, kind in kinds.items() if names is None or name in names}
         self._file, self._cursor = file_and_rows(reader.label_cursor)[0], -1
 

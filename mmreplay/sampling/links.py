@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from .. import kernel
+from .._util.arrays import NO_IDS, Array
 from ..kernel.append import POSITION, PREV
-from ..schema.field import NO_IDS, Array
 from ..store.layout import LINKS, NEXT
 from ..store.reader import Reader
 from ..store.rows import Columns

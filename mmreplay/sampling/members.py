@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ..schema.field import NO_IDS, Array
+from .._util.arrays import NO_IDS, Array, distinct
 from ..schema.labels import HIDDEN
 from ..schema.values import as_ids
-from ..store.encodings.column import distinct
 from ..store.log.parts import BLOCK_STEPS
 from ..store.reader import Reader
 from .choices import Choices, Rule

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._util.arguments import whole_number
+from .._util.arrays import Array
 from .._util.warn import warn
 from ..errors import NotEnoughStepsError, SchemaError
 from ..kernel.rewards import sum_rewards, weighted_sum
-from ..schema.field import Array, Field, as_names, select, whole_number
-from ..schema.flags import Flags, members_of
+from ..schema.field import Field
+from ..schema.flags import Flags, fields_of_flag
 from ..schema.kinds import kind_of
 from ..schema.meanings import hints_at_ends, is_next, is_opposite_of_done, tells_of_an_end
+from ..schema.names import as_names, select
 from ..schema.rewards import reward_fields
 from ..schema.values import as_ids
 from .ahead import has_all_ahead
@@ -247,7 +250,7 @@ def _cached_flags(view: NStep, steps: Steps) -> Flags:
 def _find_flags(steps: Steps, terminal: tuple[str, ...]) -> Flags:
     schema = steps.schema
     for flag in terminal:
-        if not members_of(schema, flag):
+        if not fields_of_flag(schema, flag):
             found = schema.get(flag) or f"no such field among {list(schema)}"
             raise SchemaError(
                 f"got terminal={flag!r}, expected a field with one number for each step or agent, but found {found}"

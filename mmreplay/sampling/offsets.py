@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..batch import MASKS, Rows
-from ..schema.field import Array, flatten, select
 from ..schema.kinds import kind_of
+from ..schema.names import flatten, select
 from ..schema.values import as_ids
 from .ahead import has_all_ahead
 from .steps import Steps

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from .._util.arrays import NO_IDS, Array, is_among
 from ..errors import ClosedError, NotEnoughStepsError, StoreNotFoundError
 from ..rate_limit import require_timeout
-from ..schema.field import NO_IDS, Array
 from ..store.queues import MOST_NAME_BYTES, Place, QueueFile, place_of
 from ..store.system.folder import Folder
 from .ahead import have_ended
-from .draw import Draw, View, is_among
+from .draw import Draw, View
 from .members import Members, members_of
 from .steps import Steps, reader_of
 

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from .._util.arrays import NO_IDS, Array, first_of_each, is_among
 from .._util.seeds import Seeds
 from .._util.warn import warn
 from ..batch import Batch, Rows
 from ..errors import NotEnoughStepsError, SchemaError
-from ..schema.field import NO_IDS, Array, flatten, nest, select
 from ..schema.kinds import Kind, Ragged, kind_of
 from ..schema.labels import HIDDEN
+from ..schema.names import flatten, nest, select
 from ..schema.ragged import LENGTHS, holds_arrays, pad
 from ..schema.values import as_ids
-from ..store.log.labels import FINISHED
+from ..store.log.labels import FINISHED_LABEL
 from ..store.store import Store
 from .choices import Choices
-from .draw import Draw, Selector, View, first_of_each, is_among, uniform
+from .draw import Draw, Selector, View, uniform
 from .episodes import require_first_ids
 from .labels import Labels, all_labels
 from .members import Members, members_of
@@ -51,7 +52,7 @@ class Sampler:
     _steps: Steps
 
     def __init__(self, store: Store, seeds: Seeds) -> None:
-        self._store, self.seeds = store, seeds
+        self.store, self.seeds = store, seeds
         self.path, self.is_limited, self.lead = store.path, store.limit is not None, store.lead
         self._generation: object = None
         self._selections: dict[Fields, _Selection] = {}
@@ -66,7 +67,7 @@ class Sampler:
 
         With `choices`, only the members may be drawn from the steps; see `members_of`.
         """
-        store = self._store
+        store = self.store
         reader = store.reader
         if not store.background_started:
             store.start_background()
@@ -102,7 +103,7 @@ class Sampler:
     def _caught_up(self, choices: Choices, *, thorough: bool) -> Members:
         members = self._members.get(choices)
         if members is None or not members.is_current():
-            members = self._members[choices] = Members(weakref.proxy(self._store.reader), self._steps, choices)
+            members = self._members[choices] = Members(weakref.proxy(self.store.reader), self._steps, choices)
         members.catch_up(thorough=thorough)
         return members
 
@@ -110,7 +111,7 @@ class Sampler:
         """`ReplayBuffer.episodes`."""
 
         def make(steps: Steps) -> Table:
-            reader = self._store.reader
+            reader = self.store.reader
             labels = all_labels(reader)
             table = history_table(reader, labels, reward) if history else live_table(steps, labels, reward)
             if hidden:
@@ -125,8 +126,8 @@ class Sampler:
         """The values of each label, and under the key `FINISHED`, whether the episodes were ended with labels."""
 
         def find(_: Steps) -> dict[str, Array]:
-            labels = all_labels(self._store.reader)
-            return {name: labels.get(name, first_ids) for name in (*labels.types, FINISHED)}
+            labels = all_labels(self.store.reader)
+            return {name: labels.get(name, first_ids) for name in (*labels.types, FINISHED_LABEL)}
 
         return self.read(find)
 
@@ -134,7 +135,7 @@ class Sampler:
         """Raise unless each id starts an episode, as far as the store can still tell."""
 
         def check(steps: Steps) -> None:
-            reader, expired = self._store.reader, first_ids[first_ids < steps.start]
+            reader, expired = self.store.reader, first_ids[first_ids < steps.start]
             require_first_ids(steps, first_ids[first_ids >= steps.start], taker)
             if len(expired) and reader.meta.history:
                 known = history_table(reader, Labels(reader), None)["first_id"]
@@ -150,8 +151,8 @@ class Sampler:
 
     def forget(self) -> None:
         """Free what the selectors have cached."""
-        with self._store.reader.lock:
-            if not self._store.reader.busy:
+        with self.store.reader.lock:
+            if not self.store.reader.busy:
                 self._generation = None
                 self._members.clear()
                 vars(self).pop("_steps", None)
@@ -160,12 +161,12 @@ class Sampler:
     # that saves drops its own too.
 
     def save_random_state(self) -> str:
-        with self._store.reader.lock:
+        with self.store.reader.lock:
             self.forget()
             return self.seeds.dump()
 
     def load_random_state(self, state: str) -> None:
-        with self._store.reader.lock:
+        with self.store.reader.lock:
             self.forget()
             self.seeds.load(state)
 
@@ -231,7 +232,7 @@ class Sampler:
                     error.add_note("fields= names only stored fields. Those that a view makes come with their sources.")
                 raise
         names, kinds, are_nested, ragged, store_has_ragged = selection
-        columns = self._store.reader.columns
+        columns = self.store.reader.columns
         attributes: dict[str, Array] = {}
         if ragged and out is not None:
             raise SchemaError(

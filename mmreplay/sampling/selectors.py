@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..schema.field import Array, whole_number
+from .._util.arguments import whole_number
+from .._util.arrays import Array, is_among
 from ..schema.values import as_ids
-from .draw import Draw, identity, is_among, uniform
+from .draw import Draw, identity, uniform
 from .episodes import require_first_ids
 from .sieve import has_sieve, sift
 from .steps import Steps

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from ..schema.field import Array
+from .._util.arrays import Array
 from .steps import Steps
 
 _BLOCK = 1 << 16

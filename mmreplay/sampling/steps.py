@@ -7,13 +7,14 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from .. import kernel
+from .._util.arrays import INT64, Array
 from ..errors import NotLiveError
 from ..kernel.append import EPISODE, POSITION, PREV
 from ..kernel.arrays import bounds
 from ..kernel.tree import FANOUT
-from ..schema.field import INT64, Array, select
 from ..schema.jpeg import JPEG
 from ..schema.kinds import kind_of
+from ..schema.names import select
 from ..schema.values import as_ids
 from ..store.layout import LINKS, PRIORITY
 from ..store.reader import Reader

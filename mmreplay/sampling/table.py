@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
-from ..schema.field import Array
 from ..schema.labels import HIDDEN
 from ..schema.meanings import find_reward
 from ..schema.rewards import rewards_to_sum
 from ..store import meta as metafile
 from ..store.log import history
-from ..store.log.labels import FINISHED as FINISHED_LABEL
+from ..store.log.labels import FINISHED_LABEL
 from ..store.log.parts import ENDS, FINISHED, OPEN, Parts, merged
 from ..store.log.state import HistoryState
 from ..store.presence import last_seen, peers

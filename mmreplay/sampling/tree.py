@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..kernel.arrays import bounds
 from ..kernel.tree import FANOUT, Leaves, choose, descend, mass_of, masses_for, resum
-from ..schema.field import Array
 from .members import members_of
 from .steps import Steps
 from .walks import reach

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._util.arguments import whole_number
 from .._util.waiting import attempts
 from .._util.warn import warn
 from ..batch import Batch
 from ..errors import NotEnoughStepsError
 from ..rate_limit import require_room
-from ..schema.field import whole_number
 from ..store.lead import ANY_SAMPLER, Lead
 from .choices import Choices
 from .draw import Draw, Selector, View

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..schema.field import Array
+from .._util.arrays import Array
 from .links import FEW_HOPS
 from .steps import Steps
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from .._util.arrays import Array
 from ..batch import Rows
-from ..schema.field import Array
 from ..schema.kinds import kind_of
 from .ahead import have_ended
 from .steps import Steps

@@ -6,8 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from ..schema.field import Array, as_names, select, whole_number
+from .._util.arguments import whole_number
+from .._util.arrays import Array
 from ..schema.kinds import kind_of
+from ..schema.names import as_names, select
 from ..schema.values import as_ids
 from .ahead import has_all_ahead
 from .steps import Steps

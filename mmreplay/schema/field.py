@@ -1,11 +1,10 @@
-"""Fields, their names, and the limits on both."""
+"""`Field`, and the declarations that a user makes with it."""
 
-import functools
 import math
 import operator
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -14,28 +13,17 @@ from .._util.optional import require
 from ..errors import SchemaError
 from .defaults import as_default, default_row, default_to_json
 from .jpeg import JPEG, require_frame_shape
+from .names import check_name, flatten, require_no_field_is_a_group
 
-Array: TypeAlias = npt.NDArray[Any]
-Names: TypeAlias = str | Iterable[str] | None
-"""One name of a field or of a group of fields, several such names, or None for all fields."""
-
-MAX_FIELDS = 1000
-MAX_DEPTH = 16
 MAX_AXES = 16
-MAX_NAME_BYTES = 255
 MAX_ROW_BYTES = 1 << 30
 
-BOOKKEEPING = "_mmreplay"
 CODECS: list[str] = []
 """The valid values of `Field(codec=)`. `store/encodings/codecs.py` fills this in when the package is imported."""
-INT64 = np.dtype(np.int64)
-NO_IDS: Array = np.empty(0, np.int64)
 TEXT = np.dtype(str)
 BYTES = np.dtype(bytes)
 BFLOAT16 = "bfloat16"
 """The name of a dtype that exists only once the package `ml_dtypes` has been imported."""
-
-_RESERVED = {BOOKKEEPING, "zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata"}
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -254,83 +242,6 @@ def _quality(quality: Any) -> int | None:
     return int(quality)
 
 
-def check_name(name: object, what: str = "field") -> str:
-    """Refuse a name that zarr forbids, that its readers misread, or that would be a path out of the store."""
-    if not isinstance(name, str):
-        problem = f"is of type {type(name).__name__}, expected a str"
-    elif not name.strip("."):
-        problem = "is empty or all dots"
-    elif any(mark in name for mark in "/\\\0"):
-        problem = "has a slash, a backslash or a NUL in it; nest dicts to make a group"
-    elif name.startswith("__") or name in _RESERVED:
-        problem = "is reserved"
-    elif any("\ud800" <= letter <= "\udfff" for letter in name):
-        problem = "is not valid Unicode"
-    elif len(name.encode()) > MAX_NAME_BYTES:
-        problem = f"is longer than the limit of {MAX_NAME_BYTES} bytes"
-    else:
-        return name
-    raise SchemaError(f"the {what} name {name!r:.80} {problem}")
-
-
-_checked = functools.lru_cache(4096)(check_name)
-
-
-def unused_name(name: str, taken: Collection[str]) -> str:
-    """`name`, with as many underscores after it as make it differ from all that are `taken`."""
-    while name in taken:
-        name += "_"
-    return name
-
-
-def flatten(tree: Mapping[str, Any], *, paths: bool = False) -> dict[str, Any]:
-    """The leaves of nested dicts, named as in "obs/image". With `paths`, a key may be such a name already."""
-    if not isinstance(tree, Mapping):
-        raise SchemaError(f"got a {type(tree).__name__}, expected a dict of fields")
-    return _walk(tree, (), {}, paths)
-
-
-def _walk(node: Mapping[str, Any], above: tuple[str, ...], leaves: dict[str, Any], paths: bool) -> dict[str, Any]:
-    """This is not a closure: a recursive one is a cycle, which would keep the arrays until the collector runs."""
-    for key, value in node.items():
-        try:
-            if paths and isinstance(key, str) and "/" in key:
-                parts = (*above, *map(_checked, key.split("/")))
-            else:
-                parts = (*above, _checked(key))
-        except SchemaError as error:
-            group = f"in the group {'/'.join(above)!r}, " if above else ""
-            raise SchemaError(f"{group}{error}; rename that key, or leave it out") from None
-        name = "/".join(parts)
-        if len(parts) > MAX_DEPTH:
-            raise SchemaError(f"field {name!r} is nested deeper than the limit of {MAX_DEPTH}")
-        if type(value) is np.ndarray or not isinstance(value, Mapping):
-            if name in leaves:
-                raise SchemaError(f"got the field {name!r} twice, with a slash in its key and in nested dicts")
-            leaves[name] = value
-        elif value:
-            _walk(value, parts, leaves, paths)
-        else:
-            raise SchemaError(f"field {name!r} is an empty dict, expected at least one value in it")
-        if len(leaves) > MAX_FIELDS:
-            raise SchemaError(f"got more than the limit of {MAX_FIELDS} fields, at {name!r}")
-    return leaves
-
-
-def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flatten`."""
-    if "/" not in "".join(leaves):
-        return dict(leaves)
-    tree: dict[str, Any] = {}
-    for name, value in leaves.items():
-        *groups, last = name.split("/")
-        node = tree
-        for group in groups:
-            node = node.setdefault(group, {})
-        node[last] = value
-    return tree
-
-
 def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
     """A user's `schema=`, flat and checked."""
     declared = flatten(schema, paths=True)
@@ -341,13 +252,6 @@ def declare(schema: Mapping[str, Any]) -> dict[str, Field]:
     return declared
 
 
-def require_no_field_is_a_group(names: Collection[str]) -> None:
-    for name in names:
-        for group in (name[:at] for at, letter in enumerate(name) if letter == "/"):
-            if group in names:
-                raise SchemaError(f"got {group!r} as a field, and as a group of {name!r}; rename one of them")
-
-
 def spread(declared: Mapping[str, Field], names: Collection[str]) -> dict[str, Field]:
     """Apply declarations to the fields `names`. One that names a group applies to each field in that group."""
     found = {}
@@ -355,45 +259,3 @@ def spread(declared: Mapping[str, Field], names: Collection[str]) -> dict[str, F
         members = [] if name in names else [member for member in names if member.startswith(f"{name}/")]
         found.update(dict.fromkeys(members or [name], field))
     return found
-
-
-def end_names(ends: str | Iterable[str] | None) -> tuple[str, ...] | None:
-    """A user's `ends=`, checked."""
-    if ends is None:
-        return None
-    return tuple(flatten(dict.fromkeys([ends] if isinstance(ends, str) else ends), paths=True))
-
-
-def as_names(fields: Names) -> tuple[str, ...] | None:
-    """A caller's `fields=` as a tuple, which can be hashed and iterated more than once."""
-    if fields is None:
-        return None
-    return (fields,) if isinstance(fields, str) else tuple(fields)
-
-
-def select(schema: Iterable[str], wanted: str | Iterable[str]) -> tuple[str, ...]:
-    """The fields that `wanted` names. A group's name stands for all of the fields in it."""
-    known = dict.fromkeys(schema)
-    chosen: list[str] = []
-    for name in [wanted] if isinstance(wanted, str) else wanted:
-        is_field = isinstance(name, str) and name in known
-        found = [name] if is_field else [field for field in known if field.startswith(f"{name}/")]
-        if not found:
-            raise SchemaError(f"unknown field {name!r}: expected one of {list(known)}")
-        chosen += found
-    return tuple(dict.fromkeys(chosen))
-
-
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    """Check an argument that counts something, and return it as an int."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"got {name}={value!r}, expected an integer")
-    if not least <= value < 1 << 62:
-        raise ValueError(f"got {name}={value}, expected {least} or more, and less than 2**62")
-    return int(value)
-
-
-def step_count(value: Any, name: str, least: int = 1) -> int:
-    """`whole_number`, for a capacity or a split, which people often write as a float such as 1e6."""
-    is_whole_float = isinstance(value, float | np.floating) and float(value).is_integer()
-    return whole_number(int(value) if is_whole_float else value, name, least)

@@ -9,11 +9,12 @@ import numpy as np
 from .._util.warn import warn
 from ..errors import SchemaError
 from . import jpeg
-from .field import Field, frame_shape, require_no_field_is_a_group, spread
-from .flags import can_end_episodes, check_ends, is_per_agent, members_of
+from .field import Field, frame_shape, spread
+from .flags import can_end_episodes, check_ends, fields_of_flag, is_per_agent
 from .inference import infer_schema
 from .kinds import kind_of
 from .meanings import FLAG_MEANINGS, find_reward, hints_at_ends, is_next, is_zero_at_ends, meaning_of, top_levels
+from .names import is_within, require_no_field_is_a_group
 from .plain import checked_rows, plain_rows, with_defaults
 from .values import as_array, check_names
 
@@ -81,7 +82,7 @@ def _usual_ends(schema: Mapping[str, Field], leaves: Mapping[str, Any]) -> tuple
     def is_end(name: str) -> bool:
         if name in FLAG_MEANINGS and not is_per_agent(schema, name):
             return True  # whatever it holds: if it cannot be a flag, `check_ends` says so
-        values = (as_array(member, leaves[member]).astype(float) for member in members_of(schema, name))
+        values = (as_array(member, leaves[member]).astype(float) for member in fields_of_flag(schema, name))
         return can_end_episodes(schema, name) and all((np.isin(one, (0, 1)) | np.isnan(one)).all() for one in values)
 
     tops = top_levels(schema)
@@ -116,7 +117,7 @@ def _warn_of_integer_rewards(schema: Mapping[str, Field], declared: Mapping[str,
     reward = find_reward(schema)
     for name, field in schema.items():
         is_guessed = name not in declared or declared[name].dtype is None
-        if f"{name}/".startswith(f"{reward}/") and reward and is_guessed and kind_of(field).dtype.kind in "biu":
+        if reward and is_within(name, reward) and is_guessed and kind_of(field).dtype.kind in "biu":
             warn(
                 f"field {name!r} got a first value of dtype {field.dtype}, so it will refuse a reward such as 0.5. "
                 f'Declare it with schema={{{reward!r}: Field(dtype="float32")}}, or with its own dtype if that is right'

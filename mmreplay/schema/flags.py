@@ -10,14 +10,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.warn import warn
 from ..errors import SchemaError
-from .field import Array, Field, is_float
+from .field import Field, is_float
 from .kinds import kind_of
 from .meanings import FLAG_MEANINGS, is_zero_at_ends, meaning_of, tells_of_an_end, top_levels
+from .names import is_within
 
 
-def members_of(schema: Mapping[str, Field], flag: str) -> list[str]:
+def fields_of_flag(schema: Mapping[str, Field], flag: str) -> list[str]:
     """The fields that make up a flag, sorted. There are none if `flag` names nothing that can be one."""
     if flag in schema:
         return [flag] if kind_of(schema[flag]).is_real else []
@@ -27,14 +29,14 @@ def members_of(schema: Mapping[str, Field], flag: str) -> list[str]:
 
 def can_end_episodes(schema: Mapping[str, Field], flag: str) -> bool:
     """Whether it is a flag, and raw."""
-    members = members_of(schema, flag)
+    members = fields_of_flag(schema, flag)
     return bool(members) and not any(schema[name].pool or schema[name].codec for name in members)
 
 
 def check_ends(schema: Mapping[str, Field], ends: Iterable[str]) -> None:
     for flag in ends:
         if not can_end_episodes(schema, flag):
-            found = {name: field for name, field in schema.items() if f"{name}/".startswith(f"{flag}/")}
+            found = {name: field for name, field in schema.items() if is_within(name, flag)}
             raise SchemaError(
                 f"field {flag!r} ends episodes, so it must be one raw flag for each step or for each agent, but got "
                 f"{found.get(flag) or found or 'no such field'}; ends= names the fields that end episodes, and may be "
@@ -50,7 +52,7 @@ def renamed_ends(ends: Iterable[str], fields: Collection[str], new_names: Mappin
     """The ends after `fields` are renamed, or left out if `new_names` lacks them. A group must stay whole."""
     kept = []
     for flag in ends:
-        members = [name for name in fields if f"{name}/".startswith(f"{flag}/")]
+        members = [name for name in fields if is_within(name, flag)]
         groups = {new_names.get(name, "").removesuffix(name[len(flag) :]) for name in members}
         if len(groups) == 1 and "" not in groups:
             kept.append(groups.pop())
@@ -83,7 +85,7 @@ class Flags:
         others = [top for top in top_levels(schema) if _is_clearly_a_flag(schema, top)]
         others += [name for name in schema if name.endswith("/TimeLimit.truncated") and _is_one_bool(schema[name])]
         self._inverted = [flag for flag in terminal if flag not in ends and is_zero_at_ends(flag)]
-        self._members = {flag: members_of(schema, flag) for flag in (*ends, *others, *terminal)}
+        self._members = {flag: fields_of_flag(schema, flag) for flag in (*ends, *others, *terminal)}
         self.ends = tuple(ends)
         self._time_outs = [flag for flag in self._members if meaning_of(flag) == "truncated"]
         if decisive := terminal or (["terminated"] if "terminated" in self._members else []):
@@ -163,7 +165,7 @@ def _is_one_bool(field: Field | None) -> bool:
 
 
 def _is_clearly_a_flag(schema: Mapping[str, Field], name: str) -> bool:
-    members = members_of(schema, name) if meaning_of(name) in FLAG_MEANINGS else []
+    members = fields_of_flag(schema, name) if meaning_of(name) in FLAG_MEANINGS else []
     return bool(members) and (name in FLAG_MEANINGS or all(schema[member].dtype == bool for member in members))
 
 

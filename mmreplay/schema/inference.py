@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
 from . import jpeg
-from .field import BYTES, TEXT, Array, Field
+from .field import BYTES, TEXT, Field
 from .jpeg_rows import as_pixels, jpeg_file
 from .plain import with_nones
 from .values import as_array, is_list_of_rows, require_no_none

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
 from . import jpeg
-from .field import Array, Field, frame_shape
+from .field import Field, frame_shape
 from .values import BYTES_TYPES, as_array, conform, is_list_of_rows, require_within_limit
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .field import Array, Field, is_float
+from .._util.arrays import Array
+from .field import Field, is_float
 from .ragged import as_objects, decode_ragged, pad
 from .text import decode_values
 

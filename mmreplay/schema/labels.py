@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
-from .field import Array, check_name
+from .names import check_name
 from .values import as_array, cast
 
 HIDDEN = "hidden"

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from .._util.warn import warn
 from ..errors import SchemaError
-from .field import MAX_DEPTH, Array, flatten, nest
+from .names import MAX_DEPTH, flatten, nest
 from .ragged import LENGTHS, unpad
 from .values import as_array
 

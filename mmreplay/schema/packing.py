@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
 from ..kernel.pack import Flag, Packed, Plan, step_packer, steps_packer
-from .field import TEXT, Array, Field
+from .field import TEXT, Field
 from .flags import Flags
 from .jpeg import JPEG
 from .jpeg_rows import are_pixels

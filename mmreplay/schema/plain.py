@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
 from . import jpeg
 from .defaults import default_row
-from .field import Array, Field
+from .field import Field
 from .jpeg_rows import are_pixels, checked_pixels, jpeg_row
 from .ragged import as_objects
 from .text import encode_bytes, encode_text

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .field import Array
+from .._util.arrays import Array
 from .text import ONE_VALUE_HEADER, value_sizes
 
 LENGTHS = "lengths/"

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import SchemaError
-from .field import Array, Field
+from .field import Field
 from .kinds import kind_of
 from .meanings import find_reward
+from .names import is_within
 
 MAX_REWARDS = 256
 """The most numbers of one step that are summed for returns."""
@@ -20,7 +22,7 @@ def reward_fields(schema: Mapping[str, Field], name: str | None) -> tuple[str, .
     There are none if there is no such field, or if it does not hold numbers.
     """
     name = name or find_reward(schema)
-    found = tuple(field for field in schema if name and f"{field}/".startswith(f"{name}/"))
+    found = tuple(field for field in schema if name and is_within(field, name))
     return found if all(kind_of(schema[field]).has_fixed_size for field in found) else ()
 
 

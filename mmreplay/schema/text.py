@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from .field import Array
+from .._util.arrays import Array
 
 _pack_length = struct.Struct("<I").pack
 ONE_VALUE_HEADER = 8

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import INT64, Array
 from .._util.warn import warn
 from ..errors import SchemaError
 from ..kernel.arrays import bounds
-from .field import INT64, MAX_ROW_BYTES, Array, Field, is_float
+from .field import MAX_ROW_BYTES, Field, is_float
 from .jpeg import JPEG
 
 BYTES_TYPES = (bytes, bytearray, memoryview)

@@ -6,9 +6,9 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from .._util.arrays import Array
 from ..errors import DamageError, FormatVersionError, SchemaError
 from ..kernel.append import PREV
-from ..schema.field import Array
 from . import meta as metafile
 from . import tail
 from .commit import raise_if_failed
@@ -19,7 +19,7 @@ from .locks import AppendLock
 from .meta import Meta
 from .open_chunk import OpenChunk
 from .page import SharedPage
-from .stream import StreamStates
+from .stream_states import StreamStates
 from .system.folder import Folder
 
 _PACED_BYTES = 64 << 20  # of rows that vary in size, between two calls of `pace`

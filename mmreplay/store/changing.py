@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from .._util.arrays import Array, as_bytes
 from ..errors import BusyError, SchemaError
-from ..schema.field import Array, Field, declare, select
-from ..schema.flags import members_of
-from . import limits, zarr_json
+from ..schema.field import Field, declare
+from ..schema.flags import fields_of_flag
+from ..schema.names import select
 from . import meta as metafile
-from .encodings.column import as_bytes, runs
+from . import storable, zarr_json
+from .encodings.column import runs
 from .layout import Layout
 from .meta import Meta
 from .rows import Columns
@@ -66,7 +68,9 @@ class Change:
         meta = self.meta
         names = select(meta.fields, wanted)
         kept = {name: field for name, field in meta.fields.items() if name not in names}
-        ends = {member for flag in meta.ends or () for member in members_of(meta.fields, flag)} if meta.fixed else ()
+        ends = (
+            {member for flag in meta.ends or () for member in fields_of_flag(meta.fields, flag)} if meta.fixed else ()
+        )
         for name in names:
             if not meta.fields[name].mutable:
                 reason = "it is not mutable, so the checksums of the steps cover it"
@@ -101,7 +105,7 @@ class Change:
         self._commit(lambda meta: replace(meta, fields=new.fields))
 
     def _prepare(self, name: str, new: Meta) -> None:
-        limits.require_storable(Layout(self._root, new))
+        storable.require_storable(Layout(self._root, new))
         note_strays(self._root, [name])
         self._root.make_folder(name)
 

@@ -13,10 +13,10 @@ from itertools import pairwise
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from .._util.arrays import Array
 from .._util.threads import threaded_map
 from ..errors import Damage, DamageError
 from ..kernel.append import PREV
-from ..schema.field import Array
 from .damage import clip
 from .encodings.column import Bytes, runs
 from .encodings.raw import Raw

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from .._util.arrays import Array
 from ..errors import SyncError
 from ..kernel.append import PREV
-from ..schema.field import Array
 from . import meta as metafile
 from . import reserve, zarr_json
 from .encodings.column import Column, runs

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from .._util.seeds import random_int64
 from ..errors import DamageError
-from ..schema.field import BOOKKEEPING
+from ..schema.names import BOOKKEEPING
 from . import meta as metafile
 from . import zarr_json
 from .layout import Layout

@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from .._util.arrays import Array, distinct
 from ..errors import DamageError, SyncError
 from ..kernel.append import EPISODE
-from ..schema.field import Array
 from ..schema.labels import with_types_of
 from . import meta as metafile
 from .commit import raise_if_failed
-from .encodings.column import distinct
 from .layout import LINKS, Layout
 from .log import labels
-from .log.labels import FINISHED, Entries
+from .log.labels import FINISHED_LABEL, Entries
 from .log.parts import BLOCK_STEPS
 from .log.state import LabelState, file_and_rows, label_cursor
 from .meta import Meta
@@ -26,9 +25,9 @@ _STEPS_FOR_A_ROW = 64  # a rewrite reads the links of all live steps, so in a la
 
 def label(session: Session, entries: Mapping[str, Entries]) -> None:
     """Store labels of episodes that exist, all or none. The first use of a name is a commit."""
-    values = {name: some.values for name, some in entries.items() if name != FINISHED}
+    values = {name: some.values for name, some in entries.items() if name != FINISHED_LABEL}
     known = session.meta.labels.types if session.meta.labels else {}
-    if with_types_of(known, values) != known or (not session.meta.labels and FINISHED in entries):
+    if with_types_of(known, values) != known or (not session.meta.labels and FINISHED_LABEL in entries):
         session.meta = session.commit(change=lambda meta: _declared(session, meta, values))
 
     def append() -> None:

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..schema.field import BOOKKEEPING, INT64, Field, frame_shape
+from .._util.arrays import INT64
+from ..schema.field import Field, frame_shape
 from ..schema.kinds import kind_of
+from ..schema.names import BOOKKEEPING
 from . import features
 from .encodings.codecs import encoding_of
 from .encodings.column import Column, runs

@@ -8,9 +8,11 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from .._util.arguments import whole_number
 from ..errors import DamageError, FormatVersionError
-from ..schema.field import BOOKKEEPING, Field, check_name, declare, whole_number
+from ..schema.field import Field, declare
 from ..schema.flags import check_ends
+from ..schema.names import BOOKKEEPING, check_name
 from . import features
 from .log.state import HistoryState, LabelState
 from .system.folder import CONTROL, Folder, control

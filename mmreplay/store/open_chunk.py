@@ -10,11 +10,11 @@ import numpy as np
 from xxhash import xxh3_64
 
 from .. import kernel
+from .._util.arrays import INT64, Array, as_bytes
 from ..kernel.append import PREV, link, native_putter, step_putter
-from ..schema.field import INT64, Array
 from . import tail
 from .checksums import PIECE_BYTES, PIECE_ROWS, Part, checksums
-from .encodings.column import Bytes, ChunkWriter, Column, StoredRows, as_bytes
+from .encodings.column import Bytes, ChunkWriter, Column, StoredRows
 from .encodings.encoder import FrameWriter, StepFrames
 from .encodings.raw import FOLIO, LARGE_WRITE, RawWriter, first_reserve
 from .layout import CHECK, NEXT, PRIORITY, Layout

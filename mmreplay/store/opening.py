@@ -5,7 +5,8 @@ import secrets
 from dataclasses import replace
 
 from ..errors import DamageError, NotAStoreError, SchemaError
-from ..schema.field import BOOKKEEPING, Field, declare, spread
+from ..schema.field import Field, declare, spread
+from ..schema.names import BOOKKEEPING
 from . import meta as metafile
 from .incoming import INCOMING
 from .meta import META, Meta

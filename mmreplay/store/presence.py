@@ -20,7 +20,7 @@ from xxhash import xxh3_64_intdigest
 from .._util.seeds import random_int64
 from .._util.wakeup import Wakeup
 from ..errors import BusyError
-from ..schema.field import BOOKKEEPING
+from ..schema.names import BOOKKEEPING
 from .meta import META
 from .system.files import GONE, NO_ROOM
 from .system.flocks import LockFile

@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from xxhash import xxh3_64_digest
 
+from .._util.arrays import NO_IDS, Array
 from .._util.warn import warn
-from ..schema.field import NO_IDS, Array
 from .presence import require_same_host
 from .reserve import using_reserve
 from .system.flocks import LockFile, needing_flock, needing_permission

@@ -10,8 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from .._util.arrays import Array
 from ..errors import BusyError, ClosedError, Damage, DamageError, StoreNotFoundError
-from ..schema.field import Array, Field
+from ..schema.field import Field
 from . import meta as metafile
 from . import tail, torn
 from .checksums import lost_links, scan_all

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from .. import kernel
-from ..schema.field import Array
-from .encodings.column import Column, RowReader, distinct
+from .._util.arrays import Array, distinct
+from .encodings.column import Column, RowReader
 from .encodings.raw import RawReader
 from .encodings.ring import Ring
 from .layout import LINKS, NEXT, Layout

@@ -6,17 +6,17 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._util.arrays import Array
 from ..errors import BusyError, NotLiveError, StoreNotFoundError
 from ..kernel.arrays import bounds
-from ..schema.field import Array
 from ..schema.first_step import settle
-from . import limits, tail
 from . import meta as metafile
+from . import storable, tail
 from .append import Appender
 from .commit import commit, raise_if_failed
 from .layout import PRIORITY, Layout, fix_schema
 from .lead import Membership
-from .limited import LimitedAppender
+from .limited_append import LimitedAppender
 from .locks import APPEND_LOCK, AppendLock, CommitLock
 from .meta import META, Meta
 from .page import PAGE_FILE, SharedPage
@@ -100,7 +100,7 @@ class Session:
         def fixed(meta: Meta) -> Meta:
             if not meta.fixed:
                 meta = fix_schema(meta, *settle(leaves, leading, meta.fields, meta.ends))
-                limits.require_storable(Layout(self.root, meta))
+                storable.require_storable(Layout(self.root, meta))
             return meta
 
         with self.lock.mutex:

@@ -9,9 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import DamageError, StoreNotFoundError
-from ..schema.field import BOOKKEEPING, Field
-from . import limits, tail, zarr_json
+from ..schema.field import Field
+from ..schema.names import BOOKKEEPING
 from . import meta as metafile
+from . import storable, tail, zarr_json
 from .checksums import scan, scan_all
 from .damage import describe, merge
 from .encodings.column import runs
@@ -38,7 +39,7 @@ def stage(source: Folder, meta: Meta, committed: int, target: Folder, earlier: F
     files `earlier` did not share already.
     """
     if meta.fixed:
-        limits.require_names(Layout(target, meta))
+        storable.require_names(Layout(target, meta))
     zarr_json.publish(target, meta)
     suspect = []
     if meta.fixed:

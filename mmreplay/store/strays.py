@@ -7,7 +7,7 @@ import contextlib
 import json
 from collections.abc import Iterable
 
-from ..schema.field import flatten
+from ..schema.names import flatten
 from . import zarr_json
 from .meta import SCRATCH, Meta
 from .reserve import using_reserve

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .._util.arrays import Array, as_bytes
 from ..errors import NotEnoughStepsError, SchemaError
-from ..schema.field import Array
 from ..schema.flags import Flags
 from ..schema.kinds import kind_of, step_bytes
 from ..schema.leaves import leaves_of, parts_of
@@ -15,10 +15,10 @@ from ..schema.plain import conform_steps
 from ..schema.values import count_steps
 from . import labelling
 from .append import Appender, RetiredError
-from .encodings.column import StoredRows, as_bytes
-from .log.labels import FINISHED, Entries
+from .encodings.column import StoredRows
+from .log.labels import FINISHED_LABEL, Entries
 from .store import Store
-from .stream import StreamStates
+from .stream_states import StreamStates
 
 _MOST_PACKED_BYTES = 256 << 10  # packing copies the values, which for more than this costs more than it saves
 
@@ -130,7 +130,7 @@ class Streams:
             )
         first_ids = np.array(episodes, np.int64)
         entries = {name: Entries(first_ids, values) for name, values in labels.items()}
-        labelling.label(session, {**entries, FINISHED: Entries(first_ids, np.ones(len(first_ids), bool))})
+        labelling.label(session, {**entries, FINISHED_LABEL: Entries(first_ids, np.ones(len(first_ids), bool))})
         self.end_episodes(numbers)
 
     def _start(self, given: Any, count: int | None) -> None:

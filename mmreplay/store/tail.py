@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from .._util.arrays import Array, as_bytes
 from ..errors import DamageError
-from ..schema.field import Array
 from .checksums import lost_links, scan
-from .encodings.column import as_bytes, runs
+from .encodings.column import runs
 from .layout import CHECK, NEXT, PRIORITY, Layout
 
 _CHOSEN_ZERO = np.float32(-0.0).view(np.uint32)  # see `mark_zeros`

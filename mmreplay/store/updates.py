@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..schema.field import Array
+from .._util.arrays import Array
 
 MARKS = 384
 _MARKS = np.array(MARKS)  # numpy would convert an int anew on each call

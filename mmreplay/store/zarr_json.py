@@ -6,7 +6,8 @@ It is spelled out here, and not left to zarr-python, so that the format does not
 import json
 from typing import Any
 
-from ..schema.field import BOOKKEEPING, INT64, unused_name
+from .._util.arrays import INT64
+from ..schema.names import BOOKKEEPING, unused_name
 from .encodings.column import Column
 from .encodings.raw import Raw
 from .layout import Layout

@@ -7,7 +7,7 @@ import mmreplay
 from mmreplay import Field, ReplayBuffer
 from mmreplay.analysis import lazy, stats
 from mmreplay.errors import NotLiveError, SchemaError
-from mmreplay.schema.field import flatten
+from mmreplay.schema.names import flatten
 
 from ..helpers import SCHEMAS, assert_whole, create, listed, steps
 

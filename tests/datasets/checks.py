@@ -8,7 +8,7 @@ import samples
 
 from mmreplay import import_dataset
 from mmreplay.errors import DatasetError
-from mmreplay.schema.field import flatten
+from mmreplay.schema.names import flatten
 
 from ..helpers import contents
 

@@ -10,7 +10,7 @@ import samples
 from mmreplay import Field, ReplayBuffer, export_dataset, import_dataset
 from mmreplay.datasets import lerobot_export
 from mmreplay.errors import DatasetError, ReplayWarning
-from mmreplay.schema.field import flatten
+from mmreplay.schema.names import flatten
 
 from ..helpers import contents
 from .checks import assert_frames, check, ends_of, refused

@@ -13,7 +13,7 @@ from ..helpers import create, python, steps
 READERS = {
     "duckdb": "import duckdb; q = duckdb.sql('from steps'); columns = dict(zip(q.columns, zip(*q.fetchall())))",
     "polars": "import polars; columns = polars.DataFrame(steps).to_dict(as_series=False)",
-    "pandas": "import pandas; columns = pandas.DataFrame.from_arrow(steps).to_dict('list')",
+    "pandas": "columns = steps.read_pandas().to_dict('list')",
 }
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mmreplay import Field, Prioritized, ReplayBuffer
-from mmreplay.schema.field import flatten
 from mmreplay.schema.meanings import FLAG_MEANINGS, SPELLINGS
+from mmreplay.schema.names import flatten
 from mmreplay.store import features
 
 from ..helpers import ROOT, finish, flip, listed, start

@@ -18,7 +18,7 @@ from mmreplay import NStep, Queue, RateLimit, ReplayBuffer, Window
 from mmreplay.errors import BusyError, NotEnoughStepsError, SchemaError
 from mmreplay.sampling.queue import Backlog
 from mmreplay.store.lead import Lead
-from mmreplay.store.limited import LimitedAppender
+from mmreplay.store.limited_append import LimitedAppender
 from mmreplay.store.queues import QueueFile
 from mmreplay.store.system.flocks import LockFile
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from mmreplay import ReplayBuffer
 from mmreplay.errors import ReplayWarning, SchemaError
 from mmreplay.integrations.gymnasium import Record, RecordVector
-from mmreplay.schema.field import flatten
+from mmreplay.schema.names import flatten
 
 # The environments' own warnings are not ours to mend.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error::mmreplay.errors.ReplayWarning")]

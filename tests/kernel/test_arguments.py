@@ -91,6 +91,7 @@ CALLS = {
     "scatter": lambda: (RING, ids(), column("f4"), np.ones(3, "f4")),
     "follow": following,
     "sum_rewards": summing,
+    "moments": lambda: (np.ones((5, 3), "f4"), *(np.ones(3, "f4") for _ in range(3)), np.zeros(3), np.zeros(3)),
     "resum": lambda: (*nodes(), leaves()),
     "descend": lambda: (*nodes(), np.full((3, 3), 0.5), 7, np.empty(3, np.int64)),
     "choose": lambda: (leaves(), np.full(2, 0.5), np.empty(2, np.int64)),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from mmreplay import Newest, NStep, Prioritized, ReplayBuffer, Window, kernel
 from mmreplay.errors import NotEnoughStepsError
+from mmreplay.kernel.moments import column_moments
 from mmreplay.kernel.rewards import sum_rewards
 from mmreplay.kernel.tree import mass_of, masses_for
 
@@ -104,7 +105,8 @@ def test_the_same_draws(fast, split, capacity):
     with create(fast / "store", split=split, capacity=capacity) as buf:
         write_at_random(buf, "raw", split, 60)
     done = assert_the_same_draws(fast / "store", split)
-    assert set(+done) >= {name for name in dir(kernel.native) if not name.startswith("_")} - {"link", "gather_ragged"}
+    tested_apart = {"link", "gather_ragged", "moments"}
+    assert set(+done) >= {name for name in dir(kernel.native) if not name.startswith("_")} - tested_apart
 
 
 def test_the_same_ragged_rows(fast):
@@ -149,3 +151,18 @@ def test_the_table_of_masses_is_right_to_two_parts_in_a_million(alpha, eps):
 def test_the_twins_against_the_model(fast, encoding):
     with using(None):
         check_against_the_model(fast, encoding, examples=10)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "u1"])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (64, 512), (131, 1029)])
+def test_the_same_moments(dtype, shape):
+    rows = (np.random.default_rng(0).random(shape) * 255).astype(dtype)
+    shifts = rows[-1].astype(np.promote_types(dtype, "f4"))
+    distances = rows - shifts.astype(float)
+    for native in (spy := Spy(), None):
+        with using(native):
+            least, most, sums, squares = column_moments(rows, shifts)
+        assert (least == rows.min(axis=0)).all() and (most == rows.max(axis=0)).all()
+        np.testing.assert_allclose(sums, distances.sum(axis=0), atol=1e-4 * len(rows))
+        np.testing.assert_allclose(squares, (distances**2).sum(axis=0), rtol=1e-6)
+    assert spy.done["moments"] == 1

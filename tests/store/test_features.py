@@ -7,7 +7,7 @@ import pytest
 import xxhash
 
 from mmreplay import Field, Prioritized, ReplayBuffer, copy, errors
-from mmreplay.buffer import Internals
+from mmreplay.internals import Internals
 from mmreplay.store import features
 
 from ..helpers import contents, create, in_child, numbers, steps
@@ -111,6 +111,7 @@ def test_handles_that_lack_the_feature_stop_at_their_next_call_and_change_nothin
     for call in [*writes, lambda: Internals(buf).raise_initial_priority(9), lambda: reader.sample(1)]:
         with pytest.raises(errors.FormatVersionError, match="future"):
             call()
+    assert "cannot be read" in repr(reader) and "future" in repr(reader)
     assert {name: data for name, data in contents(path).items() if before.get(name) != data} == {}
     with pytest.raises(errors.FormatVersionError, match="future"):
         buf.close()

@@ -8,7 +8,7 @@ import xarray
 import zarr
 
 from mmreplay import ReplayBuffer
-from mmreplay.schema.field import flatten
+from mmreplay.schema.names import flatten
 
 from ..helpers import create, listed, steps
 from ..schema.test_values import DTYPES

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schema.field import Array
+from ..._util.arrays import Array
 from . import markup
 from .charts import trend_chart
 from .markup import counted, number, shortened

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.optional import require
 from ...sampling.table import Table, pick_rows
-from ...schema.field import Array
 from . import markup
 from .charts import BLUE, COLOURS, GREY, chart, draw_mean
 from .lagging import STOPPED_SHARE, Returns, collect_returns, find_behind

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.optional import require
-from ...schema.field import Array
 from ..frames import evenly_spaced
 from .markup import escape, inline_png
 

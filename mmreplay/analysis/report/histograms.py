@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...buffer import Internals, ReplayBuffer
+from ..._util.arrays import Array
+from ...buffer import ReplayBuffer
 from ...bulk.blocks import BLOCK_BYTES, in_order
-from ...schema.field import Array, Field, is_float
+from ...internals import Internals
+from ...schema.field import Field, is_float
 from ...schema.kinds import numbers_of
 from ...schema.meanings import meaning_of
 from ..stats import FieldStats
@@ -55,7 +57,7 @@ def histograms(buf: ReplayBuffer, stats: dict[str, FieldStats]) -> Iterator[str]
     if not edges:
         return
     counts = {name: np.zeros(len(edges[name]) - 1, np.int64) for name in edges}
-    for _, block in in_order(buf, edges, BLOCK_BYTES, keep=Internals(buf).keep):
+    for _, block in in_order(buf, edges, BLOCK_BYTES, keep=Internals(buf).member_mask):
         for name, rows in block.items():
             limits = (edges[name][0], edges[name][-1])
             is_ragged = rows.dtype == object

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...sampling.table import Table
-from ...schema.field import Array
 from .means import finite_mean, means_by
 
 STOPPED_SHARE = 0.05

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...buffer import ReplayBuffer
 from ...errors import DamageError
-from ...sampling.episodes import is_complete, one_axis_each
+from ...sampling.episodes import has_ended_whole, one_axis_each
 from ...sampling.table import Table, pick_rows, without_hidden
-from ...schema.field import Array
 from ...schema.labels import HIDDEN
 from ..episodes import comparable, is_partial
 from .markup import counted
@@ -103,7 +103,7 @@ class Run:
             sentences = ["This is the store's whole history."]
         shown = len(self.shown["length"])
         if shown < len(self):
-            which = "are complete" if is_complete(self.shown).any() else "have ended and have lost no steps"
+            which = "are complete" if has_ended_whole(self.shown).any() else "have ended and have lost no steps"
             sentences.append(f"Returns, lengths and labels are shown for the {shown:,} that {which}.")
         return " ".join([*sentences, "A dot is an episode, and a line is a moving mean."])
 

@@ -4,9 +4,10 @@ import functools
 
 import numpy as np
 
-from ...buffer import Internals, ReplayBuffer
+from ..._util.arrays import Array
+from ...buffer import ReplayBuffer
+from ...internals import Internals
 from ...sampling.steps import Steps
-from ...schema.field import Array
 
 _BLOCK_EPISODES = 1 << 16
 

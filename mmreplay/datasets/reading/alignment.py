@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array
 from ..marker import FLAGS
 from .blank_rows import blank_rows, guess_alignment
 from .blocks import next_within_run, with_next_row

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...bulk.blocks import block_rows
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.meanings import FLAG_MEANINGS
 from ...schema.ragged import as_objects
 from .files import within

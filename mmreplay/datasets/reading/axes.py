@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.meanings import FLAG_MEANINGS
 from ...schema.ragged import holds_arrays
 from .arrays import Arrays, count_rows, read_run, rows_per_block

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array
 from .ends import Ends
 from .names import Naming
 from .options import Options

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...bulk.blocks import block_rows
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.ragged import as_objects, holds_arrays
 from .arrays import check_text
 from .source import FOLLOWING, SourceBlock

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.optional import require
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.labels import LARGEST_EXACT
 from ...schema.ragged import as_objects
 from .options import Options

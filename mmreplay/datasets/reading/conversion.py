@@ -3,8 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array, Field
+from ...schema.field import Field
 from ..marker import FLAGS
 from .alignment import Alignment
 from .arrays import require_arrays

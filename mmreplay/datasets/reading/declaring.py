@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
-from ...schema.field import Array, Field, completed, select, spread
+from ..._util.arrays import Array
+from ...schema.field import Field, completed, spread
 from ...schema.jpeg import JPEG
 from ...schema.meanings import find_reward
+from ...schema.names import select
 from ...schema.ragged import holds_arrays
 from . import images
 from .files import within

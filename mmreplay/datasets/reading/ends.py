@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.meanings import hints_at_ends
 from ..marker import FLAGS
 from .blocks import next_values, with_next_row

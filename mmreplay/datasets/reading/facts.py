@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ...buffer import Internals, ReplayBuffer
+from ..._util.arrays import Array
+from ...buffer import ReplayBuffer
 from ...errors import DatasetError, SchemaError
-from ...schema.field import Array
+from ...internals import Internals
 from ...schema.labels import HIDDEN, LARGEST_EXACT, as_labels, check_label_name
-from ...store.log.labels import FINISHED, Entries
+from ...store.log.labels import FINISHED_LABEL, Entries
 from .names import Naming
 from .options import Options
 from .source import Source, SourceBlock
@@ -110,7 +111,7 @@ class Labeller:
                     is_flagged |= block.fields[flag][last_rows].reshape(len(last_rows), -1).all(axis=1)
             finished = episodes[~is_flagged]
             if len(finished):
-                entries[FINISHED] = Entries(finished, np.ones(len(finished), bool))
+                entries[FINISHED_LABEL] = Entries(finished, np.ones(len(finished), bool))
         if entries:
             Internals(buf).label(entries)
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.meanings import is_opposite_of_done, meaning_of
 from ..marker import FLAGS
 from .names import Naming, as_flag

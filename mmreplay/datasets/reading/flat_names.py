@@ -17,8 +17,3 @@ def with_top_renamed(name: str, new_names: Mapping[str, str]) -> str:
     """`name`, with its top level replaced if `new_names` has that."""
     top, slash, rest = name.partition("/")
     return new_names.get(top, top) + slash + rest
-
-
-def is_within(name: str, group: str) -> bool:
-    """Whether the flat name `name` is `group` itself, or a member of it at any depth."""
-    return name == group or name.startswith(f"{group}/")

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.optional import require
 from ...errors import DatasetError
-from ...schema.field import MAX_DEPTH, MAX_FIELDS, Array
+from ...schema.names import MAX_DEPTH, MAX_FIELDS
 from .arrays import Arrays
 from .files import files_at, starts_with
 from .images import as_files

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.optional import require
 from ..._util.threads import threaded_map
 from ...bulk.blocks import block_rows
 from ...errors import DatasetError
 from ...schema import jpeg
-from ...schema.field import Array, Field, completed
+from ...schema.field import Field, completed
 from ...schema.jpeg import JPEG
 from ...schema.jpeg_rows import decoded_files, takes_files_of
 from ...schema.kinds import step_bytes

@@ -8,13 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError, SchemaError
-from ...schema.field import Array, require_no_field_is_a_group
 from ...schema.labels import LARGEST_EXACT
 from ...schema.meanings import SPELLINGS, meaning_of
+from ...schema.names import is_within, require_no_field_is_a_group
 from ..marker import FLAGS
 from .files import natural_order
-from .flat_names import is_within, top_level
+from .flat_names import top_level
 from .options import Options
 from .source import FOLLOWING, Source, SourceBlock
 

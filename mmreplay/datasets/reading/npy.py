@@ -9,9 +9,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from ..._util.arrays import Array
 from ...classic._pickles import npy_header, unpickle
 from ...errors import DatasetError
-from ...schema.field import Array
 from ..marker import MARKER, Marker
 from .arrays import check_text
 from .files import ZIP_MAGIC, files_at, starts_with, within

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.meanings import FLAG_MEANINGS
 from ...schema.values import as_array
 from .arrays import Arrays, read_trajectory

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import DatasetError, SchemaError
-from ...schema.field import MAX_DEPTH, MAX_FIELDS
+from ...schema.names import MAX_DEPTH, MAX_FIELDS
 from ...schema.ragged import as_objects
 from ...schema.values import as_array
 from .layout import Contents

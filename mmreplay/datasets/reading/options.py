@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from ..._util.warn import warn
 from ...errors import DatasetError
 from ...schema.meanings import meaning_of
-from .flat_names import is_within, top_level
+from ...schema.names import is_within
+from .flat_names import top_level
 
 ALIGNMENTS = ("step", "final-obs", "action-before", "reward-before", "reset-row")
 AXES = ("step", "episode-step", "env-step", "step-env")

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import DatasetError
-from ...schema.field import Array
 from .blocks import next_values
 from .names import Naming, unstored_key
 from .options import Options

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...schema.field import Array, Field
+from ..._util.arrays import Array
+from ...schema.field import Field
 from ..marker import Marker
 
 FOLLOWING = " (next row)"

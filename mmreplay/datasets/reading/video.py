@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..._util.arrays import Array
 from ..._util.optional import require
 from ...errors import DatasetError
-from ...schema.field import Array
 from ...schema.ragged import as_objects
 
 _SEEK_SECONDS = 5  # to skip less than this, decoding the frames in between is about as quick as seeking
@@ -48,4 +48,8 @@ class Video:
         return self._frame
 
     def close(self) -> None:
-        self._container.close()
+        """This also frees the decoder and its threads. A forked child that did so would wait for them for ever."""
+        if self._container is not None:
+            self._container.close()
+        self._container = self._stream = self._frame = None
+        self._frames = iter(())

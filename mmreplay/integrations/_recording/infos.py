@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.warn import warn
 from ...errors import SchemaError
-from ...schema.field import Array
 
 InfoKeys = str | Iterable[str] | Mapping[str, Any]
 

@@ -14,6 +14,8 @@ import numpy as np
 import numpy.typing as npt
 import ray
 
+from ..._util.arguments import step_count, whole_number
+from ..._util.arrays import Array
 from ..._util.paths import local_text
 from ..._util.prefetch import Prefetcher
 from ..._util.waiting import attempts
@@ -24,9 +26,10 @@ from ...sampling.draw import View
 from ...sampling.sampler import require_protocols
 from ...sampling.waiting import require_capacity
 from ...sampling.whole import WholeEpisodes
-from ...schema.field import Array, Field, Names, as_names, declare, end_names, flatten, step_count, whole_number
+from ...schema.field import Field, declare
+from ...schema.names import Names, as_names, end_names, flatten
 from ...schema.values import as_ids, conform_update, without_padding
-from ...writer import merged
+from ...writer import with_keywords
 from . import sampler
 from .calls import Cluster
 from .disks import Family
@@ -297,7 +300,7 @@ class ShardedReplayBuffer:
         ShardUnavailableError
             If a shard that has one of the ids does not answer in time.
         """
-        leaves = flatten(merged(values, fields), paths=True)
+        leaves = flatten(with_keywords(values, fields), paths=True)
         schema = self.schema
         where = as_ids(ids)
         rows = conform_update(leaves, schema, where.shape)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.seeds import random_int64
-from ...schema.field import Array, Field
+from ...schema.field import Field
 from ...schema.jpeg import JPEG
 from ...schema.kinds import kind_of, step_bytes
 from .calls import Away, Cluster, result_of

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...schema.field import Array, Field
+from ..._util.arrays import Array
+from ...schema.field import Field
 from ...schema.first_step import settle
 from ...schema.flags import Flags
 from ...schema.jpeg import JPEG, JpegBytes, encode

@@ -10,8 +10,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...buffer import Internals, ReplayBuffer
+from ...buffer import ReplayBuffer
 from ...errors import NotAStoreError, StoreNotFoundError
+from ...internals import Internals
 from ...store.meta import Meta
 from ...store.system import files
 

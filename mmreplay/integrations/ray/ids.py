@@ -5,8 +5,8 @@ The low bits of an id are its *local id*, which the step has in its shard's stor
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...errors import NotLiveError
-from ...schema.field import Array
 from .calls import Cluster
 
 _LOCAL_ID_BITS = 48

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray import cloudpickle
 
+from ..._util.arrays import Array
 from ...batch import Rows
 from ...buffer import ReplayBuffer
 from ...kernel.tree import mass_of
@@ -12,7 +13,6 @@ from ...prioritized import Prioritized
 from ...sampling.draw import View, stride_of
 from ...sampling.steps import Steps
 from ...sampling.window import Window
-from ...schema.field import Array
 from ...schema.labels import HIDDEN
 
 _PROBES = 8192  # steps tried for an estimate of where a view fits: enough for about 1% if it fits at half of them

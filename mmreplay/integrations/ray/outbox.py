@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import ray
 
-from ...schema.field import Array
+from ..._util.arrays import Array
 from .calls import Cluster, ShardWarning
 from .channel import Channel
 from .leases import Leases

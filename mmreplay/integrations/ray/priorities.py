@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ..._util.arrays import NO_IDS, Array
 from ...prioritized import Prioritized
 from ...sampling.draw import View
-from ...schema.field import NO_IDS, Array
 from .calls import Cluster
 from .ids import group_by_shard
 from .shard import Query

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._util.arrays import NO_IDS, Array
 from ...batch import Batch, Rows, join, shuffled_positions
 from ...errors import NotEnoughStepsError
 from ...sampling.draw import View, stride_of
 from ...sampling.sampler import unravel
-from ...schema.field import NO_IDS, Array, flatten, nest
+from ...schema.names import flatten, nest
 from .calls import Cluster
 from .ids import group_by_shard, ids_from_local
 from .shard import Answer, Query

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...batch import Batch, Rows
-from ...buffer import Internals, ReplayBuffer
+from ...buffer import ReplayBuffer
 from ...errors import NotEnoughStepsError, StoreNotFoundError
+from ...internals import Internals
 from ...prioritized import Prioritized
 from ...sampling.draw import View
-from ...schema.field import Array, flatten, nest
+from ...schema.names import flatten, nest
 from ...store.meta import Meta
 from ...writer import VectorWriter
 from . import disks

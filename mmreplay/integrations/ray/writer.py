@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Self
 
 import numpy.typing as npt
 
+from ..._util.arguments import whole_number
+from ..._util.arrays import Array
 from ...errors import ClosedError
-from ...schema.field import Array, whole_number
 from ...schema.leaves import leaves_of
 from ...schema.packing import Packer
 from ...schema.values import count_steps
-from ...writer import merged, pick_envs, pick_steps
+from ...writer import pick_envs, pick_steps, with_keywords
 from .calls import Cluster
 from .checks import StepChecker
 from .outbox import Outbox
@@ -144,7 +145,7 @@ class ShardedWriter(_BaseWriter):
         ShardUnavailableError, OSError
             If this or an earlier call's steps cannot be delivered, as for `flush`.
         """
-        given = merged(step, fields)
+        given = with_keywords(step, fields)
         packer, outbox = self._packer, self._outbox
         if packer is None or outbox.closed:
             checked, ended = self._check(leaves_of(given), ())
@@ -170,7 +171,7 @@ class ShardedWriter(_BaseWriter):
         ShardUnavailableError, OSError
             If this or an earlier call's steps cannot be delivered, as for `flush`.
         """
-        leaves = leaves_of(merged(steps, fields), many=True)
+        leaves = leaves_of(with_keywords(steps, fields), many=True)
         count = count_steps(leaves)
         if count:
             checked, ended = self._check(leaves, (count,))
@@ -217,7 +218,7 @@ class ShardedVectorWriter(_BaseWriter):
             If this or an earlier call's steps cannot be delivered, as for `flush`.
         """
         envs = pick_envs(where, self._num_envs)
-        leaves = pick_steps(leaves_of(merged(steps, fields), many=True), envs, self._num_envs)
+        leaves = pick_steps(leaves_of(with_keywords(steps, fields), many=True), envs, self._num_envs)
         if len(envs):
             checked, ended = self._check(leaves, (len(envs),))
             self._outbox.add_each(checked, ended, envs)

@@ -17,13 +17,17 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
+from ..._util.arguments import step_count, whole_number
+from ..._util.arrays import Array
 from ..._util.paths import absolute
 from ..._util.warn import warn
 from ...batch import Batch
-from ...buffer import Internals, ReplayBuffer
+from ...buffer import ReplayBuffer
 from ...errors import NotEnoughStepsError, NotLiveError, SchemaError, StoreNotFoundError
-from ...schema.field import Array, declare, flatten, step_count, whole_number
+from ...internals import Internals
+from ...schema.field import declare
 from ...schema.labels import HIDDEN
+from ...schema.names import flatten
 from ...writer import VectorWriter
 from . import checkpoints
 from .inputs import Infos, Inputs, find_jumps

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from ...buffer import Internals, ReplayBuffer
+from ...buffer import ReplayBuffer
+from ...internals import Internals
 from ...schema.field import Field
 from ...store.checkpoints import default_folder
 from ...store.snapshot import new_name

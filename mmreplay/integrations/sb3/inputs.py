@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.warn import warn
 from ...errors import SchemaError
-from ...schema.field import Array, Field, nest
+from ...schema.field import Field
 from ...schema.kinds import kind_of
+from ...schema.names import nest
 from ...schema.values import conform
 
 Infos = Sequence[Mapping[str, Any]] | Mapping[str, Any]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...batch import Rows
 from ...sampling.steps import Steps
-from ...schema.field import Array
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._util.arguments import require_keys, step_count, whole_number
 from ..._util.waiting import give_up_when
 from ...batch import Batch
-from ...buffer import ReplayBuffer, buffer_of
-from ...checkpoints import require_keys
+from ...buffer import ReplayBuffer
+from ...internals import buffer_of
 from ...mix import Mix, next_batch_of
 from ...sampling.epochs import Epochs
-from ...schema.field import step_count, whole_number
 from ...subset import StepSource
 from .passes import GroupInfo, Pass, Passes, Plan, agree, current_group, current_worker, is_starting_a_process
 from .progress import Progress, saved_pass

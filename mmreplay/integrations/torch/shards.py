@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ..._util.warn import warn
 from ...batch import Batch
-from ...buffer import Internals, buffer_of
 from ...errors import NotEnoughStepsError
+from ...internals import Internals, buffer_of
 from ...mix import Mix
 from ...sampling.draw import Draw, View
 from ...sampling.epochs import shuffled
 from ...sampling.members import members_of
 from ...sampling.steps import Steps
-from ...schema.field import Array
 from ...subset import StepSource
 
 Seed = tuple[int, int, int]

@@ -7,8 +7,9 @@ import torch
 
 from ...batch import Batch
 from ...buffer import ReplayBuffer
-from ...schema.field import is_bfloat16, nest, select
+from ...schema.field import is_bfloat16
 from ...schema.kinds import kind_of
+from ...schema.names import nest, select
 from ...subset import Subset
 
 

@@ -6,7 +6,8 @@ from typing import Any, NoReturn, Self
 import torch
 from tensordict import TensorDict
 
-from ...schema.field import Array, flatten, nest
+from ..._util.arrays import Array
+from ...schema.names import flatten, nest
 from .convert import Key, as_tree, is_key, name_of
 from .ring import Ring
 

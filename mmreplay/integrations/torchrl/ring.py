@@ -12,8 +12,10 @@ import torch
 from tensordict import TensorDict, is_tensor_collection
 from torchrl import data as rl  # type: ignore[import-untyped]
 
-from ...buffer import Internals, ReplayBuffer
-from ...schema.field import Array, flatten, nest
+from ..._util.arrays import Array
+from ...buffer import ReplayBuffer
+from ...internals import Internals
+from ...schema.names import flatten, nest
 from .convert import as_entry, as_tree, name_of, same_values
 
 _ENDS = ("next/done", "next/terminated", "next/truncated")

@@ -11,11 +11,14 @@ import numpy as np
 import torch
 from torchrl import data as rl  # type: ignore[import-untyped]
 
+from ..._util.arguments import whole_number
+from ..._util.arrays import Array
 from ..._util.paths import absolute
 from ..._util.warn import warn
-from ...buffer import Internals, ReplayBuffer
+from ...buffer import ReplayBuffer
 from ...errors import SchemaError
-from ...schema.field import Array, Field, declare, whole_number
+from ...internals import Internals
+from ...schema.field import Field, declare
 from ...store.opening import is_store
 from .columns import Columns
 from .convert import Key, name_of

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torchrl import data as rl  # type: ignore[import-untyped]
 
-from ...checkpoints import require_keys
-from ...schema.field import Array, nest
+from ..._util.arguments import require_keys
+from ..._util.arrays import Array
+from ...schema.names import nest
 from ...writer import Writer
 from .convert import as_steps
 from .storage import DiskStorage, report_new_steps, ring_of

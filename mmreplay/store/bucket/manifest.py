@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from ..._util.arguments import whole_number
 from ...errors import DamageError, FormatVersionError
-from ...schema.field import whole_number
 from ..meta import checksum_of
 from ..system.folder import control
 from .client import Bucket

@@ -17,12 +17,13 @@ from typing import Any
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from ..._util.arrays import as_bytes
 from ..._util.progress import Advance, bar
 from ..._util.threads import for_each
 from ...errors import BusyError, DamageError, StoreExistsError
 from .. import meta as metafile
 from .. import opening, staging, zarr_json
-from ..encodings.column import as_bytes, runs
+from ..encodings.column import runs
 from ..incoming import current
 from ..layout import CHECK, NEXT, Layout
 from ..log.files import committed_files

@@ -16,8 +16,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..._util.arrays import Array, distinct
 from ...errors import Damage, DamageError
-from ...schema.field import BFLOAT16, Array, is_bfloat16
+from ...schema.field import BFLOAT16, is_bfloat16
 from ...schema.ragged import Padded
 from ..system.files import File
 from ..system.folder import Folder
@@ -320,13 +321,3 @@ def runs(lo: int, hi: int, split: int) -> Iterator[tuple[int, int, int]]:
         chunk = lo // split
         yield chunk, lo, min(hi, (chunk + 1) * split)
         lo = (chunk + 1) * split
-
-
-def distinct(rows: Array) -> Array:
-    """`np.unique`, which takes several times as long."""
-    rows = np.sort(rows, axis=None)
-    return np.concatenate([rows[:1], rows[1:][rows[1:] != rows[:-1]]])
-
-
-def as_bytes(rows: Array) -> memoryview:
-    return rows.reshape(-1).view(np.uint8).data

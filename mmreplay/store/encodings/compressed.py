@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ...schema.field import Array
+from ..._util.arrays import Array, as_bytes
 from ...schema.kinds import Varying
-from .column import ZARR_BYTES, Bytes, as_bytes
+from .column import ZARR_BYTES, Bytes
 from .indexed import Indexed
 from .varying import zarr_varying
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from ...schema.field import Array, Field
+from ..._util.arrays import Array
+from ...schema.field import Field
 from ..layout import Layout
 from .column import Bytes, ChunkWriter, Column, StoredRows, runs
 from .pool import Pool

@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...schema.field import Array, Field
+from ..._util.arrays import Array
+from ...schema.field import Field
 from ...schema.kinds import Kind, kind_of
 from ..system.files import File
 from ..system.maps import Region, prefetch_pages

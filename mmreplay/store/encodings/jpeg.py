@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array
 from ...schema import jpeg
-from ...schema.field import Array
 from ...schema.ragged import as_objects
 from ...schema.text import encode_bytes, only_values
 from .column import Bytes, RowReader

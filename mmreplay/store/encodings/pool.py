@@ -10,8 +10,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from ..._util.arrays import INT64, Array
 from ...errors import Damage, SchemaError
-from ...schema.field import BOOKKEEPING, INT64, Array, Field, frame_shape
+from ...schema.field import Field, frame_shape
+from ...schema.names import BOOKKEEPING
 from ..system.folder import Folder
 from ..system.maps import prefetch_pages
 from .codecs import encoding_of

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ... import kernel
+from ..._util.arrays import Array, as_bytes
 from ...errors import DamageError
-from ...schema.field import Array
 from ..system.files import File
 from ..system.filesystem import filesystem_of
 from ..system.maps import PAGE, Region, address_of, map_file, prefault
-from .column import NO_SPANS, ZARR_BYTES, Bytes, ChunkWriter, Column, RowReader, StoredRows, as_bytes, runs
+from .column import NO_SPANS, ZARR_BYTES, Bytes, ChunkWriter, Column, RowReader, StoredRows, runs
 from .ring import Ring
 
 FOLIO = 2 << 20

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...schema.field import Array
+from ..._util.arrays import Array
 from ..system.maps import PAGE
 
 

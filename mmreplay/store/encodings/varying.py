@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ... import kernel
+from ..._util.arrays import Array, distinct
 from ...schema import kinds
-from ...schema.field import Array
 from ...schema.ragged import Padded, decode_padded
-from .column import Bytes, RowReader, distinct
+from .column import Bytes, RowReader
 from .indexed import Indexed, IndexedReader
 from .ring import Ring
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ...schema.field import Array
-from .column import Bytes, as_bytes
+from ..._util.arrays import Array, as_bytes
+from .column import Bytes
 from .compressed import Compressed
 
 _MAGIC = b"\x28\xb5\x2f\xfd"

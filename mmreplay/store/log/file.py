@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64
 
+from ..._util.arrays import Array, as_bytes
 from ...errors import Damage, DamageError
-from ...schema.field import Array
-from ..encodings.column import as_bytes
 from ..system.files import File
 from ..system.folder import Folder
 

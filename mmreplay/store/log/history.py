@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import Array, distinct
 from ...errors import DamageError
 from ...kernel.append import EPISODE, POSITION, PREV
-from ...schema.field import Array
 from ...schema.flags import Flags
 from ...schema.kinds import kind_of
 from ...schema.meanings import find_reward
 from ...schema.rewards import return_width, rewards_to_sum, side_by_side
-from ..encodings.column import distinct
 from ..layout import LINKS, NEXT
 from ..meta import META, Meta
 from ..rows import Columns

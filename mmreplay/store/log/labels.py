@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...schema.field import Array
+from ..._util.arrays import Array
 from ...schema.labels import MAX_TEXT_BYTES
 from ..page import SharedPage
 from ..system.folder import CONTROL, Folder, control
 from .file import LogFile
 from .state import LabelState, file_and_rows, label_cursor
 
-FINISHED = "end"
+FINISHED_LABEL = "end"
 """The key, beside the names of the labels, of a bool that says that an episode was ended with labels."""
 
 _ROW = np.dtype([("kind", "<i8"), ("episode", "<i8"), ("value", "<i8")])
@@ -58,7 +58,7 @@ def remove_files(root: Folder, *, but: int | None) -> None:
 
 
 def _kinds(types: Mapping[str, str]) -> dict[str, int]:
-    return {FINISHED: _FINISHED, **{name: at for at, name in enumerate(types, 1)}}
+    return {FINISHED_LABEL: _FINISHED, **{name: at for at, name in enumerate(types, 1)}}
 
 
 def append(root: Folder, types: Mapping[str, str], cursor: int, labels: Mapping[str, Entries], step_stop: int) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...schema.field import Array
+from ..._util.arrays import Array
 from ...schema.flags import Flags
 
 ENDS = np.array(["cut short", "open", "truncated", "terminated", "finished"])

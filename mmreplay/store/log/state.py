@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ...schema.field import Field, whole_number
+from ..._util.arguments import whole_number
+from ...schema.field import Field
 from ...schema.labels import HIDDEN, UNSET, check_label_name
 from ...schema.rewards import MAX_REWARDS, return_width
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from ...errors import ClosedError, StoreNotFoundError
-from ...schema.field import BOOKKEEPING
+from ...schema.names import BOOKKEEPING
 from .files import GONE, File
 from .filesystem import LOW_SPACE, filesystem_of, renew_attributes
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...schema.field import Array
+from ..._util.arrays import Array
 from .files import File, sync_failed
 from .machine import LINUX
 

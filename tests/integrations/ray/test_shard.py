@@ -7,7 +7,7 @@ from mmreplay import ReplayBuffer, Window
 from mmreplay.errors import BusyError
 from mmreplay.integrations.ray import ShardUnavailableError, disks, journal
 from mmreplay.integrations.ray.shard import Parcel, Query, Shard
-from mmreplay.schema.field import flatten
+from mmreplay.schema.names import flatten
 from mmreplay.store.meta import Meta
 
 from ...helpers import numbers, steps

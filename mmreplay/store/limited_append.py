@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from .._util.arrays import Array
 from .._util.waiting import attempts
-from ..schema.field import Array
 from .append import Appender, RetiredError
 from .lead import Lead
 from .locks import AppendLock
 from .meta import Meta
 from .page import SharedPage
-from .stream import StreamStates
+from .stream_states import StreamStates
 from .system.folder import Folder
 
 
