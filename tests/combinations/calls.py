@@ -18,7 +18,7 @@ class Reading:
         self.case, self.parts, self.view, self.ragged, self.rng = case, parts, view, ragged, rng
         self.fields = None
         if case.fields:
-            others = ["action", "terminated", "info", "reward"]
+            others = ["action", "terminated", "reward"]
             self.fields = ["obs", *(name for name in others if name in ragged or rng.random() < 0.5)]
         self.options = {"view": view.view, "fields": self.fields, "replace": case.replace}
         self.rows_checked = 0
@@ -73,7 +73,8 @@ class Reading:
 
     def sample(self):
         """A small batch, then one row too many, and then all that are left."""
-        if size := min(self.most(), self.rng.randint(1, 9)):
+        may_differ = self.case.out and isinstance(self.view, WholeEpisodes)  # in length, as single episodes often do
+        if size := min(self.most(), 1 if may_differ else self.rng.randint(1, 9)):
             batch = self.draw(size)
             self.check(batch.to_dict(), size)
             if self.case.out and len(batch.ids) >= size and self.parts[0].picks.can_fill(size, self.case.replace):

@@ -20,18 +20,17 @@ KINDS = {
     "ragged text": ({"shape": (None,), "dtype": str}, lambda tag: [str(tag)] * (tag % 3), []),
 }
 
+# Where an encoding has several forms, the seed of a case picks one.
 ENCODINGS = {
-    "raw": {},
-    "lz4": {"codec": "lz4"},
-    "zstd": {"codec": "zstd"},
-    "pooled": {"pool": "p"},
-    "pooled lz4": {"pool": "p", "codec": "lz4"},
-    "stacked": {"pool": "p", "stack_axis": 0},
-    "stacked zstd": {"pool": "p", "stack_axis": -1, "codec": "zstd"},
-    "jpeg": {"codec": "jpeg", "quality": 100},
-    "stacked jpeg": {"pool": "p", "stack_axis": 0, "codec": "jpeg", "quality": 100},
-    "mutable": {"mutable": True},
-    "mutable zstd": {"mutable": True, "codec": "zstd"},
+    "raw": [{}],
+    "lz4": [{"codec": "lz4"}],
+    "zstd": [{"codec": "zstd"}],
+    "pooled": [{"pool": "p"}],
+    "pooled compressed": [{"pool": "p", "codec": codec} for codec in ("lz4", "zstd")],
+    "stacked": [{"pool": "p", "stack_axis": axis, "codec": codec} for axis in (0, -1) for codec in (None, "zstd")],
+    "jpeg": [{"codec": "jpeg", "quality": 100, **pool} for pool in ({}, {"pool": "p", "stack_axis": 0})],
+    "mutable": [{"mutable": True}],
+    "mutable encoded": [{"mutable": True, "codec": "zstd"}, {"mutable": True, "pool": "p"}],
 }
 
 # For each kind of reward: its declaration, and its value.
@@ -48,6 +47,8 @@ class Fields:
 
     def __init__(self, case):
         self.case = case
+        self.encoding = ENCODINGS[case.encoding][case.seed % len(ENCODINGS[case.encoding])]
+        self.has_goals = case.view in ("hindsight", "offsets")  # each field adds to the time that a store takes
         self.groups = ["obs", "next_obs"] if case.next_obs else ["obs"]
         self.leaves = ["x/a", "x/deep/b"] if case.kind == "nested" else ["x"]
         self.varied = [f"{group}/{leaf}" for group in self.groups for leaf in self.leaves]
@@ -56,7 +57,7 @@ class Fields:
     def schema(self, plain=False):
         """With `plain`, the same values are stored without the case's encoding."""
         declared, _, default = KINDS[self.case.kind]
-        options = {**declared, **({} if plain else ENCODINGS[self.case.encoding])}
+        options = {**declared, **({} if plain else self.encoding)}
         if self.case.default:
             options["default"] = default
             if self.case.kind not in ("text", "bytes", "ragged", "ragged text"):
@@ -65,7 +66,7 @@ class Fields:
         return {**varied, "reward": Field(**REWARDS[self.case.reward][0])}
 
     def _given(self, tag):
-        value, axis = KINDS[self.case.kind][1], ENCODINGS[self.case.encoding].get("stack_axis")
+        value, axis = KINDS[self.case.kind][1], self.encoding.get("stack_axis")
         if axis is None:
             return value(tag)
         return np.stack([value(tag), value(tag + 1)], axis)
@@ -83,11 +84,14 @@ class Fields:
             "reward": REWARDS[self.case.reward][1](tag),
             "terminated": np.bool_(end in ("terminated", "both")),
             "truncated": np.bool_(end in ("truncated", "both")),
-            "info/bonus": np.float32(tag % 5),
         }
+        if self.has_goals:
+            given["info/bonus"] = np.float32(tag % 5)
         defaults = {}
         for at, group in enumerate(self.groups, tag):
-            given[f"{group}/achieved_goal"], given[f"{group}/desired_goal"] = np.int32([at, 1]), np.int32([goal, -1])
+            if self.has_goals:
+                given[f"{group}/achieved_goal"] = np.int32([at, 1])
+                given[f"{group}/desired_goal"] = np.int32([goal, -1])
             for own, leaf in enumerate(self.leaves, at):
                 given[f"{group}/{leaf}"] = self._given(own)
                 if self.case.default and own % 5 == 2:

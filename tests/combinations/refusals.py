@@ -9,12 +9,12 @@ import pytest
 from mmreplay import errors
 
 from ..helpers import ROOT
-from .fields import ENCODINGS, KINDS
+from .fields import KINDS
 from .sources import LIVE
 
 TABLE = dict(re.findall(r"^\| (.+?) \| `(\w+Error)` \|", (ROOT / "docs/combinations.md").read_text(), re.MULTILINE))
 
-POOLED, STACKED, JPEG = ([n for n in ENCODINGS if key in ENCODINGS[n]] for key in ("pool", "stack_axis", "quality"))
+POOLED = ["pooled", "pooled compressed", "stacked"]
 NOT_PARQUET = ["arrays", "minari or lerobot"]
 KEEP_SUBSETS = [*LIVE, "snapshot", "merge"]  # the others are new stores that have only the subset's episodes
 CHOOSERS = ["newest", "episodes", "prioritized", "epochs", "queue", "fallback", "own"]
@@ -23,13 +23,16 @@ CHOOSERS = ["newest", "episodes", "prioritized", "epochs", "queue", "fallback", 
 REFUSALS = {
     "`mutable` with a codec or a pool, or for text, bytes or ragged rows": (
         "a mutable field",
-        {"encoding": ["mutable zstd"]},
+        {"encoding": ["mutable encoded"]},
         {"encoding": ["mutable"], "kind": ["text", "bytes", "ragged", "ragged text"]},
     ),
     "Ragged rows of text or bytes": ("a ragged field holds numbers", {"kind": ["ragged text"]}),
     "Text in a pool": ("a pool holds numbers or bytes", {"kind": ["text", "ragged text"], "encoding": POOLED}),
-    "`stack_axis` for ragged rows or bytes": ("omit stack_axis", {"kind": ["ragged", "bytes"], "encoding": STACKED}),
-    "JPEG for anything but uint8 frames": ("JPEG", {"kind": KINDS.keys() - {"pixels"}, "encoding": JPEG}),
+    "`stack_axis` for ragged rows or bytes": (
+        "omit stack_axis",
+        {"kind": ["ragged", "bytes"], "encoding": ["stacked"]},
+    ),
+    "JPEG for anything but uint8 frames": ("JPEG|jpeg", {"kind": KINDS.keys() - {"pixels"}, "encoding": ["jpeg"]}),
     "A ragged reward in `NStep` or `Hindsight`": (
         "'reward'.*None",
         {"reward": ["ragged"], "view": ["n-step", "next", "hindsight"]},

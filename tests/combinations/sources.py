@@ -6,6 +6,7 @@ returns a source, its model, and a test of whether an episode is in that source.
 
 import functools
 import pickle
+import random
 from dataclasses import replace
 
 import ml_dtypes
@@ -79,7 +80,7 @@ def _whole(buffer, model):
 
 
 def _exported(formats, run, choose, stack):
-    format = formats[run.fields.case.seed % len(formats)]
+    format = random.Random(run.fields.case.seed).choice(formats)
     source, episodes = _members(run, choose)
     file, path = run.buffer.path.with_name(EXPORTS[format]), run.buffer.path.with_name("imported")
     mmreplay.export_dataset(source, file, format, **{"fps": 10} if format == "lerobot" else {})
