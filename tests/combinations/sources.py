@@ -11,9 +11,11 @@ from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import mmreplay
 from mmreplay import ReplayBuffer
+from mmreplay.errors import DatasetError
 
 EXPORTS = {
     "parquet": "a.parquet",
@@ -82,6 +84,10 @@ def _whole(buffer, model):
 def _exported(formats, run, choose, stack):
     format = random.Random(run.fields.case.seed).choice(formats)
     source, episodes = _members(run, choose)
+    if format == "lerobot" and not episodes:
+        with pytest.raises(DatasetError, match="no steps"):
+            mmreplay.export_dataset(source, run.buffer.path.with_name("empty"), format, fps=10)
+        format = "minari"
     file, path = run.buffer.path.with_name(EXPORTS[format]), run.buffer.path.with_name("imported")
     mmreplay.export_dataset(source, file, format, **{"fps": 10} if format == "lerobot" else {})
     mmreplay.import_dataset(file, path).close()
