@@ -294,7 +294,9 @@ def _copy_steps(
 ) -> None:
     """Append the steps in `runs` of the episodes in `table`. They stay in the order of their ids."""
     continued = np.full(len(table["length"]), -1) if changes.ends is None else find_continued(source, table)
-    writer, streams = open_streams(source, target, table, continued)
+    # Episodes that are left out still show which of the others share a stream. A salvage may be unable to read them.
+    known = table if changes.salvage else source.episodes(hidden=True)
+    writer, streams = open_streams(source, target, table, known)
     last_ids = table["last_id"].copy()
     last_ids[continued[continued >= 0]] = -1  # only the new flags can end those
     names = changes.new_names(source)

@@ -109,7 +109,7 @@ class Field:
                 f"got {self}"
             )
         if self.pool and self.text:
-            raise SchemaError(f"a pool holds numbers or bytes, but got {self}")
+            raise SchemaError(f"a pool holds numbers or bytes, but got {self}; store the text as bytes, or omit pool=")
         if self.stack_axis is not None and varies:
             raise SchemaError(f"only numbers of one shape can be cut into frames, but got {self}; omit stack_axis")
         if self.ragged and (self.text or self.opaque):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mmreplay
-from mmreplay import Field, Prioritized, ReplayBuffer, Window
+from mmreplay import Field, Prioritized, ReplayBuffer, Window, copy
 from mmreplay.bulk import blocks
 from mmreplay.errors import SchemaError, StoreExistsError
 
@@ -92,3 +92,19 @@ def test_a_copy_can_drop_an_axis_of_length_one(path):
     assert mmreplay.copy(buf, path.with_name("b"), schema={"x": Field(shape=())}).get([0])["x"].tolist() == [7]
     with pytest.raises(SchemaError, match="'y' got the shape"):
         mmreplay.copy(buf, path.with_name("c"), schema={"y": Field(shape=())})
+
+
+def test_a_window_across_episodes_stays_within_one_writer_in_a_copy(path, tmp_path):
+    buf, view = ReplayBuffer(path), Window(3, pad=True, across_episodes=True)
+    envs = buf.vector_writer(2)
+    for t in range(6):  # environment 1 pauses after its first episode, until that of environment 0 has ended
+        envs.add(env=[0, 1], terminated=[t == 1, t == 0], where=[True, t not in (1, 2)])
+    with copy(buf, tmp_path / "copy") as copied:
+        assert copied.get([0, 1], view=view)["env"].tolist() == [[0, 0, 0], [1, 1, 1]]
+
+
+def test_a_salvage_can_mend_the_ends_too(path, tmp_path):
+    buf = ReplayBuffer(path)
+    buf.extend(terminated=[False, True, False, True], over=[False, False, False, True])
+    with copy(buf, tmp_path / "copy", salvage=True, ends="over") as copied:
+        assert copied.episodes()["length"].tolist() == [4]
