@@ -1,18 +1,20 @@
 import argparse
+import os
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
 
-from . import callers, changes, faults, fuzz, machines, meddling, mutants, soak
+from . import callers, faults, fuzz, machines, meddling, mutants, soak
 
 # Each part, and how many faults, cases or laps it has at a budget of 1.
 PARTS = {
     "kills": (faults.kills, 1000),
     "simulated-cuts": (faults.simulated_cuts, 1000),
-    "real-cuts": (faults.real_cuts, 20),
-    "changes": (changes.run, 300),
+    "real-cuts": (faults.real_cuts, 40),
+    "changes": (faults.changes, 300),
+    "resumes": (faults.resumes, 300),
     "first-steps": (meddling.first_steps, 200),
     "replacements": (meddling.replacements, 60),
     "lock-files": (meddling.lock_files, 40),
@@ -32,6 +34,11 @@ PARTS = {
 }
 
 
+def _cpu_seconds() -> float:
+    """Of this process, and of its children that have ended."""
+    return sum(os.times()[:4])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/campaign", description="Try to make mmreplay lose or garble a step.")
     parser.add_argument("parts", nargs="*", help=f"by default all of: {' '.join(PARTS)}")
@@ -42,13 +49,13 @@ def main() -> None:
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"unknown parts: {sorted(unknown)}")
     for name in options.parts or PARTS:
-        (part, count), began = PARTS[name], time.monotonic()
+        (part, count), began, used = PARTS[name], time.monotonic(), _cpu_seconds()
         with tempfile.TemporaryDirectory(prefix="campaign-", dir=options.dir) as folder:
             try:
                 summary = part(Path(folder).resolve(), options.seed, max(4, round(count * options.budget)))
             except pytest.skip.Exception as reason:  # this machine cannot mount the filesystem
                 summary = f"skipped: {reason}"
-        print(f"{name} ({time.monotonic() - began:.0f} s): {summary}", flush=True)
+        print(f"{name} ({time.monotonic() - began:.0f} s, {_cpu_seconds() - used:.0f} s of CPU): {summary}", flush=True)
 
 
 if __name__ == "__main__":

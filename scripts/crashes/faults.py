@@ -2,103 +2,183 @@
 
 import contextlib
 import fcntl
-import itertools
 import os
 import shutil
 import struct
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-from mmreplay import ReplayBuffer
+from mmreplay.store import commit
 from tests import mounts
-from tests.helpers import SCHEMAS, steps
 from tests.store.disk import Disk
 
-from .crew import ROLES, Crew
+from . import twins
+from .casts import Changer, Writers
+from .crew import Crew
+from .fields import SCHEMAS
+from .resuming import Trainer
 
-_ROUND = 25
-_EXT4_IOC_SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2
+_FAULTS_ON_A_STORE = 25
+_FS_IOC_SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2  # ext4 and XFS share both
+_MEMORY = Path("/dev/shm")
+# Each filesystem and its megabytes. XFS is written through maps only while it has over 1 GiB free.
+_DISKS = [("ext4", 64), ("xfs", 320), ("ext4", 64), ("xfs", 2048)]
+_CASTS = [Writers, Changer, Writers, Trainer, Changer]
 
 
-def _rounds(folder: Path, count: int, size: int) -> Iterator[tuple[Path, str, int]]:
-    """An empty folder, an encoding, and how many faults to strike there."""
-    size = max(1, min(size, count // len(SCHEMAS)))
-    for done, encoding in zip(range(0, count, size), itertools.cycle(SCHEMAS)):
-        with tempfile.TemporaryDirectory(dir=folder) as place:
-            yield Path(place), encoding, min(size, count - done)
+def _stores(folder: Path, seed: int, count: int, most: int) -> Iterator[tuple[Path, str, int]]:
+    """An empty folder, an encoding, and how many faults to strike there. Every other store is without the C kernel."""
+    most, encodings = max(1, min(most, count // len(SCHEMAS))), list(SCHEMAS)
+    for number, done in enumerate(range(0, count, most), seed):
+        with tempfile.TemporaryDirectory(dir=folder) as place, twins.in_turn(number):
+            yield Path(place), encodings[number % len(encodings)], min(most, count - done)
+
+
+class _Tally:
+    """Lines of a count and what it counts. Those with the same words can be added up over parts and seeds."""
+
+    def __init__(self) -> None:
+        self._faults, self._traits = Counter[str](), Counter[str]()
+
+    def add(self, faults: str, filesystem: str, crew: Crew) -> None:
+        self._faults[f"{faults} on {filesystem}, {twins.describe()}"] += 1
+        self._traits.update(f"{faults} {trait}" for trait in crew.traits())
+
+    def __str__(self) -> str:
+        lines = sorted(self._faults.items()) + sorted(self._traits.items())
+        return "".join(f"\n  {count} {words}" for words, count in lines)
+
+
+def _filesystem_of(folder: Path) -> str:
+    return subprocess.check_output(["df", "--output=fstype", folder], text=True).split()[-1]
+
+
+def _write_back(crew: Crew) -> None:
+    """As the kernel may at any time. Nothing else syncs these files, so a cut would hardly ever leave their bytes."""
+    control = crew.folder / "store/_mmreplay/control"
+    for path in [control / "live", control / "limit", control / "limit/lead", *control.glob("queue.*")]:
+        if crew.rng.random() < 0.5:
+            with contextlib.suppress(FileNotFoundError):
+                fd = os.open(path, os.O_RDONLY)
+                os.fsync(fd)
+                os.close(fd)
+
+
+@contextlib.contextmanager
+def _simulated_disk(place: Path) -> Iterator[Disk]:
+    """It sees only `fsync`. So a commit syncs a whole file where it would `msync` some rows, as it does off Linux."""
+    with Disk(place / "disk") as disk, mock.patch.object(commit, "sync_range", lambda file, *_: file.sync()):
+        yield disk
+
+
+def _simulate_cut(crew: Crew, disk: Disk) -> bool:
+    """Call this while the crew is frozen. Returns whether the cut took steps."""
+    disk.cut(after := disk.root.with_name("after"), crew.rng)
+    is_lossy = crew.check_cut(after, crew.ledger.mark())
+    shutil.rmtree(after)
+    return is_lossy
 
 
 def kills(folder: Path, seed: int, count: int) -> str:
     """Of one process, of several or of all; now and then while they are still opening the store."""
-    rng, dead, whole = np.random.default_rng(seed), 0, 0
-    for place, encoding, times in _rounds(folder, count, _ROUND):
-        with Crew(place, encoding, rng) as crew:
+    rng, tally, filesystem, dead, whole = np.random.default_rng(seed), _Tally(), _filesystem_of(folder), 0, 0
+    for place, encoding, times in _stores(folder, seed, count, _FAULTS_ON_A_STORE):
+        with Writers(place, encoding, rng) as crew:
             for _ in range(times):
                 crew.start()
-                time.sleep(rng.uniform(0, 0.08))
-                crew.require_alive()
-                crew.kill(victims := rng.choice(ROLES, rng.choice([1, 1, 2, 3, 6]), replace=False).tolist())
+                crew.await_moment()
+                victims = rng.choice(crew.roles, rng.choice([1, 1, 2, 3, len(crew.roles)]), replace=False).tolist()
+                crew.kill(victims)
+                tally.add("kills", filesystem, crew)
                 crew.await_progress()
                 with crew.frozen():
-                    recover = not crew.processes and rng.random() < 0.5  # or else the next crew does
-                    crew.check(place, crew.ledger.mark(), power_cut=False, recover=recover)
+                    crew.check_kill(recover=rng.random() < 0.5)  # or else the next crew does
                 dead, whole = dead + len(victims), whole + (not crew.processes)
-    return f"{count:,} kills of {dead:,} processes, {whole:,} times of all at once: no acknowledged step lost"
-
-
-def _check_cut(crew: Crew, folder: Path, mark: dict[str, int]) -> bool:
-    lost = crew.check(folder, mark, power_cut=True, recover=True)
-    with ReplayBuffer(folder / "store") as buf:
-        ids = buf.extend(steps(range(50), crew.encoding))
-        buf.verify()
-        table = buf.episodes()
-        for name in {"last", "writer"} & table.keys():
-            assert np.isnan(table[name][table["first_id"] >= ids.start]).all(), "a new episode has an old label"
-    return lost > 0
+    return f"{count:,} kills of {dead:,} processes, {whole:,} times of all at once: no acknowledged step lost{tally}"
 
 
 def simulated_cuts(folder: Path, seed: int, count: int) -> str:
-    rng, lossy = np.random.default_rng(seed), 0
-    for place, encoding, times in _rounds(Path("/dev/shm"), count, _ROUND):
-        with Disk(place / "disk") as disk, Crew(disk.root, encoding, rng) as crew:
+    rng, tally, lossy = np.random.default_rng(seed), _Tally(), 0
+    for place, encoding, times in _stores(_MEMORY, seed, count, _FAULTS_ON_A_STORE):
+        with _simulated_disk(place) as disk, Writers(disk.root, encoding, rng) as crew:
             for _ in range(times):
-                time.sleep(rng.uniform(0, 0.08))
+                _write_back(crew)
+                crew.await_moment()
                 with crew.frozen():
-                    disk.cut(place / "after", rng)
-                    lossy += _check_cut(crew, place / "after", crew.ledger.mark())
-                shutil.rmtree(place / "after")
-    return f"{count:,} simulated power cuts, {lossy:,} of which took steps: none that was flushed"
+                    tally.add("simulated cuts", "tmpfs", crew)
+                    lossy += _simulate_cut(crew, disk)
+    return f"{count:,} simulated power cuts, {lossy:,} of which took steps: none that was flushed{tally}"
+
+
+def _kills_and_cuts(cast: type[Crew], seed: int, count: int) -> _Tally:
+    """Each round kills the crew's only writer, and also checks what a power cut at that moment might have left."""
+    rng, tally = np.random.default_rng(seed), _Tally()
+    for place, encoding, times in _stores(_MEMORY, seed, count, _FAULTS_ON_A_STORE):
+        with _simulated_disk(place) as disk, cast(disk.root, encoding, rng) as crew:
+            for _ in range(times):
+                crew.start()
+                _write_back(crew)
+                crew.await_moment()
+                chance = rng.choice([0, 0, 0.3, 1])
+                crew.kill([crew.roles[0], *(role for role in crew.roles[1:] if rng.random() < chance)])
+                with crew.frozen():
+                    tally.add("kills", "tmpfs", crew)
+                    tally.add("simulated cuts", "tmpfs", crew)
+                    _simulate_cut(crew, disk)
+                    crew.check_kill(recover=rng.random() < 0.5)
+                crew.ledger.in_errand[0] = False
+            crew.start()
+            crew.await_progress()
+    return tally
+
+
+def changes(folder: Path, seed: int, count: int) -> str:
+    tally = _kills_and_cuts(Changer, seed, count)
+    return f"{count:,} kills and as many power cuts: each change in place was whole or not made{tally}"
+
+
+def resumes(folder: Path, seed: int, count: int) -> str:
+    tally = _kills_and_cuts(Trainer, seed, count)
+    return f"{count:,} kills and as many power cuts: the newest checkpoint loaded each time{tally}"
+
+
+def _shut_down(disk: Path) -> None:
+    fd = os.open(disk, os.O_RDONLY)
+    fcntl.ioctl(fd, _FS_IOC_SHUTDOWN, struct.pack("I", _NO_LOG_FLUSH))
+    os.close(fd)
 
 
 @contextlib.contextmanager
-def _mounted(image: Path) -> Iterator[Path]:
-    (folder := image.with_suffix("")).mkdir(exist_ok=True)
+def _mounted_again(image: Path, folder: Path) -> Iterator[None]:
+    """Unlike `mounts.mounted`, this fails if the kernel refuses."""
     subprocess.run(["mount", "-o", "loop", image, folder], check=True)
     try:
-        yield folder
+        yield
     finally:
-        subprocess.run(["umount", folder], check=True)
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def real_cuts(folder: Path, seed: int, count: int) -> str:
-    """ext4 on a loop device is shut down under the running crew, without a flush of its data or its journal."""
-    rng, lossy = np.random.default_rng(seed), 0
-    for place, encoding, _ in _rounds(folder, count, 1):
-        with (
-            _mounted(image := mounts.image(place / "disk.img", megabytes=64)) as disk,
-            Crew(disk, encoding, rng) as crew,
-        ):
-            time.sleep(rng.uniform(0.1, 1.5))
-            crew.require_alive()
-            mark, fd = crew.ledger.mark(), os.open(disk, os.O_RDONLY)
-            crew.ledger.doomed[0] = 1
-            fcntl.ioctl(fd, _EXT4_IOC_SHUTDOWN, struct.pack("I", _NO_LOG_FLUSH))
-            os.close(fd)
-        with _mounted(image) as disk:
-            lossy += _check_cut(crew, disk, mark)
-    return f"{count:,} real power cuts, {lossy:,} of which took steps: none that was flushed"
+    """ext4 or XFS on a loop device is shut down under the running crew, without a flush of its data or its journal."""
+    rng, tally, lossy = np.random.default_rng(seed), _Tally(), 0
+    for number, (place, encoding, _) in enumerate(_stores(folder, seed, count, 1), seed):
+        # The kernel alternates with each store, so the disk does with every second.
+        (filesystem, megabytes), cast = _DISKS[number // 2 % len(_DISKS)], _CASTS[number % len(_CASTS)]
+        image = mounts.image(place / "disk.img", filesystem, megabytes)
+        with mounts.mounted(place / "disk", "-o", "loop", image) as disk, cast(disk, encoding, rng) as crew:
+            time.sleep(rng.uniform(0, 1))
+            _write_back(crew)
+            crew.await_moment()
+            tally.add("real cuts", filesystem, crew)
+            mark, crew.ledger.is_doomed[0] = crew.ledger.mark(), True
+            _shut_down(disk)
+        with _mounted_again(image, disk):
+            lossy += crew.check_cut(disk, mark)
+    return f"{count:,} real power cuts, {lossy:,} of which took steps: none that was flushed{tally}"

@@ -1,5 +1,6 @@
 """Damage stores and datasets at random. Each must give a result or a clear error, under caps on memory and time."""
 
+import contextlib
 import faulthandler
 import gzip
 import io
@@ -13,7 +14,7 @@ import traceback
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -21,11 +22,10 @@ from typing import Any
 
 import samples
 
-from mmreplay import NStep, Offsets, Prioritized, ReplayBuffer, Window, import_dataset
-from mmreplay.errors import DamageError, NotEnoughStepsError, ReplayError
+from mmreplay import import_dataset
 from mmreplay.store.meta import checksum_of
 
-from . import seeds
+from . import seeds, twins, uses
 
 MEMORY = 2 << 30  # of address space, beyond what the process has
 CPU_SECONDS, WALL_SECONDS = 5, 90
@@ -94,75 +94,16 @@ def mutate_file(name: str, data: bytes, rng: Random) -> bytes:
                     member, mutate_file(member, old.read(member), rng) if member == victim else old.read(member)
                 )
         return out.getvalue()
-    used_bytes = 176 if name == "live" else len(data)  # the words that are in use
+    used_bytes = {"live": 176, "lead": 64}.get(name, len(data))  # the words that are in use
     return mutate_bytes(data[:used_bytes], rng) + data[used_bytes:]
 
 
-def attempt(call: Callable[[], object], root: Path) -> str:
-    try:
-        call()
-    except NotEnoughStepsError:  # the answer of any store with too few steps
-        pass
-    except ReplayError as error:
-        names = [str(root), *map(repr, seeds.step(0))]
-        assert any(name in str(error) for name in names), f"{error!r} names no file or field"
-        return "refused at the memory cap" if "MemoryError" in str(error) else "refused"
-    return "read"
-
-
-class Undecoded:
-    """A view that reads what a copy reads."""
-
-    def read(self, steps: Any, ids: Any, fields: tuple[str, ...]) -> Any:
-        return steps.read(ids, fields, decode=False), steps.sizes(ids, fields)
-
-
-def use_store(root: Path, *, damaged: bool, sound: bool) -> str:
-    outcomes = set()
-
-    def use(mode: Any) -> None:
-        with ReplayBuffer(root, mode=mode, seed=0) as buf:
-            ids = buf.ids[-20:]
-            try:
-                buf.verify()
-                assert not damaged, "verify missed a changed byte"
-            except DamageError:
-                outcomes.add("refused")
-            calls: list[Callable[[], object]] = [
-                partial(buf.get, ids),
-                partial(buf.get, list(ids)),
-                partial(buf.sample, 16),
-                partial(buf.sample, 16, view=Window(3)),
-                partial(buf.sample, 16, view=Window(7, pad=True, before=2)),
-                partial(buf.sample, 16, view=NStep(3, 0.9)),
-                partial(buf.sample, 16, selector=Prioritized(buf)),
-                partial(buf.sample, 16, view=Window(3, stride=2), selector=Prioritized(buf)),
-                partial(buf.sample, 16, view=NStep(2, next="film", stack=2)),
-                partial(buf.sample, 16, view=Offsets({"jpeg": [-1, 0], "ragged": range(9)})),
-                partial(buf.sample_episodes, 4),
-                partial(buf.get, ids, view=Undecoded()),
-                buf.episodes,
-                lambda: buf.history and buf.episodes(history=True),
-                lambda: len(buf.subset(lambda table: table["length"] > 2)),
-                lambda: buf.holdout(0.5)[0].sample(4),
-                *(partial(buf.episode, i, fields=()) for i in ids[::4]),
-            ]
-            if mode == "r+":
-                calls += [*(partial(buf.add, seeds.step(n)) for n in range(3)), partial(buf.sample, 16), buf.flush]
-                calls += [lambda: buf.end_episode(more=1) if buf.stop > ids.stop else None, buf.episodes]
-            outcomes.update(attempt(call, root) for call in calls)
-
-    outcomes.update([attempt(partial(use, mode), root) for mode in ("r", "r+")])
-    assert not sound or outcomes == {"read"}, "a sound store was refused"
-    return max(outcomes)
-
-
-def use_dataset(root: Path) -> str:
-    [source] = root.iterdir()
-    outcome = attempt(lambda: import_dataset(source, root / "out", progress=False).verify(), root)
-    left = {entry.name for entry in root.iterdir() if entry != source}
-    assert left == ({"out"} if outcome == "read" else set()), f"the import was {outcome}, and left {left}"
-    return outcome
+def is_forged(name: str, data: bytes) -> bool:
+    """Whether it is JSON whose checksum is right, so that a reader has to believe it."""
+    with contextlib.suppress(ValueError, AttributeError, KeyError, TypeError):
+        document = json.loads(data)
+        return name.endswith(".json") and document.pop("checksum") == checksum_of(document)
+    return False
 
 
 DATASETS = [*seeds.EXPORTS, *seeds.SAMPLES, "parquet-media", "minari-arrow", "diffusion-zip", "dqn-replay"]
@@ -181,6 +122,13 @@ TARGETS = {  # the sample, and a pattern for the paths of the files to damage
     "meta of a log": ("logged", r"meta\.json"),
     "log": ("logged", r"/(labels\.0|history)$"),
     "tail": ("crashed", r"/c\.[45]"),
+    "limit": ("trainer", r"/lead$"),
+    "queue": ("trainer", r"/queue\."),
+    "checkpoint": ("trainer", r"^store\.checkpoints/.*/(c\.|labels|history)"),
+    "meta of a checkpoint": ("trainer", r"^store\.checkpoints/.*/(meta\.json|live)$"),
+    "state": ("trainer", r"^state\.json$"),
+    "manifest": ("bucket", r"/manifest\.json$"),
+    "objects": ("bucket", r"^objects/.*/(c\.|labels|history)"),
     **{name: (name, "") for name in DATASETS},
 }
 
@@ -195,12 +143,18 @@ def case(folder: Path, target: str, seed: int) -> str:
     old = file.read_bytes()
     file.write_bytes(new := mutate_file(file.name, old, rng))
     if target in DATASETS:
-        return use_dataset(root)
+        return uses.use_dataset(root)
+    if target in ("limit", "queue"):
+        return uses.use_in_step(root, folder / sample)
+    if sample == "bucket":
+        return uses.use_bucket(root, folder / "logged", is_forged=is_forged(file.name, new))
+    if sample == "trainer":
+        return uses.use_checkpoint(root, folder / sample, is_forged=target == "state" or is_forged(file.name, new))
     # Rows that are not in use are zeros, and their index entries all ones.
     partly_used = file.name.startswith("c.5") or file.parent.name == "frames"
     changed = any(new[at : at + 1] != old[at : at + 1] for at, b in enumerate(old) if 0 < b < 255 or not partly_used)
     written_once = target in ("shards", "JPEG", "varying", "frames", "references", "links", "log")
-    return use_store(root, damaged=written_once and changed, sound=target == "live" or new == old)
+    return uses.use_store(root, damaged=written_once and changed, sound=target == "live" or new == old)
 
 
 def confined(work: Callable[[], str]) -> tuple[int, str]:
@@ -230,15 +184,20 @@ def confined(work: Callable[[], str]) -> tuple[int, str]:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), text
 
 
-def run(folder: Path, seed: int, count: int) -> str:
-    """Try `count` cases, going round the targets. `case(folder, target, its seed)` repeats one."""
+def run(folder: Path, seed: int, count: int, targets: Sequence[str] = tuple(TARGETS)) -> str:
+    """Try `count` cases, going round the targets. `case(folder, target, its seed)` repeats one.
+
+    The cases with an odd seed are without the C kernel. This process must not have used a bucket, since it forks.
+    """
     seeds.make(folder := folder.resolve())
-    for target in DATASETS:  # they are valid, and the children need not load their libraries again
+    for target in set(DATASETS) & set(targets):  # they are valid, and the children need not load their libraries again
         import_dataset(next((folder / target).iterdir()), folder / "imported" / target, progress=False).close()
-    outcomes, rng, targets = Counter[str](), Random(seed), list(TARGETS)
+    outcomes, kernels, rng = Counter[str](), Counter[str](), Random(seed)
     for n in range(count):
         target, own = targets[n % len(targets)], rng.getrandbits(32)
-        code, text = confined(partial(case, folder, target, own))
+        with twins.in_turn(own):
+            code, text = confined(partial(case, folder, target, own))
+            kernels[twins.describe()] += 1
         if code < 0 and re.match(
             r'[^"]*File "[^"]*/h5py/', text
         ):  # the innermost frame; docs/datasets.md has this limit
@@ -247,4 +206,5 @@ def run(folder: Path, seed: int, count: int) -> str:
         assert not code, f"the case {own} of the target {target!r} {what}, and is in {folder / 'case'}:\n{text}"
         outcomes[text] += 1
         shutil.rmtree(folder / "case")
-    return f"{count} damaged files: {', '.join(f'{n} {outcome}' for outcome, n in outcomes.most_common())}"
+    lines = "".join(f"\n  {n} damaged files {kernel}" for kernel, n in sorted(kernels.items()))
+    return f"{count} damaged files: {', '.join(f'{n} {outcome}' for outcome, n in outcomes.most_common())}{lines}"

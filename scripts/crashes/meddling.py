@@ -13,7 +13,8 @@ from mmreplay import Prioritized, ReplayBuffer
 from mmreplay.errors import BusyError, DamageError
 from tests.helpers import contents, create, flip, numbers, steps
 
-from .scribes import STREAM, Scribes, trials
+from .ledger import STREAM
+from .scribes import Scribes, trials
 
 _NOTICE_SECONDS = 3  # a quarter of a second, and room for a busy machine
 

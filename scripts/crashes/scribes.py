@@ -14,7 +14,8 @@ from typing import Any, Self
 from mmreplay import ReplayBuffer
 from tests.helpers import SCHEMAS, create, numbers, steps
 
-STREAM = 10**7  # a step's number is its writer's times this, plus its place in the stream
+from . import twins
+from .ledger import STREAM
 
 
 class Scribes:
@@ -101,7 +102,7 @@ class Scribes:
 
 
 def trials(folder: Path, count: int) -> Iterator[tuple[Path, str]]:
-    """An empty folder and an encoding for each."""
-    for _, encoding in zip(range(count), itertools.cycle(SCHEMAS)):
-        with tempfile.TemporaryDirectory(dir=folder) as place:
+    """An empty folder and an encoding for each. Every other trial is without the C kernel."""
+    for number, encoding in zip(range(count), itertools.cycle(SCHEMAS)):
+        with tempfile.TemporaryDirectory(dir=folder) as place, twins.in_turn(number):
             yield Path(place), encoding

@@ -1,22 +1,27 @@
-"""Small valid stores and datasets, for the fuzzer to damage."""
+"""Small valid stores, checkpoints, buckets and datasets, for the fuzzer to damage."""
 
+import contextlib
 import gzip
 import io
 import json
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import joblib
 import numpy as np
 import samples
 
-from mmreplay import Field, ReplayBuffer, export_dataset
+from mmreplay import Field, Queue, RateLimit, ReplayBuffer, Window, export_dataset
 from mmreplay._util.optional import require
 from mmreplay.store import meta
 from mmreplay.store.system.folder import Folder
+from tests.helpers import in_child
+
+from .roles import QUEUE
 
 SCHEMA = {
     "zstd": Field(codec="zstd"),
@@ -49,6 +54,16 @@ SAMPLES: dict[str, Callable[[Path], object]] = {
     "pickle": lambda folder: (folder / "a.pkl").write_bytes(pickle.dumps(samples.trajectories())),
 }
 EXPORTS = {"d4rl": "a.hdf5", "minari": "a-v0", "diffusion-policy": "a.zarr", "npz": "a.npz", "parquet": "a.parquet"}
+LIMIT = RateLimit(2, min_steps=4, slack=40, timeout=0)
+URL = "s3://bucket/run"
+
+
+@contextlib.contextmanager
+def bucket_in(folder: Path) -> Iterator[None]:
+    """Meanwhile every bucket is this folder, through obstore's store for local files. No request is sent."""
+    library = require("obstore.store", "buckets")
+    with mock.patch.object(library, "from_url", lambda *_, **__: library.LocalStore(folder, mkdir=True)):
+        yield
 
 
 def step(n: int) -> dict[str, Any]:
@@ -60,6 +75,24 @@ def step(n: int) -> dict[str, Any]:
     varying = {"ragged": np.ones((n % 4, 2)), "tokens": np.arange(n % 5 * 9), "bytes": b"\1" * n}
     arrays |= {"jpeg": film[0], "film": film, **varying}
     return {**texts, **arrays, "next_obs": n, "value": 0.5, "reward": float(n), "terminated": n % 7 == 6}
+
+
+def _trainer(folder: Path) -> None:
+    """A store with a limit, a queue that holds ids back, a checkpoint, and steps that came after that."""
+    with ReplayBuffer(folder / "store", 18, 4, schema=SCHEMA, history=True, limit=LIMIT) as buf:
+        writers = buf.writer(), buf.writer()
+        for n in range(14):
+            writers[n > 1].add(step(n))
+        buf.label([2], score=1)
+        buf.sample(6, selector=Queue(buf, QUEUE), view=Window(3))
+        (folder / "state.json").write_text(json.dumps(buf.state_dict() | {"folder": "moved"}))
+        for n in range(14, 17):
+            writers[1].add(step(n))
+
+
+def _upload(store: Path, folder: Path) -> None:
+    with bucket_in(folder), ReplayBuffer(store, mode="r") as buf:
+        buf.snapshot(URL)
 
 
 def make(folder: Path) -> None:
@@ -79,6 +112,8 @@ def make(folder: Path) -> None:
             buf.add(step(n))
             if n % 7 == 6:
                 buf.end_episode(success=n > 20, score=n, task="fold the towel é" * (n // 14), hidden=n == 27)
+    _trainer(folder / "trainer")
+    in_child(_upload, folder / "logged", folder / "bucket/objects")  # obstore cannot run after a fork from its user
     with ReplayBuffer(folder / "whole", schema=SCHEMA) as buf:
         for n in range(8):
             buf.add(step(n))
