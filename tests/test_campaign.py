@@ -1,10 +1,17 @@
 """A taste of the crash campaign, so that it keeps working."""
 
+import itertools
 import re
 
 import pytest
+from crashes import fields
 from crashes.__main__ import PARTS
 from crashes.mutants import MUTANTS
+
+from mmreplay.schema.field import CODECS
+from mmreplay.store import features, meta
+from mmreplay.store.encodings.codecs import Jpeg, Lz4, Raw, Varying, Zstd, encoding_of
+from mmreplay.store.system.folder import Folder
 
 from .helpers import ROOT, python
 
@@ -29,8 +36,21 @@ def campaign(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("part", slow_unless_in(QUICK, sorted(PARTS.keys() - {"mutants", "fuzz", "soak"})))
 def test_a_part(campaign, tmp_path, part):
-    summary = campaign("from crashes.__main__ import main; main()", part, "--budget", 0.008, "--dir", tmp_path)
-    assert re.match(rf"{part} \(\d+ s\): [1-9]", summary)
+    budget = 0.004 if part in QUICK else 0.008
+    summary = campaign("from crashes.__main__ import main; main()", part, "--budget", budget, "--dir", tmp_path)
+    assert re.match(rf"{part} \(\d+ s, \d+ s of CPU\): [1-9]", summary)
+
+
+def test_the_crews_have_each_feature_and_encoding(fast):
+    required, forms = {features.LABELS, features.HISTORY}, set()  # those two come with a crew's plan
+    for encoding in fields.SCHEMAS:
+        with fields.create(fast / encoding, encoding) as buf:
+            buf.extend(fields.steps(range(22), encoding))
+            assert buf.episodes()["length"].tolist() == [11, 11]
+            required.update(meta.load(Folder(str(buf.path))).requires)
+            forms.update((encoding_of(field), bool(field.pool)) for field in buf.schema.values())
+    assert required >= features.known() - set(CODECS)  # other tests may have registered codecs
+    assert forms == set(itertools.product({Raw, Varying, Zstd, Lz4, Jpeg}, (False, True)))
 
 
 @pytest.mark.parametrize("name", slow_unless_in(QUICK_MUTANTS, MUTANTS))

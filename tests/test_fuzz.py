@@ -1,13 +1,17 @@
+import multiprocessing
 import os
 import signal
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 from crashes import fuzz
 
 
 def test_one_round_of_the_targets(fast):
+    """In a new interpreter, since the forked cases could not use a bucket if an earlier test had."""
     count = len(fuzz.TARGETS)
-    assert fuzz.run(fast, 0, count).startswith(f"{count} damaged files: ")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(fuzz.run, fast, 0, count).result().startswith(f"{count} damaged files: ")
 
 
 @pytest.mark.parametrize(

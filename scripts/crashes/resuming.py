@@ -59,7 +59,7 @@ def load(buf: ReplayBuffer, state: dict[str, Any]) -> None:
 
 def require_queue_at(buf: ReplayBuffer, state: dict[str, Any]) -> None:
     cursor, _, _, held_back = state["queues"].get(QUEUE, (0, 0, 0, []))
-    left = [at for at in (*held_back, *range(cursor, buf.stop)) if at >= buf.start]
+    left = [at for at in buf.ids if at >= cursor or at in held_back]
     assert drain(buf).tolist() == left, "the queue is not back where it was at the checkpoint"
 
 

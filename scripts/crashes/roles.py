@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from mmreplay import Field, Newest, NStep, Prioritized, Queue, RateLimit, ReplayBuffer, Window
-from mmreplay.errors import NotEnoughStepsError, NotLiveError
+from mmreplay.errors import BusyError, NotEnoughStepsError, NotLiveError
 from mmreplay.store import labelling
 
 from .fields import assert_whole, create, ends_episode, steps
 from .ledger import STREAM, Ledger
 
-CAPACITY, SPLIT = 600, 160
-CAPACITIES = (300, CAPACITY, 900)  # of a store that is resized
+CAPACITY, SPLIT = 400, 110
+CAPACITIES = (200, CAPACITY, 600)  # of a store that is resized
 MIN_STEPS = 20
 MOST_STEPS = 40  # in one call
 QUEUE = "learner"
@@ -170,6 +170,14 @@ class Worker:
 
     def snapshot(self) -> None:
         """Or a checkpoint, or a flush. The first turn takes both, so that each fault finds them."""
+        while True:
+            try:
+                return self._save()
+            except BusyError as error:  # a read-only buffer cannot hold a store still, and gives up after some attempts
+                if self.may_write or "keep expiring" not in str(error):
+                    raise
+
+    def _save(self) -> None:
         ledger, began, stop = self.ledger, time.monotonic_ns(), self.buf.stop
         chance, is_first = self.rng.random(), not ledger.turns[self.index]
         if chance < 0.2 or is_first:
