@@ -24,8 +24,8 @@ def draw_plan(encoding: str, rng: np.random.Generator) -> Plan:
     view = Window(3, pad=True) if rng.random() < 0.7 else None
     if chance < 0.3:
         return Plan(encoding, has_log, None, (), view)
-    if chance < 0.5:
-        return Plan(encoding, has_log, RateLimit(1, MIN_STEPS, slack), (*ADDERS, *CONSUMERS, "snapshot"), view)
+    if chance < 0.5:  # the queue alone samples, and with no steps in hand it often needs a wider slack
+        return Plan(encoding, has_log, RateLimit(1, 1, slack), (*ADDERS, *CONSUMERS, "snapshot"), view)
     rate = float(rng.choice([1.5, 4]))
     return Plan(encoding, has_log, RateLimit(rate, MIN_STEPS, slack), (*ADDERS, *MOST_IDS, "snapshot"), view)
 

@@ -10,7 +10,7 @@ from mmreplay.store.queues import places
 from mmreplay.store.system.folder import Folder
 
 from .ledger import Ledger
-from .roles import ADDERS, CAPACITIES, CONSUMERS, MIN_STEPS, MOST_IDS, MOST_STEPS, QUEUE, Plan
+from .roles import ADDERS, CAPACITIES, CONSUMERS, MOST_IDS, MOST_STEPS, QUEUE, Plan
 
 
 def drain(buf: ReplayBuffer) -> np.ndarray:
@@ -38,10 +38,10 @@ class Books:
     def __init__(self, plan: Plan, ledger: Ledger, roles: tuple[str, ...]) -> None:
         self._plan, self._ledger, self._roles = plan, ledger, roles
         self._adders, self._consumers = np.isin(roles, ADDERS), np.isin(roles, CONSUMERS)
-        rate = plan.limit.samples_per_step if plan.limit else 0
+        rate, min_steps = (plan.limit.samples_per_step, plan.limit.min_steps) if plan.limit else (0, 0)
         self._weights = np.where(self._adders, rate, -1) * np.isin(roles, plan.limited)
         self._cut_short = np.zeros(len(roles), np.int64)  # of the calls of the dead, as of the last check
-        self._last = -rate * MIN_STEPS, ledger.begun.copy(), ledger.done.copy()
+        self._last = -rate * min_steps, ledger.begun.copy(), ledger.done.copy()
         self._origin: int | None = None  # the id at which the queue began
 
     def check_kill(self, buf: ReplayBuffer, dead: list[str]) -> None:

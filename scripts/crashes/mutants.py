@@ -42,7 +42,7 @@ from mmreplay.store.session import Session
 from mmreplay.store.store import Store
 from mmreplay.store.system.folder import Folder
 
-from . import callers, casts, faults, fuzz, machines, meddling, soak
+from . import callers, casts, crew, faults, fuzz, machines, meddling, soak
 from .roles import Plan
 
 Part = Callable[[Path, int, int], str]
@@ -141,7 +141,10 @@ MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, object]]]] = {
     "the writers' wait": (faults.kills, [(Lead, "holds_writers", _giving(False)), _LIMITED]),
     "the samplers' wait": (faults.kills, [(Lead, "_take", _take_without_waiting), _LIMITED]),
     "the return of a failed read's count": (faults.kills, [(Lead, "give_back", _giving()), _LIMITED]),
-    "the wider slack for a queue": (faults.kills, [(Lead, "ask_for", _giving()), _PACED_BY_QUEUE]),
+    "the wider slack for a queue": (
+        faults.kills,
+        [(Lead, "ask_for", _giving()), _PACED_BY_QUEUE, (crew, "_STUCK_SECONDS", 10)],
+    ),
     "the reset of the lead": (faults.simulated_cuts, [(recover, "reset_lead", _giving()), _LIMITED]),
     "the queue's lock": (
         faults.kills,
@@ -157,7 +160,7 @@ MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, object]]]] = {
     "the reset of the queues": (faults.simulated_cuts, [(recover, "reset_queues", _giving())]),
     "the reset of a queue that is past the steps": (
         faults.simulated_cuts,
-        [(recover, "reset_queues", _reset_queues_unless_asked_which)],
+        [(recover, "reset_queues", _reset_queues_unless_asked_which), _PACED_BY_QUEUE],
     ),
     "the queue's checksum": (_fuzz("queue"), [(queues, "xxh3_64_digest", _giving(bytes(8)))]),
     "the reset at a restore": (faults.resumes, [(recover, "start_afresh", _giving())]),

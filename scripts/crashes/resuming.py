@@ -105,14 +105,20 @@ class Trainer(Crew):
 
         def turn() -> None:
             train()
-            if ledger.mark().checkpoints and rng.random() < 0.2:
+            has_saved = ledger.mark().checkpoints > 0
+            if has_saved and rng.random() < 0.1:
                 resume()
                 return
             record = {"numbers": _numbers(buf), "lead": buf.lead, "ready": buf.wait(0, selector=queue)}
             with ledger.errand():
                 record["state"] = buf.state_dict(keep=2)
                 time.sleep(rng.uniform(0, 0.02))  # the model is being saved
-            ledger.add_checkpoint(record)
+            if has_saved:
+                newest_checkpoint(ledger, ledger.mark(), self.folder)  # which is still needed, if a kill comes now
+            if has_saved and rng.random() < 0.2:  # as if one had
+                resume()
+            else:
+                ledger.add_checkpoint(record)
 
         if ledger.mark().checkpoints:
             resume()
