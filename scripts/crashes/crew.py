@@ -83,7 +83,9 @@ class Crew(abc.ABC):
 
     def require_alive(self) -> None:
         for role, process in self.processes.items():
-            assert process.exitcode is None, f"the {role} process ended by itself, with {process.exitcode}"
+            if process.exitcode is not None:
+                cause = self.ledger.failure[:].strip(b"\0 ").decode(errors="replace") or process.exitcode
+                raise AssertionError(f"the {role} process ended with {cause}")
 
     def await_moment(self) -> None:
         """Wait for the moment of a fault: mostly one within the next errand, if this crew has any."""
@@ -137,7 +139,8 @@ class Crew(abc.ABC):
                 self.ledger.turns[self.roles.index(role)] += 1
                 if self.ledger.is_awaited[0]:  # leave the processors to those who have yet to end a turn
                     time.sleep(_REST_SECONDS)
-        except Exception:
+        except Exception as error:
             if self.ledger.is_doomed[0]:  # on a disk that was shut down, anything may fail
                 os._exit(0)
+            self.ledger.failure[:] = repr(error).encode()[:200].ljust(200)
             raise

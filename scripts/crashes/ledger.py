@@ -46,6 +46,8 @@ class Ledger:
         """How many have begun since the last that was acknowledged."""
         self.errands, self.in_errand, self.errand_ns = _shared(3, 1)
         """Of the calls at which faults are aimed: how many have begun, whether one is under way, and the last time."""
+        self.failure = mmap.mmap(-1, 200)
+        """The start of the message of an exception that has ended a process."""
         self._marks = _shared(len(Mark._fields))
         self._records, self._record_ends = mmap.mmap(-1, 1 << 26), _shared(1 << 16)
 

@@ -58,7 +58,7 @@ class Worker:
         warnings.filterwarnings("ignore", "`wait` has seen no new step")  # the crew may have been frozen
         self.may_write = role == "change" if "change" in roles else role not in ("read", *CONSUMERS)
         self.buf = self._open(plan.limit if role in plan.limited else None, is_alone="change" in roles)
-        if role not in ADDERS:
+        if role not in (*ADDERS, *CONSUMERS):  # until a consumer has begun, a limit may hold the writers
             self.buf.wait(MIN_STEPS)
         self.per, self.has_twice = Prioritized(self.buf), "twice" in self.buf.schema
         if role == "vector":
