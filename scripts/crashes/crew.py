@@ -27,6 +27,7 @@ class Crew(abc.ABC):
     """One process for each role, on the store in `folder`. Each takes turn after turn."""
 
     roles: ClassVar[tuple[str, ...]]
+    errands_a_round: ClassVar[int] = 3  # at most
 
     def __init__(self, folder: Path, encoding: str, rng: np.random.Generator) -> None:
         self.folder, self.encoding, self.rng, self.ledger = folder, encoding, rng, Ledger(len(self.roles))
@@ -88,10 +89,10 @@ class Crew(abc.ABC):
                 raise AssertionError(f"the {role} process ended with {cause}")
 
     def await_moment(self) -> None:
-        """Wait for the moment of a fault: mostly one within the next errand, if this crew has any."""
+        """Wait for the moment of a fault: mostly one within an errand, if this crew has any."""
         ledger = self.ledger
         if (errands := ledger.errands[0]) and self.rng.random() < 0.8:
-            errands += self.rng.integers(3)
+            errands += self.rng.integers(self.errands_a_round)
             self._await(lambda: ledger.errands[0] > errands, f"the {self.roles[0]} process is stuck")
             time.sleep(self.rng.uniform(0, 1.1e-9) * ledger.errand_ns[0])
         else:

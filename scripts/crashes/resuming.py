@@ -74,6 +74,7 @@ class Trainer(Crew):
     """One process that keeps two checkpoints, and resumes from the newest whose state it has saved."""
 
     roles = ("train",)
+    errands_a_round = 8  # the first one or two are spent on resuming
 
     def traits(self) -> list[str]:
         return ["in a trainer's store", *["amid a checkpoint, a load or a restore"] * int(self.ledger.in_errand[0])]
