@@ -81,6 +81,9 @@ def _simulated_disk(place: Path) -> Iterator[Disk]:
 def _simulate_cut(crew: Crew, disk: Disk) -> bool:
     """Call this while the crew is frozen. Returns whether the cut took steps."""
     disk.cut(after := disk.root.with_name("after"), crew.rng)
+    # A reboot takes a while. A presence file that is garbled and fresh would be watched for 5 s, as another host's.
+    for file in after.glob("store/_mmreplay/control/writer.*"):
+        os.utime(file, (time.time() - 60,) * 2)
     is_lossy = crew.check_cut(after, crew.ledger.mark())
     shutil.rmtree(after)
     return is_lossy
