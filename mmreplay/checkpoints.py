@@ -1,8 +1,10 @@
 """What `state_dict` saves beside the steps, and the way back to it."""
 
+import functools
+import itertools
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,10 +17,11 @@ from .sampling.sampler import Sampler
 from .store import checkpoints
 from .store.bucket.client import Bucket, locate
 from .store.lead import reset_lead
-from .store.queues import Place, places, set_place
+from .store.queues import MOST_NAME_BYTES, Place, places, set_place
 from .store.staging import NoSnapshotError
 from .store.store import Store
 
+T = TypeVar("T")
 StorageOptions = Mapping[str, Any] | None
 
 _KEYS = ("name", "folder", "ids", "lineage", "random", "lead", "queues")
@@ -48,22 +51,21 @@ def load_state(
     store: Store, sampler: Sampler, state: Mapping[str, Any], options: StorageOptions, progress: bool | None
 ) -> None:
     require_keys(state, _KEYS, "ReplayBuffer")
-    # All of the state is read first, so that a wrong one changes nothing.
-    Seeds(0, ()).load(state["random"])
-    queues = {
-        name: Place(cursor, given, missed, np.array(held_back, np.int64))
-        for name, (cursor, given, missed, held_back) in state["queues"].items()
-    }
-    lead, warning = float(state["lead"] or 0), None
+    read = functools.partial(_read_entry, state)  # all of the state is read first, so that a wrong one changes nothing
+    for key in ("name", "folder", "lineage"):
+        read(key, os.fspath)
+    read("random", Seeds(0, ()).load)
+    saved_ids, lead, warning = read("ids", _ids), read("lead", _lead), None
+    queues = read("queues", lambda queues: dict(_queue(*item, saved_ids.stop) for item in queues.items()))
     if store.writable:
         warning = go_back(store, _find(store, state, options), progress)
         reset_lead(store.root, lead)
         for name, place in queues.items():
             set_place(store.root, name, place)
-    elif (ids := sampler.read(lambda steps: range(steps.start, steps.stop))) != range(*state["ids"]):
+    elif (ids := sampler.read(lambda steps: range(steps.start, steps.stop))) != saved_ids:
         raise ReadOnlyError(
             f'the buffer at {store.path} was opened with mode="r", so it cannot go back from the ids {ids} to those of '
-            f"the checkpoint, {range(*state['ids'])}. Load the state in a buffer that can write first"
+            f"the checkpoint, {saved_ids}. Load the state in a buffer that can write first"
         )
     elif state["lineage"] not in store.load_meta().lineage:
         raise ReadOnlyError(
@@ -74,6 +76,36 @@ def load_state(
     sampler.load_random_state(state["random"])
     if warning:
         warn(warning)
+
+
+def _read_entry(state: Mapping[str, Any], key: str, read: Callable[[Any], T]) -> T:
+    try:
+        return read(state[key])
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        raise ValueError(
+            f"got a state with {key}={state[key]!r:.200}, expected what ReplayBuffer.state_dict() gave: {error}"
+        ) from None
+
+
+def _ids(pair: Any) -> range:
+    start, stop = (whole_number(end, "id", 0) for end in pair)
+    return range(start, stop)
+
+
+def _lead(value: Any) -> float:
+    if not abs(lead := float(value or 0)) < 1 << 62:
+        raise ValueError("it is too large, or no number")
+    return lead
+
+
+def _queue(name: str, entry: Any, stop: int) -> tuple[str, Place]:
+    *counts, held_back = entry
+    cursor, given, missed, *ids = (whole_number(number, name, 0) for number in (*counts, *held_back))
+    if len(counts) != 3 or not 1 <= len(name.encode()) <= MOST_NAME_BYTES:
+        raise ValueError(f"{name!r} is not a queue's name with three counts and a list of ids")
+    if any(a >= b for a, b in itertools.pairwise([*ids, cursor, stop + 1])):
+        raise ValueError(f"the queue {name!r} must have rising ids before its cursor, and a cursor of at most {stop}")
+    return name, Place(cursor, given, missed, np.array(ids, np.int64))
 
 
 def _find(store: Store, state: Mapping[str, Any], options: StorageOptions) -> str | Bucket:

@@ -9,7 +9,7 @@ from .bucket.manifest import MANIFEST
 from .commit import commit
 from .incoming import current, discard_staging, install
 from .layout import Layout
-from .lead import reset_lead
+from .lead import LEAD_FILE, reset_lead
 from .log import labels
 from .log.state import LabelState, file_and_rows
 from .meta import Meta
@@ -62,10 +62,14 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
     if stop != page.cursor or label_cursor != page.label_cursor:
         changed = True
         page.reload_readers()  # now, before any row is removed that a reader may know of
+    if not at_home and unshare.is_shared(root, LEAD_FILE):  # or a reset would reach the store that this was copied from
+        using_reserve(root, lambda: unshare.replace_by_copy(root, LEAD_FILE))
     if stop < page.cursor:  # the tail is lost, and its ids will be given out again
         start_afresh(root, meta.start_at(stop))
     else:  # a power cut may have lost the cursor along with the tail
         reset_queues(root, meta.start_at(stop), only_past=stop)
+        if not at_home:  # the lead's file has no checksum, and a garbled count would hold one side for ever
+            reset_lead(root)
     intent = stop
     unshare.log_files(root, meta)
     if meta.labels:

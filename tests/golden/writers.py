@@ -217,6 +217,7 @@ def write_checkpoint(folder):
     mix.sample(1)
     state = {"buffer": buf, "per": per, "epochs": epochs, "mix": mix}
     state = {name: owner.state_dict() for name, owner in state.items()}
+    state["buffer"]["folder"] = "/runs/store.checkpoints"  # as if the run's folder had been moved since
     state["next"] = next_batches(buf, per, epochs, mix)
     (folder / "state.json").write_text(json.dumps(state))
     buf.close()

@@ -289,7 +289,18 @@ def test_a_copy_made_of_hard_links_has_its_own_lead(path, tmp_path):
     subprocess.run(["cp", "-al", path, tmp_path / "copy"], check=True)
     buf, copy = impatient(path, 1, 1, 100), impatient(tmp_path / "copy", 1, 1, 100)
     copy.sample(3)
-    assert (buf.lead, copy.lead) == (4, 1)
+    assert (buf.lead, copy.lead) == (4, -3)  # a copy starts at 0
+
+
+def test_a_lead_that_a_power_cut_has_garbled_holds_nobody(path, tmp_path):
+    with impatient(path, 1, 1, 100) as buf:
+        buf.extend(x=range(50))
+    moved = shutil.copytree(path, tmp_path / "moved")  # recovery cannot tell a copy from the store after a reboot
+    with open(moved / "_mmreplay/control/limit/lead", "r+b") as file:
+        file.seek(40)
+        file.write((1 << 40).to_bytes(8, "little"))
+    buf = impatient(moved, 1, 1, 100)
+    assert buf.add(x=1) == 50 and buf.lead == 1
 
 
 def test_a_reader_joins_the_limit_of_a_new_store_at_its_path(path):

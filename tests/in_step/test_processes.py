@@ -219,7 +219,7 @@ def test_a_lost_tail_resets_the_queue(path, cursor_is_lost):
     if cursor_is_lost:
         (path / "_mmreplay/control/live").unlink()
     buf = ReplayBuffer(path, limit=limit)
-    assert buf.stop == 4 and buf.lead == (8 if cursor_is_lost else 0)
+    assert buf.stop == 4 and buf.lead == 0
     buf.extend(x=range(4))
     assert drain(buf, Queue(buf, "q")) == list(range(8))
 
