@@ -56,7 +56,7 @@ def load_state(
         read(key, os.fspath)
     read("random", Seeds(0, ()).load)
     saved_ids, lead, warning = read("ids", _ids), read("lead", _lead), None
-    queues = read("queues", lambda queues: dict(_queue(*item, saved_ids.stop) for item in queues.items()))
+    queues = read("queues", lambda saved: {name: _place(name, saved[name], saved_ids.stop) for name in saved})
     if store.writable:
         warning = go_back(store, _find(store, state, options), progress)
         reset_lead(store.root, lead)
@@ -98,14 +98,14 @@ def _lead(value: Any) -> float:
     return lead
 
 
-def _queue(name: str, entry: Any, stop: int) -> tuple[str, Place]:
+def _place(name: str, entry: Any, stop: int) -> Place:
     *counts, held_back = entry
     cursor, given, missed, *ids = (whole_number(number, name, 0) for number in (*counts, *held_back))
     if len(counts) != 3 or not 1 <= len(name.encode()) <= MOST_NAME_BYTES:
         raise ValueError(f"{name!r} is not a queue's name with three counts and a list of ids")
     if any(a >= b for a, b in itertools.pairwise([*ids, cursor, stop + 1])):
         raise ValueError(f"the queue {name!r} must have rising ids before its cursor, and a cursor of at most {stop}")
-    return name, Place(cursor, given, missed, np.array(ids, np.int64))
+    return Place(cursor, given, missed, np.array(ids, np.int64))
 
 
 def _find(store: Store, state: Mapping[str, Any], options: StorageOptions) -> str | Bucket:
