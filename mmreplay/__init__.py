@@ -52,7 +52,7 @@ else:
 for _old, _new in (("analysis.copying", "bulk.copying"), ("prefetch", "_util.prefetch"), ("values", "schema.values")):
     sys.modules[f"{__name__}.{_old}"] = sys.modules[f"{__name__}.{_new}"]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
