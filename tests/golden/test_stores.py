@@ -136,6 +136,6 @@ def test_an_interrupted_restore_has_taken_effect(folder, mode):
 
 @pytest.mark.parametrize("name", ["in-step"])
 def test_a_queue_and_a_limit_go_on_where_they_were(folder):
-    with ReplayBuffer(folder, limit=LIMIT) as buf:
+    with ReplayBuffer(folder, mode="r", limit=LIMIT) as buf:  # a writer would reset the lead of a copy
         assert buf.lead == 6
         assert buf.sample(5, selector=Queue(buf, "é")).ids.tolist() == [0, 3, 4, 5, 6]
