@@ -16,7 +16,7 @@ from mmreplay.store.system.folder import Folder
 from .helpers import ROOT, python
 
 QUICK = ["kills", "simulated-cuts"]
-QUICK_MUTANTS = list(MUTANTS)[:3]
+QUICK_MUTANTS = list(MUTANTS)[:1]
 
 
 def slow_unless_in(quick, names):

@@ -7,6 +7,7 @@ import pytest
 from crashes import fuzz
 
 
+@pytest.mark.slow
 def test_one_round_of_the_targets(fast):
     """In a new interpreter, since the forked cases could not use a bucket if an earlier test had."""
     count = len(fuzz.TARGETS)

@@ -1,11 +1,14 @@
 import subprocess
 import sys
 
+import pytest
+
 from mmreplay import Prioritized, ReplayBuffer
 
 from ..helpers import ROOT
 
 
+@pytest.mark.slow
 def test_actors_and_a_learner_run_to_the_end_in_step(tmp_path):
     command = [sys.executable, ROOT / "scripts/dqn.py", "--updates", "200"]
     processes = [subprocess.Popen([*command, role, tmp_path]) for role in ("actor", "actor", "learner")]

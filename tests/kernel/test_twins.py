@@ -148,6 +148,7 @@ def test_the_table_of_masses_is_right_to_two_parts_in_a_million(alpha, eps):
     np.testing.assert_allclose(found, mass_of(priorities, alpha, eps), rtol=2e-6)
 
 
+@pytest.mark.slow
 def test_the_twins_against_the_model(fast, encoding):
     with using(None):
         check_against_the_model(fast, encoding, examples=10)

@@ -432,7 +432,7 @@ def failures(tmp_path):
 
 
 @pytest.mark.timeout(480)
-@pytest.mark.parametrize("story", [sampling_and_writing, failures])
+@pytest.mark.parametrize("story", [sampling_and_writing, pytest.param(failures, marks=pytest.mark.slow)])
 def test_on_two_nodes(tmp_path_factory, monkeypatch, story):
     """In a process of its own: one that has run Ray cannot fork safely any more, and other tests fork."""
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'scripts'}", prepend=":")
