@@ -311,7 +311,7 @@ def _copy_steps(
                 ids, table_rows = as_ids(block[part]), block_table_rows[part]
                 steps = changes.new_steps(source, target, block[part], names, files)
                 new_ids = writer.extend(nest(steps), streams[table_rows], ended=ids == last_ids[table_rows])
-                Prioritized(target).update(new_ids, _priorities(source, ids, changes.salvage))
+                Prioritized(target).update(new_ids, read_priorities(source, ids, changes.salvage))
                 log.note(new_ids, table["first_id"][table_rows])
                 advance(len(new_ids))
 
@@ -337,7 +337,7 @@ def _blocks_of_ids(
                 yield ids[kept], table_rows[kept]
 
 
-def _priorities(source: ReplayBuffer, ids: Array, salvage: bool) -> Array:
+def read_priorities(source: ReplayBuffer, ids: Array | range, salvage: bool = False) -> Array:
     """Read priorities. Those that a power cut has garbled, or that a salvage cannot read, become the default of 1."""
     try:
         priorities = Prioritized(source).priorities(ids)

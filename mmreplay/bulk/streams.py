@@ -30,10 +30,10 @@ def find_continued(source: ReplayBuffer, table: dict[str, Array]) -> Array:
     return np.where((rows >= 0) & was_flagged[rows], rows, -1)
 
 
-def open_streams(
-    source: ReplayBuffer, target: ReplayBuffer, table: dict[str, Array], known: dict[str, Array]
-) -> tuple[VectorWriter, Array]:
-    """Return a writer to `target`, and for each episode in `table`, the number of the stream to write it to.
+def assign_streams(
+    source: ReplayBuffer, table: dict[str, Array], known: dict[str, Array]
+) -> tuple[Array, dict[int, int]]:
+    """Return the number of a stream for each episode in `table`, and how many steps each stream's first episode lacks.
 
     `known` has those episodes and any others of the source, through which the streams are followed. Each stream of the
     source gets one of its own, so that a window across episodes never joins the steps of two writers.
@@ -45,6 +45,14 @@ def open_streams(
         if previous >= 0:
             heads[row] = heads[previous]
     streams = np.unique(heads[known["first_id"].searchsorted(table["first_id"])], return_inverse=True)[1]
+    return streams, dict(zip(streams[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True))
+
+
+def open_streams(
+    source: ReplayBuffer, target: ReplayBuffer, table: dict[str, Array], known: dict[str, Array]
+) -> tuple[VectorWriter, Array]:
+    """Return a writer to `target`, and the streams that `assign_streams` gives the episodes in `table`."""
+    streams, lost_steps = assign_streams(source, table, known)
     writer = target.vector_writer(int(streams.max()) + 1)
-    streams_of(writer).lost_steps = dict(zip(streams[lost > 0].tolist(), lost[lost > 0].tolist(), strict=True))
+    streams_of(writer).lost_steps = lost_steps
     return writer, streams

@@ -14,10 +14,11 @@ from .._util.arrays import NO_IDS, Array
 from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..bulk.blocks import block_rows, read_block
+from ..bulk.copying import read_priorities
+from ..bulk.streams import assign_streams
 from ..internals import Internals
 from ..prioritized import Prioritized
 from ..sampling.steps import Steps
-from ..sampling.table import Table
 from ..schema.field import Field
 from ..schema.kinds import step_bytes
 from ..schema.names import nest
@@ -97,22 +98,6 @@ class Contents:
             new.attrs.update({**self.attrs, NOTES: {**self.attrs[NOTES], "offset": self.pushes - new.stop}})
 
 
-def _streams_needed(table: Table) -> int:
-    """If the episodes take this many streams in turn, each has ended before the next one of its stream starts."""
-    first_ids = table["first_id"]
-    started_before_end = first_ids.searchsorted(table["last_id"], "right") - np.arange(len(first_ids))
-    return int(started_before_end.max(initial=1))
-
-
-def _lost_steps(buffer: ReplayBuffer, table: Table, stream_count: int) -> tuple[tuple[int, int], ...]:
-    """See `Contents.lost_steps`. The first episodes of the table are the first of their streams."""
-    streams = np.flatnonzero(table["expired"][:stream_count])
-    if not len(streams):
-        return ()
-    whole_lengths = buffer.links(table["last_id"][streams])["position"] + 1
-    return tuple(zip(streams.tolist(), (whole_lengths - table["length"][streams]).tolist(), strict=True))
-
-
 def read_contents(buffer: ReplayBuffer, next_step: dict[str, Array] | None = None) -> Contents:
     """The contents of a store that nobody is adding to. The steps are read as `blocks` is iterated.
 
@@ -122,7 +107,7 @@ def read_contents(buffer: ReplayBuffer, next_step: dict[str, Array] | None = Non
     if buffer.history:
         warn(f"the steps of {buffer.path} go into a new store without its history, which cannot be carried over")
     ids, meta, table = buffer.ids, Internals(buffer).meta(), buffer.episodes(hidden=True)
-    stream_count = _streams_needed(table)
+    streams, lost_steps = assign_streams(buffer, table, table) if ids else (np.zeros(1, int), {})
     newest_episode = int(table["last_id"].argmax()) if ids else 0
     ending_ids = table["last_id"].copy()
     if next_step is not None and ids and table["end"][newest_episode] == "open":
@@ -134,12 +119,10 @@ def read_contents(buffer: ReplayBuffer, next_step: dict[str, Array] | None = Non
             some = ids[first : first + size]
             episodes = table["first_id"].searchsorted(buffer.links(some)["episode"])
             last = ending_ids[episodes] == np.arange(some.start, some.stop)
-            priorities = Prioritized(buffer).priorities(some)
-            is_valid = np.isfinite(priorities) & (priorities >= 0)  # a power cut may have garbled some
             rows = read_block(buffer, some, meta.fields)
-            yield StepBlock(rows, episodes % stream_count, last, np.where(is_valid, priorities, 1))
+            yield StepBlock(rows, streams[episodes], last, read_priorities(buffer, some))
         if next_step is not None:
-            yield StepBlock.of_one_stream(next_step, newest_episode % stream_count)
+            yield StepBlock.of_one_stream(next_step, int(streams[newest_episode]))
 
     contents = Contents(
         meta.capacity,
@@ -149,8 +132,8 @@ def read_contents(buffer: ReplayBuffer, next_step: dict[str, Array] | None = Non
         dict(buffer.attrs),
         push_count(buffer) + (next_step is not None),
         blocks(),
-        stream_count,
-        _lost_steps(buffer, table, stream_count),
+        int(streams.max()) + 1,
+        tuple(lost_steps.items()),
     )
     if buffer.labels:
         contents.labels = Internals(buffer).labels(table["first_id"])

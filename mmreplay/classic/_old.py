@@ -159,7 +159,7 @@ def _require_row_per_step(path: Path, columns: dict[str, Array]) -> None:
 def read_tensor(folder: Path, trust: bool) -> dict[str, Array]:
     """Read the files of the tensor interface.
 
-    The rows are in the order of their slots. Decoder at the end that are zero in every file count as unused, and are
+    The rows are in the order of their slots. Rows at the end that are zero in every file count as unused, and are
     left out.
     """
     if missing := [file for file in TENSOR_FILES.values() if not (folder / file).exists()]:

@@ -254,6 +254,20 @@ def test_a_rebuilt_store_keeps_labels_priorities_and_added_fields(tmp_path, rebu
     assert steps["weight"].tolist() == [0.25 if n == 4 else 1 for n in numbers]
 
 
+def test_a_rebuilt_store_keeps_the_streams_of_two_writers_apart(tmp_path):
+    memory = seeded.ReplayMemory(50)
+    memory.push(*step(0))
+    memory.store.end_episode()
+    other = pickle.loads(pickle.dumps(memory.store))
+    one_step = dict(memory.store.get([0]))
+    for writer in (other, memory.store, other):
+        writer.extend(one_step)
+        writer.end_episode()
+    other.close()
+    assert memory.store.links(range(4))["prev"].tolist() == [-1, -1, 0, 1]
+    assert pickle.loads(pickle.dumps(memory)).store.links(range(4))["prev"].tolist() == [-1, -1, 0, 1]
+
+
 def test_a_rebuilt_store_warns_that_it_lacks_the_history(path):
     filled("split", path=path).store.close()
     ReplayBuffer(path, history=True).close()
