@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import struct
 import subprocess
@@ -58,8 +59,16 @@ class LocalCluster:
         finally:
             del os.environ["DISK"]
 
-    def kill(self, name: str) -> None:
-        self._cluster.remove_node(self.nodes.pop(name), allow_graceful=False)
+    def kill(self, name: str, worker_pid: int) -> None:
+        """Kill a node and one of its workers at one stroke, as a power cut does.
+
+        The worker goes first, because Linux wakes a stopped process when its parent dies. The node is frozen before
+        that, so that it cannot start the worker again.
+        """
+        node = self.nodes.pop(name)
+        node.all_processes["raylet"][0].process.send_signal(signal.SIGSTOP)
+        os.kill(worker_pid, signal.SIGKILL)
+        self._cluster.remove_node(node, allow_graceful=False)
 
 
 @contextlib.contextmanager

@@ -396,8 +396,7 @@ def lose_a_node(buf, cluster):
         assert not buf.locate(buf.sample(99).ids)[0].any()
     with pytest.raises(ShardUnavailableError, match="shard 1"):
         buf.flush()
-    cluster.kill("b")
-    os.kill(pid, signal.SIGKILL)
+    cluster.kill("b", pid)
     cluster.start("b")
     eventually(lambda: len(buf) == size + 1)
 
