@@ -102,9 +102,7 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
         self._teams: dict[Any, _Team] = {}  # by the path of the store
         self._agents: dict[Any, _Agent | None] = {}  # None for an agent that is not recorded
         self._seen: set[Any] = set()  # the agents that have joined since the last reset
-        self._obs: _ByAgent | None = (
-            None  # for each agent in an episode, the observation that its next step starts from
-        )
+        self._obs: _ByAgent | None = None  # for each agent in an episode, the `obs` of its next step
         self._lingering: set[Any] = set()  # the agents that have ended, and are still in `env.agents`
         self._warned: set[str] = set()
         if not callable(buffer):

@@ -1,7 +1,6 @@
 """The fields in which the values of Gymnasium's spaces are stored, and copies of those values."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -10,7 +9,7 @@ import numpy as np
 from ..._util.warn import warn
 from ...buffer import ReplayBuffer
 from ...errors import SchemaError
-from ...schema.field import Field, spread
+from ...schema.field import Field, completed, spread
 from ...schema.kinds import kind_of
 from ...schema.plain import checked_rows
 from ...schema.values import as_array, conform
@@ -63,13 +62,11 @@ def _declare_in_empty_store(buffer: ReplayBuffer, fields: dict[str, Field]) -> N
     """Fill in the shapes and dtypes that the store's own declarations leave open. Those of a group stay as they are."""
     own = buffer.schema
     in_declared_groups = spread(own, fields).keys() - own.keys()
-    schema = {}
-    for name, field in fields.items():
-        if name not in in_declared_groups:
-            declared = own.get(name, Field())
-            shape = field.shape if declared.shape is None else declared.shape
-            dtype = field.dtype if declared.dtype is None else declared.dtype
-            schema[name] = replace(declared, shape=shape, dtype=dtype)
+    schema = {
+        name: completed(name, own.get(name, Field()), field)
+        for name, field in fields.items()
+        if name not in in_declared_groups
+    }
     ReplayBuffer(buffer.path, schema=schema, mode="r+").close()  # only opening a store can declare fields
 
 
