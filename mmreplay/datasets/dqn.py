@@ -69,7 +69,8 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
                 if has_time_outs:
                     rings["truncated"] = _time_outs(files.get(_ENDS), rings["terminal"], options)
                 arrays = {name: oldest_first(ring, span) for name, ring in rings.items()}
-                yield from _without_padding(map(_with_ends, read_run(arrays, options, origin=f"checkpoint {number}")))
+                rows = map(_with_ends, read_run(arrays, options, origin=f"checkpoint {number}"))
+                yield from _without_padding(_from_first_step(rows) if span.start else rows)
 
     episodes = "where 'terminal' is set or an end is listed, and at the end of each checkpoint"
     return Source(blocks(), sum(map(len, spans.values())), episodes=episodes)
@@ -122,6 +123,19 @@ def _time_outs(path: Path | None, terminals: SourceArray, options: Options) -> S
 def _with_ends(block: SourceBlock) -> SourceBlock:
     rows = block.fields
     return block._replace(last=block.last | (rows["terminal"] != 0) | rows.get("truncated", False))
+
+
+def _from_first_step(blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:
+    """Drop the all-zero steps at the start of a ring that has wrapped. They are what is left of some padding."""
+    left = _PADDING
+    for block in blocks:
+        while left and len(block.last):
+            if any(rows[:1].any() for rows in block.fields.values()):
+                left = 0
+            else:
+                block, left = block.cut(slice(1, None)), left - 1
+        if len(block.last):
+            yield block
 
 
 def _without_padding(blocks: Iterator[SourceBlock]) -> Iterator[SourceBlock]:

@@ -219,6 +219,14 @@ def test_dqn_replay(tmp_path, path, capacity, first):
     assert import_dataset(tmp_path / "logs/add_count_ckpt.1.gz", tmp_path / "b").episodes()["length"][-1] == 4
 
 
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize("capacity", [5, 6, 7, 8])
+def test_a_ring_of_dqn_replay_may_start_within_the_padding(tmp_path, path, capacity):
+    logs = dqn_replay(tmp_path / "logs", 0, [0, 0, 0, 1, 2, 3, 4, 5, 0, 0, 0, 6, 7, 8, 9, 10], capacity)
+    buf = import_dataset(logs, path)
+    assert buf.get(buf.ids)["action"].tolist() == [6, 7, 8, 9, 10]
+
+
 @pytest.mark.parametrize(("limit", "lengths"), [(5, [5, 5]), (3, [3, 2, 3, 2])])
 def test_dqn_replays_padding_does_not_count_towards_a_time_limit(tmp_path, path, limit, lengths):
     logs = dqn_replay(tmp_path / "logs", 0, [0, 0, 0, 1, 2, 3, 4, 5, 0, 0, 0, 6, 7, 8, 9, 10], 100)

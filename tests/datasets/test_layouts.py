@@ -291,6 +291,19 @@ def test_other_links_are_refused_by_name(tmp_path, path, link, told):
     assert len(import_dataset(file, path, exclude="extra")) == 9
 
 
+def test_a_virtual_dataset_needs_its_source(tmp_path, path):
+    layout = h5py.VirtualLayout((9,), "f8")
+    layout[:] = h5py.VirtualSource("b.h5", "x", (9,))
+    with h5py.File(file := write(tmp_path / "a.h5", D4RL), "a") as handle:
+        handle.create_virtual_dataset("extra", layout)
+    refused(file, "'extra' takes its rows from 'x' in 'b.h5', which is missing.*exclude=")
+    assert len(import_dataset(file, tmp_path / "rest", exclude="extra")) == 9
+    write(tmp_path / "b.h5", {"y": np.ones(9)})
+    refused(file, "which is missing")
+    write(tmp_path / "b.h5", {"x": np.arange(9.0)})
+    assert import_dataset(file, path).get(range(9))["extra"].tolist() == list(range(9))
+
+
 def test_a_missing_compression_names_its_package(tmp_path, path, monkeypatch):
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
     monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)

@@ -100,6 +100,16 @@ def test_an_episode_that_may_go_on_in_the_next_file(tmp_path, path):
 
 
 @pytest.mark.usefixtures("any_block_size")
+def test_missing_rows_give_a_warning(tmp_path, path):
+    step = np.delete(np.arange(12), [7, 8])
+    table = pandas.DataFrame({"episode": 0, "step": step, "obs": step * 1.0, "action": 1, "gap": step == 6})
+    with pytest.warns(ReplayWarning, match="'step' goes from 6 to 9 within an episode.*ends="):
+        import_dataset(table, path)
+    assert import_dataset(table, tmp_path / "b", ends="gap").episodes()["length"].tolist() == [7, 3]
+    assert len(import_dataset(table.assign(step=np.arange(10) * 4), tmp_path / "frame-skip")) == 10
+
+
+@pytest.mark.usefixtures("any_block_size")
 def test_rows_that_are_out_of_order_are_refused(tmp_path, path):
     table = with_lists().assign(step=TABLE.groupby("episode").cumcount())
     for change, message in [

@@ -197,6 +197,7 @@ class Ends:
         if self.starts and not self._are_known:
             ended |= self._precedes_start(self.starts, block, next_row) & ~breaks
         ended |= self.order.restarts(block, next_row, ended | breaks)
+        self.order.warn_of_gaps(block, next_row, ended | breaks)
         return ended
 
     def _time_outs(self, block: SourceBlock, next_row: SourceBlock | None, ended: Array, breaks: Array) -> Array:

@@ -142,6 +142,7 @@ def source_array(name: str, dataset: Any) -> SourceArray:
 
 def _undecoded(name: str, dataset: Any) -> SourceArray:
     _require_filters(name, dataset)
+    _require_sources(name, dataset)
     return SourceArray(dataset.shape, dataset.dtype.itemsize, lambda lo, hi: dataset[lo:hi])
 
 
@@ -163,6 +164,24 @@ def _require_filters(name: str, dataset: Any) -> None:
                     f"{name!r} is compressed with the HDF5 filter {number}, which may come with: pip install "
                     f"hdf5plugin. exclude=[{name!r}] imports the rest"
                 ) from None
+
+
+def _require_sources(name: str, dataset: Any) -> None:
+    """Where the source of a virtual dataset is missing, HDF5 gives zeros, and no error."""
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        own = Path(dataset.file.filename)
+        named = own if source.file_name == "." else Path(source.file_name)
+        places = (own.parent / named, named, own.parent / named.name)  # where HDF5 looks
+        if not any(place.is_file() and _has_array(place, source.dset_name) for place in places):
+            raise DatasetError(
+                f"{name!r} takes its rows from {source.dset_name!r} in {source.file_name!r}, which is missing: put "
+                f"that file beside this one, or import the rest with exclude=[{name!r}]"
+            )
+
+
+def _has_array(path: Path, name: str) -> bool:
+    with open_file(path) as file:
+        return name in file
 
 
 def write_rows(group: Any, name: str, length: int, at: int, rows: Array) -> None:

@@ -39,6 +39,7 @@ class RowOrder:
         self.episode = [unstored_key(name) for name in source.episode_column]
         self.streams: list[str] = []
         self.step: str | None = None
+        self._single_steps = 0  # how often it has gone up by one
         for name in options.episode_column:
             if naming.fields.get(name, name) not in single:
                 raise DatasetError(f"episode_column= names {name!r}, expected one of {single!r:.2000}")
@@ -89,6 +90,22 @@ class RowOrder:
                 "it does not count steps, give it another name with rename="
             )
         return np.asarray(falls)
+
+    def warn_of_gaps(self, block: SourceBlock, next_row: SourceBlock | None, ended: Array) -> None:
+        """Warn if the count of steps goes up by one as a rule, but jumps within an episode."""
+        if not self.step:
+            return
+        steps, following = block.fields[self.step], next_values(self.step, block, next_row)
+        jumps = (following > steps + 1) & ~ended
+        self._single_steps += int(np.count_nonzero(following == steps + 1))
+        if 0 < np.count_nonzero(jumps) < self._single_steps:
+            at, name = jumps.argmax(), self._names[self.step]
+            self._options.warn_once(
+                f"{name!r} goes from {steps[at]} to {following[at]} within an episode, so rows seem to be missing, and "
+                "the rows on both sides are taken for consecutive steps. To end episodes at such gaps, mark the row "
+                "before each in a column, and name it with ends=",
+                about="gaps",
+            )
 
     def check(self, block: SourceBlock, next_row: SourceBlock | None, seen: set[object], is_flagged: Array) -> None:
         """Raise `DatasetError` if an episode comes back within a file. `seen` has those that have ended in it."""
