@@ -3,12 +3,15 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterator
 
 from ..._util.seeds import random_int64
 from . import files
 from .files import File
 from .flocks import LockFile
+
+_MOST_SECONDS_EMPTY = 60
 
 
 @contextlib.contextmanager
@@ -24,7 +27,13 @@ def scratch_beside(path: str) -> Iterator[str]:
             os.mkdir(f"{folder}/new")
             yield f"{folder}/new"
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        _remove(folder)
+
+
+def _remove(folder: str) -> None:
+    """The lock file goes last, since it shows that what a kill leaves here is abandoned."""
+    shutil.rmtree(f"{folder}/new", ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _prefix(path: str) -> str:
@@ -47,4 +56,7 @@ def _remove_if_abandoned(folder: str) -> None:
             lock.lock(shared=True, wait=False)
         doomed = f"{folder.rpartition('-')[0]}-{random_int64()}"
         os.rename(folder, doomed)
-        shutil.rmtree(doomed)
+        _remove(doomed)
+    with contextlib.suppress(OSError):  # a kill can also leave it empty, with no lock file
+        if time.time() - os.path.getmtime(folder) > _MOST_SECONDS_EMPTY:
+            os.rmdir(folder)
