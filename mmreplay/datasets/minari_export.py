@@ -143,6 +143,9 @@ class _EpisodeWriter:
             group.attrs.update(id=self.episodes_done, total_steps=length)
             for name, label in self._marker.labels.items():
                 group.attrs[name] = self._table[label][self.episodes_done]
+            seed = self._table["seed"][self.episodes_done] if "seed" in self._table else None
+            if isinstance(seed, str) and re.fullmatch(r"0|[1-9][0-9]{0,19}", seed) and int(seed) < 1 << 64:
+                group.attrs["seed"] = int(seed)  # an import has made it text
             self.episodes_done += 1
             self._steps_done = 0
 

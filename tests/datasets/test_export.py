@@ -281,3 +281,13 @@ def test_a_subset_with_no_episodes(tmp_path, path, name, format):
     buf = labelled(path).subset([])
     with warnings.catch_warnings(action="ignore"):
         assert len(import_dataset(export_dataset(buf, tmp_path / name, format), tmp_path / "back")) == 0
+
+
+def test_a_seed_that_is_text_becomes_minaris_own(tmp_path, path):
+    buf, seeds = ReplayBuffer(path), ["7", str(2**64 - 1), "none"]
+    buf.extend(obs=[0.0] * 3, action=[0] * 3, reward=[1.0] * 3, terminated=[True] * 3)
+    buf.label([0, 1, 2], seed=seeds)
+    root = export_dataset(buf, tmp_path / "a-v0", "minari")
+    found = minari.MinariDataset(root / "data").storage.get_episode_metadata(range(3))
+    assert [episode.get("seed") for episode in found] == [7, 2**64 - 1, None]
+    assert import_dataset(root, tmp_path / "b").episodes()["seed"].tolist() == seeds

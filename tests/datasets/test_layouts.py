@@ -304,6 +304,18 @@ def test_a_virtual_dataset_needs_its_source(tmp_path, path):
     assert import_dataset(file, path).get(range(9))["extra"].tolist() == list(range(9))
 
 
+def test_rows_that_were_never_written_give_a_warning(tmp_path, path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, rows in D4RL.items():
+            file.create_dataset(name, (20, *rows.shape[1:]), rows.dtype, chunks=(4, *rows.shape[1:]))[:9] = rows
+    with pytest.warns(ReplayWarning, match="some rows of 'actions' were never written"):
+        import_dataset(tmp_path / "a.h5", path)
+    with h5py.File(tmp_path / "a.h5", "a") as file:
+        for dataset in file.values():
+            dataset.resize(9, 0)
+    assert len(import_dataset(tmp_path / "a.h5", tmp_path / "b")) == 9
+
+
 def test_a_missing_compression_names_its_package(tmp_path, path, monkeypatch):
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
     monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)

@@ -193,3 +193,19 @@ def test_a_list_of_trajectories_for_each_member_of_a_group(path):
 def test_two_values_for_one_label(tmp_path):
     (file := tmp_path / "a.pkl").write_bytes(pickle.dumps([one | {"a": 1, "b": 2} for one in TRAJECTORIES]))
     refused(file, "both 'a' and 'b' would become the label 'b'", rename={"a": "b"})
+
+
+@pytest.mark.parametrize(("envs", "saves_memory"), [(1, False), (2, False), (1, True)])
+def test_a_buffer_of_stable_baselines3(tmp_path, path, envs, saves_memory):
+    from gymnasium import spaces
+    from stable_baselines3.common.buffers import ReplayBuffer
+
+    ring = ReplayBuffer(8 * envs, spaces.Box(0, 99, (2,)), spaces.Discrete(99), "cpu", envs, saves_memory, False)
+    for t in range(11):
+        n = t + 50 * np.arange(envs)
+        ring.add(np.outer(n, [1, 1]), np.outer(n + 1, [1, 1]), n, n, n % 50 == 6, [{}] * envs)
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(ring))
+    buf = import_dataset(tmp_path / "a.pkl", path, trust=True)
+    rows, expected = buf.get(buf.ids), [t + 50 * env for env in range(envs) for t in range(3 + saves_memory, 11)]
+    assert rows["obs"][:, 0].tolist() == rows["action"].tolist() == rows["reward"].tolist() == expected
+    assert buf.episodes()["length"].tolist() == [4 - saves_memory, 4] * envs

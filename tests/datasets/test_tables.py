@@ -350,6 +350,19 @@ def test_a_label_comes_from_the_last_row_even_if_that_is_dropped(path, options):
     assert import_dataset(table, path, **options).episodes()["success"].tolist() == [False, True, False]
 
 
+def test_decimal_commas_in_a_list_are_refused(tmp_path, path):
+    (file := tmp_path / "a.csv").write_text("n;a;reward\n1;[1,5 2,5];0,5\n2;[3 4];1\n")
+    refused(file, "'a' has the cell .* a comma may mark decimals")
+    file.write_text("n;a;reward\n1;[1,5, 2,5];0,5\n2;[1 5 2 5];1\n")
+    assert import_dataset(file, path).get([0, 1])["a"].tolist() == [[1, 5, 2, 5]] * 2
+
+
+def test_a_joined_next_obs_has_the_order_of_obs(path):
+    table = pandas.DataFrame({"obs_z": [1], "obs_x": [2], "next_obs_x": [4], "next_obs_z": [3]})
+    step = import_dataset(table, path, join={"obs": "obs_*", "next_obs": "next_obs_*"}).get(0)
+    assert (step["obs"].tolist(), step["next_obs"].tolist()) == ([1, 2], [3, 4])
+
+
 def test_lists_in_csv_keep_their_axes(tmp_path, path):
     cube = np.arange(8.0).reshape(2, 2, 2)
     (tmp_path / "a.csv").write_text(f'n,a,b\n1,"{cube}","{cube.tolist()}"\n')

@@ -24,11 +24,11 @@ _STEP_MASKS = ("valid", "attention_mask")  # they are set at steps, and not at p
 _ADVICE = "pass axes='episode-step', 'env-step' or 'step-env' to say what its first two axes are"
 
 
-def axes_of(arrays: Arrays, options: Options) -> str:
+def axes_of(arrays: Arrays, options: Options, known: str | None = None) -> str:
     """One of `options.AXES`. A second axis is looked for only if the reward has one, and all arrays agree with it."""
     options.used.add("axes")
-    if options.axes:
-        return options.axes
+    if axes := options.axes or known:
+        return axes
     reward = next((name for name in arrays if options.meaning(name) == "reward"), None)
     if reward is None:
         return "step"

@@ -19,6 +19,7 @@ _COMMA = _NUMBER.replace("GROUP", f".{_SPACES}").replace("MARK", ",")
 _IN_A_LIST = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)"
 _LIKE_A_NUMBER = r"[-+\x{2212}]?[\d.]+(e[-+]?\d+)?|[-+]?\d+,\d+"
 _LIKE_A_LIST = re.compile(r"[\w.]*[\[({].*\d", re.DOTALL)  # such as "tensor([0.5])"
+_COMMA_AND_SPACE = re.compile(r"\d,\d+\s+[-+]?\d|\d\s+[-+]?\d+,\d")  # such as "[1,5 2,5]"
 _EXACT_DIGITS = 15  # a float holds every integer of so many digits
 # Each kind of column, and what all of its cells match, in any letter case. The first that fits is taken.
 _KINDS = {
@@ -129,7 +130,7 @@ class CsvColumn:
             try:
                 return compute.utf8_ltrim(cells, "+").cast(arrow.int64())
             except arrow.ArrowInvalid:
-                raise DatasetError(f"{self.name!r} has integers beyond 64 bits; see exclude=") from None
+                raise DatasetError(f"{self.name!r} has integers that int64 cannot hold; see exclude=") from None
         group_mark = "." if kind == "comma" else ","
         cells = compute.replace_substring_regex(cells, rf"^\+|[{group_mark}{_SPACES}]", "")
         if kind == "comma":
@@ -137,6 +138,11 @@ class CsvColumn:
         return cells.cast(arrow.int64() if kind == "integer" and not self._has_gaps else arrow.float64())
 
     def _as_list(self, text: str) -> Any:
+        if _COMMA_AND_SPACE.search(text):
+            raise DatasetError(
+                f"{self.name!r} has the cell {text!r:.60}, in which a comma may mark decimals or part two numbers: "
+                "save lists with decimal points"
+            )
         try:
             return _parse_list(text)
         except (ValueError, IndexError):

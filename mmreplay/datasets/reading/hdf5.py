@@ -1,6 +1,7 @@
 """Reading and writing HDF5 files."""
 
 import importlib
+import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -80,7 +81,20 @@ def datasets_in(group: Any, options: Options, name_of: Callable[[str], str] = st
             raise DatasetError(f"it has more than {_MOST_NODES:,} arrays and groups in {group.name}")
         if hasattr(node, "shape"):  # groups and named datatypes have none
             found[name] = node
+            if options.meaning(name) in ("obs", "action") and _has_unwritten_chunks(node):
+                options.warn_once(
+                    f"some rows of {name!r} were never written, and are read as steps of zeros. If its recorder "
+                    "stopped early, resize the arrays in the file to the rows that it wrote",
+                    about="unwritten rows",
+                )
     return found
+
+
+def _has_unwritten_chunks(dataset: Any) -> bool:
+    if not dataset.chunks:
+        return False
+    expected = math.prod(-(-length // chunk) for length, chunk in zip(dataset.shape, dataset.chunks, strict=True))
+    return bool(dataset.id.get_num_chunks() < expected)
 
 
 def _walk(

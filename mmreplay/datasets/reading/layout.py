@@ -12,6 +12,7 @@ from ..marker import LABEL_PREFIX, Marker
 from .arrays import Arrays, count_rows, oldest_first, read_episodes, read_run
 from .axes import LENGTHS, axes_of, read_along
 from .files import origin_of, within
+from .flat_names import top_level
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
 
@@ -35,7 +36,7 @@ def array_source(
     with ExitStack() as stack, within(origin_of(files[0], dataset)):
         arrays, values, marker = _filled_slots(open_file(files[0], stack))
         stops_name = _stops_name(arrays, options)
-        axes = "step" if marker or stops_name else axes_of(arrays, options)
+        axes = "step" if marker or stops_name else axes_of(arrays, options, "step-env" if _is_sb3(values) else None)
         total = count_rows(arrays, options) if len(files) == 1 and axes == "step" and arrays else None
 
     def blocks() -> Iterator[SourceBlock]:
@@ -75,6 +76,8 @@ def _filled_slots(contents: Contents) -> Contents:
     A ring buffer is known by its cursor and size, under the names that SB3 or Spinning Up give them.
     """
     arrays, values, marker = contents
+    if _is_sb3(values):
+        arrays = {name: array for name, array in arrays.items() if top_level(name) != "obs_shape"}
     capacities = {array.shape[0] for array in arrays.values()}
     if marker or len(capacities) != 1:
         return contents
@@ -87,8 +90,15 @@ def _filled_slots(contents: Contents) -> Contents:
     if type(cursor) is not int or type(size) is not int or not 0 <= cursor <= size <= capacity:
         return contents
     first = cursor if size == capacity else 0
+    if size == capacity and values.get("optimize_memory_usage"):  # SB3 has put the newest `next_obs` in that slot
+        first, size = first + 1, size - 1
     ordered = {name: oldest_first(array, range(first, first + size)) for name, array in arrays.items()}
     return contents._replace(arrays=ordered)
+
+
+def _is_sb3(values: dict[str, Any]) -> bool:
+    """Whether these are the attributes of a buffer of Stable-Baselines3."""
+    return {"pos", "full", "n_envs"} <= values.keys()
 
 
 def _stops_name(arrays: Arrays, options: Options) -> str | None:

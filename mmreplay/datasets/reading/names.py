@@ -227,10 +227,12 @@ def _require_distinct(fields: dict[str, str]) -> None:
 def _joins(names: Sequence[str], options: Options) -> dict[str, list[str]]:
     """The arrays in each field of `join=`. If each part of `obs` has a "next_" array, those make `next_obs`."""
     joins = {field: _matching(field, patterns, names) for field, patterns in options.join.items()}
-    if "obs" in joins and "next_obs" not in (*joins, *options.rename.values()):
-        following = [f"next_{name}" for name in joins["obs"]]
-        if set(following) <= set(names):
+    following = [f"next_{name}" for name in joins.get("obs", ())]
+    if "next_obs" in joins:
+        if sorted(joins["next_obs"]) == sorted(following):  # the file may have them in another order than `obs`
             joins["next_obs"] = following
+    elif following and set(following) <= set(names) and "next_obs" not in options.rename.values():
+        joins["next_obs"] = following
     return joins
 
 
