@@ -80,6 +80,17 @@ class Changes:
             return None
         return renamed_ends(buf.ends, buf.schema, {name: name for name in self.derive} | names)
 
+    def warn_of_lost_ends(self, buf: ReplayBuffer) -> None:
+        """Warn if `fields` leaves out a flag that ends episodes in `buf`, unless the copy's ends were named."""
+        new_names = {name: name for name in self.derive} | self.new_names(buf)
+        ends = buf.ends if buf.ends and self.ends is None else ()
+        if lost := [flag for flag in ends if not renamed_ends([flag], buf.schema, new_names)]:
+            warn(
+                f"the new store lacks the flags {lost} of {buf.path}, so it cannot tell how those episodes ended, and "
+                "NStep's discounts will differ there. Keep those fields too, or in a `copy`, name the new flags "
+                "with ends="
+            )
+
     def pick_episodes(self, buf: ReplayBuffer, table: dict[str, Array]) -> dict[str, Array]:
         """The rows of the episode table that `episodes` picks."""
         if self.episodes is None:

@@ -197,6 +197,8 @@ def _copy_stores(
         names = changes.new_names(first)
         schema = changes.new_schema(first, names)
         _require_same_fields(with_steps, changes, {name for name, field in schema.items() if field.default is not None})
+        for buf in with_steps:
+            changes.warn_of_lost_ends(buf)
         keeps_split = split is None and capacity == "same" and not changes.schema and not changes.derive
         options = {
             "schema": schema,
@@ -255,7 +257,8 @@ def _require_same_fields(buffers: list[ReplayBuffer], changes: Changes, optional
             name = min(differing)
             raise SchemaError(
                 f"field {name!r} is {schema.get(name, 'missing')} in {buf.path}, but {expected.get(name, 'missing')} "
-                f"in {buffers[0].path}; fields= picks those that agree"
+                f"in {buffers[0].path}. First `copy` one of them with rename= or schema= so that they agree, or leave "
+                "that field out with fields="
             )
 
 

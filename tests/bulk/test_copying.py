@@ -6,7 +6,7 @@ import pytest
 import mmreplay
 from mmreplay import Field, Prioritized, ReplayBuffer, Window, copy
 from mmreplay.bulk import blocks
-from mmreplay.errors import SchemaError, StoreExistsError
+from mmreplay.errors import ReplayWarning, SchemaError, StoreExistsError
 
 from ..helpers import SCHEMAS, assert_same, chunk_file, contents, create, flip, numbers, steps
 from ..sampling.history import History
@@ -37,6 +37,7 @@ def test_copy_options(tmp_path, path):
         tmp_path / "b",
         capacity=None,
         fields=["n", "info"],
+        ends=[],
         rename={"info": "more"},
         derive={"twice": lambda batch: 2 * batch["reward"]},
         episodes=lambda table: table["return"] > 200,
@@ -68,7 +69,8 @@ def test_merge(tmp_path):
         other.add(n=8, reward=np.float64(1))
     with pytest.raises(SchemaError, match="'reward' is.*float64.*float32"):
         mmreplay.merge([both, other.path], tmp_path / "d", fields=["n", "reward"])
-    assert len(mmreplay.merge([both, other.path], tmp_path / "d", fields="n")) == 9
+    with pytest.warns(ReplayWarning, match="lacks the flags"):
+        assert len(mmreplay.merge([both, other.path], tmp_path / "d", fields="n")) == 9
 
 
 @pytest.mark.parametrize("field", ["reward", "_mmreplay/links"])
@@ -108,3 +110,14 @@ def test_a_salvage_can_mend_the_ends_too(path, tmp_path):
     buf.extend(terminated=[False, True, False, True], over=[False, False, False, True])
     with copy(buf, tmp_path / "copy", salvage=True, ends="over") as copied:
         assert copied.episodes()["length"].tolist() == [4]
+
+
+def test_a_copy_that_loses_a_flag_warns(path, tmp_path):
+    buf = ReplayBuffer(path)
+    buf.extend(obs=[0, 1], terminated=[False, True], truncated=[False, False])
+    with pytest.warns(ReplayWarning, match=r"lacks the flags \['terminated'\].*ends="):
+        copy(buf, tmp_path / "a", fields=["obs", "truncated"]).close()
+    with copy(buf, tmp_path / "b", fields="obs", ends=[]) as copied:
+        assert copied.episodes()["end"].tolist() == ["cut short"]
+    with pytest.warns(ReplayWarning, match="lacks the flags .* of .*/store"):
+        mmreplay.merge([tmp_path / "b", buf], tmp_path / "c", fields="obs").close()

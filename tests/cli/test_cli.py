@@ -82,7 +82,7 @@ def test_moving(run, path):
     )
     good = ReplayBuffer(path.with_name("good"), mode="r")
     assert (len(good), good.capacity, good.schema["obs"].codec, good.get(0)["note"]) == (10, None, "lz4", NASTY)
-    assert run("merge", "store", "good", "-o", "both", "--fields", "obs,reward", "--json")["steps"] == 40
+    assert run("merge", "store", "good", "-o", "both", "--fields", "obs,terminated", "--json")["steps"] == 40
     run("export", "store", "a.npz")
     assert "--force" in run("export", "store", "a.npz", status=2)
     run("import", "a.npz", "back", "--encode", "obs=pool:0+zstd", own_process=True)
@@ -97,7 +97,7 @@ def test_a_forgotten_output_replaces_no_source(run, path):
 
 
 def test_min_return_needs_a_reward(run):
-    run("copy", "store", "bare", "--fields", "action")
+    run("copy", "store", "bare", "--fields", "action", warns=True)
     assert "named reward" in run("copy", "bare", "good", "--min-return", "1", status=2)
 
 

@@ -64,7 +64,7 @@ def test_a_new_encoding_is_required_from_its_declaration_on(path):
         other.restore(path)
     for name in ("store", "saved", "copy", "restored"):
         assert format_of(path.with_name(name)) == (2, ["big-endian", "gzip"])
-    copy(buf, path.with_name("numbers"), fields="n").close()
+    copy(buf, path.with_name("numbers"), fields="n", ends=[]).close()
     assert format_of(path.with_name("numbers")) == (1, "absent")
 
 
