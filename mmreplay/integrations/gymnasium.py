@@ -14,6 +14,7 @@ from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..errors import SchemaError
 from ..schema.values import as_array
+from ..writer import VectorWriter, Writer, streams_of
 from ._recording import resets
 from ._recording.infos import InfoKeys, StepInfos, info_defaults, info_of_env
 from ._recording.resets import Mode, VectorEnv
@@ -147,8 +148,8 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
             if type(reward) is not float:  # this may raise, so it comes after the end of the episode has been noted
                 step["reward"] = float(reward) if type(reward) in _PLAIN_REWARDS else as_reward(reward)
             self.last_id = self._writer.add(step)
-        except BaseException:
-            self._cut_episode()  # the environment has moved on, so the episode would have a gap
+        except BaseException as error:
+            _cut_after_lost_step(self.buffer, self._writer, error)
             raise
         return result
 
@@ -196,13 +197,10 @@ class Record(gymnasium.Wrapper[Any, Any, Any, Any]):
         """
         self._writer.end_episode(**labels)
 
-    def _cut_episode(self) -> None:
-        if not self.buffer.closed:
-            self._writer.end_episode()
-
     def close(self) -> None:
         """End the open episode, and close the environment. The buffer stays open."""
-        self._cut_episode()
+        if not self.buffer.closed:
+            self._writer.end_episode()
         super().close()
 
 
@@ -324,8 +322,8 @@ class RecordVector(gymnasium.vector.VectorWrapper):
                 mask = np.ones(self.num_envs, bool) if stepped is None else stepped
                 step["info"] = self._step_infos.rows(infos, mask, were_reset=finals)
             self.last_ids = self._writer.add(step, where=stepped)
-        except BaseException:
-            self._cut_episodes()  # the environments have moved on, so the episodes would have a gap
+        except BaseException as error:
+            _cut_after_lost_step(self.buffer, self._writer, error)
             raise
         return result
 
@@ -352,14 +350,25 @@ class RecordVector(gymnasium.vector.VectorWrapper):
         """
         self._writer.end_episode(where, **labels)
 
-    def _cut_episodes(self) -> None:
-        if not self.buffer.closed:
-            self._writer.end_episode()
-
     def close(self, **options: Any) -> None:
         """End the open episodes, and close the environments with `options`. The buffer stays open."""
-        self._cut_episodes()
+        if not self.buffer.closed:
+            self._writer.end_episode()
         super().close(**options)
+
+
+def _cut_after_lost_step(buffer: ReplayBuffer, writer: Any, error: BaseException) -> None:
+    """The environment has moved on, so the recorded episodes would have a gap."""
+    error.add_note(
+        "The environment has taken this step, so a repeated call would take another. Its result is lost, and the "
+        "recorded episode was cut short. Call `reset` to go on."
+    )
+    if buffer.closed:
+        return
+    if isinstance(writer, Writer | VectorWriter):
+        streams_of(writer).cut_after_lost_step()
+    else:  # that of a sharded buffer, which has no labels
+        writer.end_episode()
 
 
 def _require_whole_steps(envs: VectorEnv) -> None:

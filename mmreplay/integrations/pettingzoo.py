@@ -142,7 +142,10 @@ class RecordParallel(wrappers.BaseParallelWrapper[Any, Any, Any]):  # type: igno
         self.last_ids = {}
         try:
             self._obs = self._record(steps, *result)
-        except BaseException:
+        except BaseException as error:
+            error.add_note(
+                "The environment has taken this step, and all episodes were cut short. Call `reset` to go on."
+            )
             self._cut_episodes()  # the environment has moved on, so the episodes would have a gap
             raise
         return result

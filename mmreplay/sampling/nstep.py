@@ -95,6 +95,10 @@ class NStep:
         whole_number(self.n, "n")
         if not 0 <= self.gamma <= 1:
             raise ValueError(f"got gamma={self.gamma}, expected 0 to 1")
+        if not isinstance(self.reward, str):
+            raise TypeError(
+                f"got reward={self.reward!r}, expected one name; to sum several fields, store them in a group"
+            )
         object.__setattr__(self, "last", as_names(self.last))
         object.__setattr__(self, "next", as_names(self.next))
         if not isinstance(self.terminal, str):

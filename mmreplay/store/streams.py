@@ -33,6 +33,7 @@ class Streams:
         self._session: object = object()  # the session in which the streams were started; at first, none
         self.lost_steps: dict[int, int] = {}
         """For `copy`: the streams whose first episode lacks its first steps, and how many it lacks."""
+        self._unstored_after: dict[int, int] = {}  # by stream: an id after which an episode began, but got no step
 
     def add(self, step: Mapping[str, Any]) -> int:
         """Store a step of the only stream."""
@@ -116,6 +117,13 @@ class Streams:
             if self._states.is_in_episode(number):
                 self._appender.end_episode(self._states, number)
 
+    def cut_after_lost_step(self) -> None:
+        """End all episodes, since each stream has had a step that could not be stored."""
+        if self._session is self._store.session:
+            between = [number for number in range(self._count) if not self._states.is_in_episode(number)]
+            self._unstored_after = {number: self._states.last(number) for number in between}
+        self.end_episodes(range(self._count))
+
     def finish_episodes(self, numbers: list[int], labels: Mapping[str, Array]) -> None:
         """Give labels, with a value for each stream, to the latest episodes of these streams, and end them."""
         session = self._store.writing()
@@ -126,7 +134,12 @@ class Streams:
             mend = "pick the others with where=" if vector else "use `label` for an earlier episode"
             raise NotEnoughStepsError(
                 f"got the labels {list(labels)}, but {who} has no episode yet in {self._store.path}; add a step "
-                f"first, or {mend}"
+                f"first, or {mend}. For the steps of another writer or a recorder, call its own `end_episode`"
+            )
+        if any(self._unstored_after.get(number) == self._states.last(number) for number in numbers):
+            raise NotEnoughStepsError(
+                f"got the labels {list(labels)} for an episode whose step could not be stored in {self._store.path}, "
+                "so there is nothing to label. Use `label` for the episode before it"
             )
         first_ids = np.array(episodes, np.int64)
         entries = {name: Entries(first_ids, values) for name, values in labels.items()}
@@ -139,7 +152,7 @@ class Streams:
         leaves = leaves_of(given, first=not session.stop) if count is None else given
         self._has_empty_dicts = count is None and len(parts_of(given)) > len(leaves)
         self._bind(session.appender(leaves, () if count is None else (count,)))
-        self._states, self._session = StreamStates(self._count), session
+        self._states, self._session, self._unstored_after = StreamStates(self._count), session, {}
         while self.lost_steps:
             self._states.set_position(*self.lost_steps.popitem())
 

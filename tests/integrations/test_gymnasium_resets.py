@@ -1,5 +1,6 @@
 """However an environment resets itself, no reset is stored as a step, and no step is lost."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import gymnasium
@@ -8,8 +9,8 @@ import pytest
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from mmreplay import ReplayBuffer
-from mmreplay.errors import ReplayWarning, SchemaError
+from mmreplay import RateLimit, ReplayBuffer
+from mmreplay.errors import NotEnoughStepsError, ReplayWarning, SchemaError
 from mmreplay.integrations.gymnasium import Record, RecordVector
 
 STARTS = [10, 11, 12, 20, 21, 22, 30, 31, 32]  # the observations that the steps of three episodes start from
@@ -104,6 +105,28 @@ def test_a_reset_is_not_stored_after_a_last_step_that_was_refused(path):
         run(env, 3)
     env.step(0), env.step(0)
     assert buf.get(buf.ids)["obs"].tolist() == [10, 11, 20]
+
+
+@pytest.mark.parametrize("is_vector", [False, True])
+@pytest.mark.parametrize("stored", [2, 3])
+def test_labels_after_a_lost_step_never_go_to_the_episode_before(path, is_vector, stored):
+    buf = ReplayBuffer(path, limit=RateLimit(1, stored - 1, 0, timeout=0))
+    env, action = (RecordVector(SyncVectorEnv([Three]), buf), [0]) if is_vector else (Record(Three(), buf), 0)
+    env.reset()
+    for _ in range(stored):
+        env.step(action)
+    if stored == 3:
+        env.reset()
+    with pytest.raises(TimeoutError, match="environment has taken this step.*`reset`"):
+        env.step(action)
+    with pytest.raises(NotEnoughStepsError, match="nothing to label") if stored == 3 else nullcontext():
+        env.end_episode(hidden=True)
+    assert len(buf.episodes()["length"]) == (stored == 3)
+    buf.label(0, hidden=False)
+    buf.sample(9)
+    env.reset(), env.step(action)
+    env.end_episode(success=True)
+    assert buf.episodes()["success"].tolist() == [False, True]
 
 
 def test_an_environment_that_resets_at_once(path):

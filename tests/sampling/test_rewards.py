@@ -77,3 +77,8 @@ def test_a_first_reward_that_is_an_integer_warns_and_the_refusal_says_what_mends
         buf.add({name: 0.5})
     schema = eval(str(caught.value).partition("schema=")[2].partition(" in a new")[0], {"Field": Field})
     assert copy(buf, path.with_name("mended"), schema=schema).add({name: 0.5}) == 2
+
+
+def test_several_rewards_must_be_a_group():
+    with pytest.raises(TypeError, match="expected one name.*in a group"):
+        NStep(3, reward=["reward", "cost"])
