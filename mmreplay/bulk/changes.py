@@ -87,8 +87,7 @@ class Changes:
         if lost := [flag for flag in ends if not renamed_ends([flag], buf.schema, new_names)]:
             warn(
                 f"the new store lacks the flags {lost} of {buf.path}, so it cannot tell how those episodes ended, and "
-                "NStep's discounts will differ there. Keep those fields too, or in a `copy`, name the new flags "
-                "with ends="
+                "NStep's discounts will differ there. If that matters, add them to fields="
             )
 
     def pick_episodes(self, buf: ReplayBuffer, table: dict[str, Array]) -> dict[str, Array]:

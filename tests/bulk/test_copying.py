@@ -32,16 +32,16 @@ def test_a_copy_has_the_same_steps_and_episodes(fast, seed, monkeypatch):
 def test_copy_options(tmp_path, path):
     buf = ReplayBuffer(path, 100)
     buf.extend(steps(range(40)))
-    new = mmreplay.copy(
-        buf,
-        tmp_path / "b",
-        capacity=None,
-        fields=["n", "info"],
-        ends=[],
-        rename={"info": "more"},
-        derive={"twice": lambda batch: 2 * batch["reward"]},
-        episodes=lambda table: table["return"] > 200,
-    )
+    with pytest.warns(ReplayWarning, match="lacks the flags"):
+        new = mmreplay.copy(
+            buf,
+            tmp_path / "b",
+            capacity=None,
+            fields=["n", "info"],
+            rename={"info": "more"},
+            derive={"twice": lambda batch: 2 * batch["reward"]},
+            episodes=lambda table: table["return"] > 200,
+        )
     assert list(new.schema) == ["n", "more/half", "twice"] and new.capacity is None
     assert new.get(new.ids)["twice"].tolist() == list(range(44, 80, 2)) and new.episodes()["length"].tolist() == [11, 7]
     assert numbers(mmreplay.copy(buf, tmp_path / "c", episodes=[11], capacity=4)) == [18, 19, 20, 21]
@@ -115,7 +115,7 @@ def test_a_salvage_can_mend_the_ends_too(path, tmp_path):
 def test_a_copy_that_loses_a_flag_warns(path, tmp_path):
     buf = ReplayBuffer(path)
     buf.extend(obs=[0, 1], terminated=[False, True], truncated=[False, False])
-    with pytest.warns(ReplayWarning, match=r"lacks the flags \['terminated'\].*ends="):
+    with pytest.warns(ReplayWarning, match=r"lacks the flags \['terminated'\].*fields="):
         copy(buf, tmp_path / "a", fields=["obs", "truncated"]).close()
     with copy(buf, tmp_path / "b", fields="obs", ends=[]) as copied:
         assert copied.episodes()["end"].tolist() == ["cut short"]

@@ -101,13 +101,20 @@ def table_source(tables: Iterable[Table], options: Options, *, rows_are_steps: b
     return Source(blocks(), may_continue=True, is_table=True, alignment=None)
 
 
+def _size_of(batch: Any) -> int:
+    try:
+        return int(batch.nbytes)
+    except TypeError:  # before release 24, pyarrow cannot measure the text of polars
+        return int(batch.get_total_buffer_size())  # for a slice, this is the size of the whole
+
+
 def _batches(tables: Iterable[Table]) -> Iterator[tuple[Table, Any, bool]]:
     """Yield batches of at most a block's size, each with its table and whether it is the table's last."""
     for table in tables:
         with within(table.origin):
             held = None
             for batch in table.batches:
-                size = block_rows(batch.nbytes // max(1, batch.num_rows))
+                size = block_rows(_size_of(batch) // max(1, batch.num_rows))
                 for lo in range(0, batch.num_rows, size):
                     if held is not None:
                         yield table, held, False
