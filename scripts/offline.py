@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
@@ -117,6 +118,11 @@ def s3_server(folder: Path, *buckets: str) -> Iterator[str]:
 
 def _answers(url: str) -> bool:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with contextlib.suppress(OSError), direct.open(url, timeout=5):
-        return True
-    return False
+    try:
+        direct.open(url, timeout=5).close()
+    except urllib.error.HTTPError as response:
+        response.close()
+        return False
+    except OSError:
+        return False
+    return True

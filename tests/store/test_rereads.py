@@ -302,9 +302,11 @@ def test_those_who_wait_to_open_do_not_poll(path):
 @pytest.mark.parametrize("first", [None, "forkserver"])
 def test_lz4_leaves_the_start_method_alone(path, first):
     code = f"""
-        import multiprocessing, sys, mmreplay
+        import multiprocessing, sys, threading, mmreplay
         multiprocessing.set_start_method({first!r}, force=True)
         buf = mmreplay.ReplayBuffer(sys.argv[1], schema={{"x": mmreplay.Field(codec="lz4")}})
+        (thread := threading.Thread(target=buf.add, kwargs={{"x": [0, 0]}})).start()  # Blosc treats threads apart
+        thread.join()
         buf.add(x=[1, 2]), buf.sample(1)
         print(multiprocessing.get_start_method(allow_none=True))
     """

@@ -21,12 +21,13 @@ class Lz4(Compressed):
     def compressor() -> Any:
         import numcodecs
 
-        # Blosc makes a `multiprocessing.Lock` when it is first used, which would fix the whole program's start method.
+        blosc = numcodecs.Blosc("lz4", clevel=5, shuffle=numcodecs.Blosc.NOSHUFFLE)
+        # Its first use may make a `multiprocessing.Lock`, which would fix the whole program's start method.
         was_unset = multiprocessing.get_start_method(allow_none=True) is None
-        numcodecs.blosc.get_mutex()
+        blosc.encode(b"first use")
         if was_unset:
             multiprocessing.set_start_method(None, force=True)
-        return numcodecs.Blosc("lz4", clevel=5, shuffle=numcodecs.Blosc.NOSHUFFLE)
+        return blosc
 
     @staticmethod
     def claimed_size(data: Bytes) -> int:
