@@ -108,6 +108,7 @@ class Reader:
         try:
             self.busy = _MOVING
             self._catch_up()
+            self.busy = _IDLE  # here too, since an exception may be raised on the way into `finally`
         except BaseException:  # it may have left the maps half arranged
             self._epoch = None
             raise
@@ -281,6 +282,7 @@ class Reader:
                         if self._epoch is None:  # a signal handler has just closed the buffer
                             continue
                         result = action()
+                        self.busy = _IDLE  # as in `refresh`
                     finally:
                         self.busy = _IDLE
                     if (epoch := self.page.reader_epoch_cell[0]) == self._epoch or self._maps_are_valid(epoch):
