@@ -27,7 +27,7 @@ from .readable import Readable
 
 _BOOKKEEPING = {"id": np.int64, "episode": np.int64, "position": np.int64, "priority": np.float32}
 _BLOCK_BYTES = 16 << 20
-_MOST_ROWS = 1 << 17  # the links of so many steps stay in the processor's cache
+_MOST_ROWS = 1 << 18  # the four columns of bookkeeping take memory too, however small the fields are
 
 
 def arrow_field(arrow: Any, name: str, field: Field, *, for_queries: bool = False) -> Any:
