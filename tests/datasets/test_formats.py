@@ -32,15 +32,15 @@ def test_robomimic(tmp_path, path):
 
 
 def test_what_is_wrong_with_one_demonstration(tmp_path, path):
-    file = samples.robomimic(tmp_path / "a.hdf5")
+    file = samples.robomimic(tmp_path / "set/a.hdf5")
     with h5py.File(file, "a") as handle:
         del handle["data/demo_10/states"]
         handle["data/demo_9"].attrs["model_file"] = "<body/>" * 9999
     refused(file, "in demo_10, there is no 'states', unlike in demo_8; exclude=", exclude=())
     with pytest.warns(ReplayWarning, match="'model_file' is left out"):
         assert "model_file" not in import_dataset(file, path, exclude="states").labels
-    shutil.copy(file, tmp_path / "b.hdf5")
-    refused(tmp_path, "several datasets")
+    shutil.copy(file, tmp_path / "set/b.hdf5")
+    refused(file.parent, "several datasets")
 
 
 def test_what_only_a_later_demonstration_has_can_be_excluded(tmp_path, path):
