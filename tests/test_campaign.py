@@ -4,7 +4,7 @@ import itertools
 import re
 
 import pytest
-from crashes import fields
+from crashes import fields, mutants
 from crashes.__main__ import PARTS
 from crashes.mutants import MUTANTS
 
@@ -57,3 +57,21 @@ def test_the_crews_have_each_feature_and_encoding(fast):
 def test_a_mutant_is_caught(campaign, tmp_path, name):
     code = "import pathlib, sys, crashes.mutants as m; print(m.run(pathlib.Path(sys.argv[1]), 0, 1000, sys.argv[2:]))"
     assert campaign(code, tmp_path, name).startswith("1 of 1 were caught")
+
+
+def test_each_mutant_has_a_folder_of_its_own(tmp_path, monkeypatch):
+    def part(folder, seed, count):
+        (folder / "store").mkdir()
+        raise AssertionError("a step is lost")
+
+    monkeypatch.setattr(mutants, "MUTANTS", {"one": (part, []), "another": (part, [])})
+    assert mutants.run(tmp_path, 0, 1, ["one", "another"]).startswith("2 of 2 were caught")
+
+
+@pytest.mark.parametrize(
+    ("part", "told"), [(lambda *_: "all is well", "went by unnoticed"), (lambda *_: 1 / 0, "campaign itself failed")]
+)
+def test_a_mutant_that_is_not_caught_fails_the_run(tmp_path, monkeypatch, part, told):
+    monkeypatch.setattr(mutants, "MUTANTS", {"a safeguard": (part, [])})
+    with pytest.raises(AssertionError, match=told):
+        mutants.run(tmp_path, 0, 1, ["a safeguard"])

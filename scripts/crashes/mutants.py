@@ -3,6 +3,7 @@
 import multiprocessing
 import operator
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -183,6 +184,7 @@ def _try(name: str, folder: Path, seed: int, count: int, pipe: Any) -> None:
     for owner, attribute, stand_in in patches:
         assert hasattr(owner, attribute), f"{owner} has no {attribute} to take out"
         setattr(owner, attribute, stand_in)
+    stderr = os.dup(2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the crew's tracebacks
     try:
         part(folder, seed, count)
@@ -190,6 +192,8 @@ def _try(name: str, folder: Path, seed: int, count: int, pipe: Any) -> None:
         pipe.send((True, f"{type(error).__name__}: {' '.join(str(error).split()):.110}"))
     except pytest.skip.Exception as reason:
         pipe.send((False, f"skipped: {reason}"))
+    finally:
+        os.dup2(stderr, 2)
 
 
 def run(folder: Path, seed: int, count: int, names: Iterable[str] = MUTANTS) -> str:
@@ -197,8 +201,10 @@ def run(folder: Path, seed: int, count: int, names: Iterable[str] = MUTANTS) -> 
     context, lines, caught = multiprocessing.get_context("fork"), [], 0
     for name in names:
         ours, theirs = context.Pipe()
-        (process := context.Process(target=_try, args=(name, folder, seed, count, theirs))).start()
-        process.join()
+        with tempfile.TemporaryDirectory(dir=folder) as place:  # an error about an earlier one's files is no catch
+            (process := context.Process(target=_try, args=(name, Path(place), seed, count, theirs))).start()
+            process.join()
+        assert not process.exitcode, f"without {name}, the campaign itself failed, with exit code {process.exitcode}"
         assert ours.poll(), f"without {name}, {count} faults went by unnoticed"
         ran, how = ours.recv()
         caught += ran
