@@ -66,7 +66,7 @@ class Links:
     def _learn_stride(self, chains: Array) -> None:
         linked = chains[chains[:, 1] >= 0]
         if linked.size:
-            self._stride = abs(int(linked[0, 1] - linked[0, 0]))
+            self._stride = abs(int(linked[0, 1] - linked[0, 0])) or 1  # a damaged link may lead to its own step
 
     def _hop(self, columns: Columns, ids: Array, length: int, across_episodes: bool, backward: bool) -> Array:
         """`follow`, one link at a time."""

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from mmreplay import Field, NStep, ReplayBuffer
+from mmreplay import Field, NStep, ReplayBuffer, Window, kernel
 from mmreplay.errors import DamageError, SchemaError
+from mmreplay.kernel.append import PREV
 from mmreplay.store import meta
 from mmreplay.store.system.folder import Folder
 
@@ -134,6 +135,23 @@ def test_links_that_go_in_a_circle_or_forward(path, step, column, number):
     overwrite(path / "_mmreplay/links/c.0.0", 1, 1)  # so that no episode starts on the way
     with ReplayBuffer(path, mode="r") as buf, pytest.raises(DamageError, match="links"):
         buf.episode(2)
+
+
+@pytest.mark.parametrize(
+    "view", [NStep(3, 1, last=["terminated"]), Window(3, pad=True), Window(7, pad=True, before=2)], ids=repr
+)
+def test_a_step_that_links_to_itself_does_not_spoil_later_reads(path, monkeypatch, view):
+    monkeypatch.setattr(kernel, "native", None)  # only numpy's way learns from one read for the next
+    with ReplayBuffer(path, split=16) as buf:
+        buf.extend(reward=np.arange(16.0), terminated=np.arange(16) % 8 == 7)
+        expected = buf.get([8, 11], view=view)["reward"]
+    overwrite(path / "_mmreplay/links/c.0.0", 3 * 2 + PREV, 2)
+    overwrite(path / "_mmreplay/links/c.0.0", 3 * 3 + PREV, 0)
+    overwrite(path / "_mmreplay/next/c.0", 2, 2)
+    with ReplayBuffer(path, mode="r") as buf:
+        buf.get([2], view=view)
+        assert np.array_equal(buf.get([8, 11], view=view)["reward"], expected)
+    assert named(path)[0] >= {2, 3}
 
 
 def test_a_shape_that_the_chunks_do_not_bear_out_takes_no_memory(path):
