@@ -53,7 +53,7 @@ def load_state(
     require_keys(state, _KEYS, "ReplayBuffer")
     read = functools.partial(_read_entry, state)  # all of the state is read first, so that a wrong one changes nothing
     for key in ("name", "folder", "lineage"):
-        read(key, os.fspath)
+        read(key, os.fsencode)
     read("random", Seeds(0, ()).load)
     saved_ids, lead, warning = read("ids", _ids), read("lead", _lead), None
     queues = read("queues", lambda saved: {name: _place(name, saved[name], saved_ids.stop) for name in saved})

@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from mmreplay import Epochs, Mix, NStep, Prioritized, Queue, RateLimit, ReplayBuffer, Window
 from mmreplay.errors import BusyError, DamageError, ReadOnlyError, ReplayWarning, StoreNotFoundError
+from mmreplay.store import meta
+from mmreplay.store.system.folder import Folder
 
 from .helpers import chunk_file, contents, create, flip, numbers, steps
 from .store.faults import AtCall, each_point, interrupt, kill, no_room, strike
@@ -170,6 +173,7 @@ def test_what_is_refused_changes_nothing(path):
         (lambda: buf.load_state_dict({"buffer": state}), ValueError, r"the keys \['buffer'\], expected"),
         (lambda: buf.load_state_dict(buf), ValueError, "a ReplayBuffer, expected the keys"),
         (lambda: buf.load_state_dict({**state, "random": ""}), ValueError, "Expecting value"),
+        (lambda: buf.load_state_dict({**state, "name": "\ud800"}), ValueError, "a state with name="),
         (lambda: buf.load_state_dict({**state, "lead": float("nan")}), ValueError, "a state with lead=nan"),
         (lambda: buf.load_state_dict({**state, "queues": {"q": [0.5, 0, 0, []]}}), ValueError, "a state with queues="),
         (lambda: buf.load_state_dict({**state, "queues": {"q": [2, 0, 0, [3]]}}), ValueError, "queue 'q' must have"),
@@ -185,6 +189,21 @@ def test_what_is_refused_changes_nothing(path):
     with pytest.raises(DamageError, match=state["name"]):
         buf.load_state_dict(state)
     assert numbers(buf) == list(range(20)) and names(path) == [state["name"]]
+
+
+@pytest.mark.parametrize("rows", ["text", "\ud800"], ids=["part of a row", "no Base64"])
+def test_a_checkpoint_that_no_writer_could_open_replaces_no_store(path, rows):
+    buf = filled(path, history=True)
+    state = buf.state_dict()
+    buf.extend(steps(range(10, 20)))
+    saved = meta.load(checkpoint := Folder(f"{state['folder']}/{state['name']}"))
+    meta.save(checkpoint, replace(saved, history=replace(saved.history, open=rows)))
+    with ReplayBuffer(checkpoint.path, mode="r") as reader:
+        for call in (reader.verify, lambda: buf.restore(checkpoint.path), lambda: buf.load_state_dict(state)):
+            with pytest.raises(DamageError, match=r"meta\.json has open episodes"):
+                call()
+    buf.add(steps(20))
+    assert numbers(buf) == list(range(21))
 
 
 def test_a_damaged_store_replaces_no_checkpoint(path):

@@ -143,6 +143,8 @@ def use_checkpoint(root: Path, sound: Path, *, is_forged: bool) -> str:
     with ReplayBuffer(root / "store", limit=seeds.LIMIT) as buf:
         outcome = _use_way_back(buf, load, root, None if is_forged else checkpoint)
         if outcome == "read" and is_forged:
+            if buf.capacity < seeds.LIMIT.min_steps:  # sampling rightly refuses such a limit
+                return attempt(buf.verify, root)
             return max(attempt(call, root) for call in (buf.verify, partial(drain, buf), partial(buf.sample, 4)))
         _require_both_sides_go_on(buf)
         buf.load_state_dict(buf.state_dict(keep=1))  # a damaged checkpoint must not spoil the next

@@ -1,10 +1,13 @@
 """The files of the episode log, taken together."""
 
+from collections.abc import Callable
+from functools import partial
+
 from ...errors import Damage, DamageError
 from ..meta import Meta
 from ..system.folder import Folder
 from .file import LogFile
-from .history import HISTORY_FILE, history_file
+from .history import HISTORY_FILE, history_file, open_rows
 from .labels import label_file, remove_files
 
 
@@ -15,10 +18,13 @@ def committed_files(root: Folder, meta: Meta) -> list[tuple[LogFile, int]]:
 
 
 def log_damage(root: Folder, meta: Meta) -> list[Damage]:
+    checks: list[Callable[[], object]] = [partial(file.require_sound, n) for file, n in committed_files(root, meta)]
+    if meta.history:
+        checks.append(partial(open_rows, root, meta.history))
     damage = []
-    for file, rows in committed_files(root, meta):
+    for check in checks:
         try:
-            file.require_sound(rows)
+            check()
         except DamageError as error:
             damage += error.damage
     return damage

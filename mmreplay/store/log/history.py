@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Array, distinct
-from ...errors import DamageError
+from ...errors import Damage, DamageError
 from ...kernel.append import EPISODE, POSITION, PREV
 from ...schema.flags import Flags
 from ...schema.kinds import kind_of
@@ -45,6 +45,15 @@ def row_dtype(state: HistoryState) -> np.dtype[Any]:
 
 def history_file(root: Folder, state: HistoryState) -> LogFile:
     return LogFile(root, HISTORY_FILE, "history", row_dtype(state), lambda rows: rows["check"] != 0)
+
+
+def open_rows(root: Folder, state: HistoryState) -> Array:
+    """The rows of the episodes that may go on. Every commit needs them."""
+    try:
+        return np.frombuffer(base64.b64decode(state.open), row_dtype(state)).copy()
+    except ValueError:
+        damage = Damage(range(0), "history", f"{root.locate(META)} has open episodes that are no whole rows")
+        raise DamageError(f"{damage}. Restore a snapshot, or `copy` the store with salvage=True", [damage]) from None
 
 
 def record(
@@ -111,10 +120,7 @@ class _Recorder:
         self._columns, self._flags = Columns(source, meta, mapped=False), Flags(meta.fields, meta.ends or ())
         self.file, self.rows = history_file(target, state), state.rows
         self.unwritten: list[Array] = []
-        try:
-            self.open = np.frombuffer(base64.b64decode(state.open), self.file.dtype).copy()
-        except ValueError:
-            raise DamageError(f"the metadata file {source.locate(META)} is damaged: its open episodes") from None
+        self.open = open_rows(source, state)
         shapes = state.shapes or {}
         kinds = {name: kind_of(meta.fields[name]) for name in shapes if name in meta.fields}
         has_rewards = {name: kind.shape for name, kind in kinds.items() if kind.is_real} == shapes
