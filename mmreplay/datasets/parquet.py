@@ -67,9 +67,13 @@ def read(path: Path, options: Options, stack: ExitStack) -> Source:
 def _batches(path: Path, options: Options) -> Iterator[Any]:
     with open_file(path) as file:
         names = [name for name in file.schema_arrow.names if options.wants(name)]
+        leaves = [at for at, (name, *_) in enumerate(file.reader.column_paths) if options.wants(name)]
         for index in range(file.num_row_groups):
+            # If a column's description is damaged, reading a row raises an error, but `group.column` ends the process.
+            if next(file.iter_batches(1, [index], names, use_threads=False), None) is None:
+                continue
             group = file.metadata.row_group(index)
-            values = sum(group.column(at).num_values for at in range(group.num_columns))
+            values = sum(group.column(at).num_values for at in leaves)
             size = max(group.total_byte_size, 4 * values)  # values that the file has packed take more room in memory
             row_bytes = size // max(1, group.num_rows)
             yield from file.iter_batches(block_rows(row_bytes), [index], names, use_threads=False)

@@ -266,6 +266,15 @@ def test_csv_as_people_save_it(tmp_path, path, form):
     assert_same(buf.get(buf.ids), import_dataset(TABLE, tmp_path / "b", join=JOIN).get(buf.ids))
 
 
+def test_a_parquet_column_whose_statistics_contradict_its_type(tmp_path, path):
+    TABLE.to_parquet(file := tmp_path / "a.parquet")
+    optional, required = b"\x25\x02\x18\x06reward", b"\x25\x00\x18\x06reward"  # as the footer has them
+    file.write_bytes(file.read_bytes().replace(optional, required))
+    with pytest.raises(DatasetError, match=r"a\.parquet: it is damaged"):
+        import_dataset(file, path)
+    assert not path.exists()
+
+
 def test_a_full_disk_is_not_called_damage(tmp_path, path, monkeypatch):
     (tmp_path / "a.csv").write_text(CLEAN)
     monkeypatch.setattr(tempfile, "NamedTemporaryFile", lambda mode, **_: open("/dev/full", mode))  # noqa: SIM115
