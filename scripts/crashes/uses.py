@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -131,7 +132,7 @@ def use_checkpoint(root: Path, sound: Path, *, is_forged: bool) -> str:
         try:
             buf.load_state_dict(state)
         except (ValueError, TypeError) as error:
-            if isinstance(error, ReplayError) or "state" not in str(error):
+            if isinstance(error, ReplayError) or not re.search("state|got the path", str(error)):
                 raise
             raise DamageError(f"{root}: {error}") from None  # a clear error about an argument
 
