@@ -24,6 +24,11 @@ def _digest(state: xxh3_64) -> bytes:
     return (state.intdigest() or 1).to_bytes(8, "little")
 
 
+def damaged_log(contents: str, reason: str) -> DamageError:
+    damage = Damage(range(0), contents, reason)
+    return DamageError(f"{damage}. Restore a snapshot, or `copy` the store with salvage=True", [damage])
+
+
 @dataclass(frozen=True)
 class LogFile:
     root: Folder
@@ -35,8 +40,7 @@ class LogFile:
     """Takes rows, and gives a mask of those that are the last of a piece."""
 
     def damaged(self, reason: str) -> DamageError:
-        damage = Damage(range(0), self.contents, f"{self.root.locate(self.name)} {reason}")
-        return DamageError(f"{damage}. Restore a snapshot, or `copy` the store with salvage=True", [damage])
+        return damaged_log(self.contents, f"{self.root.locate(self.name)} {reason}")
 
     def length(self) -> int:
         """How many whole rows the file has, committed or not."""

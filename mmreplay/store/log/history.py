@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Array, distinct
-from ...errors import Damage, DamageError
+from ...errors import DamageError
 from ...kernel.append import EPISODE, POSITION, PREV
 from ...schema.flags import Flags
 from ...schema.kinds import kind_of
@@ -23,7 +23,7 @@ from ..layout import LINKS, NEXT
 from ..meta import META, Meta
 from ..rows import Columns
 from ..system.folder import Folder, control
-from .file import LogFile
+from .file import LogFile, damaged_log
 from .parts import CUT_SHORT, OPEN, TERMINATED, Parts, flag_codes, merged, parts_in_block
 from .state import HistoryState
 
@@ -52,8 +52,7 @@ def open_rows(root: Folder, state: HistoryState) -> Array:
     try:
         return np.frombuffer(base64.b64decode(state.open), row_dtype(state)).copy()
     except ValueError:
-        damage = Damage(range(0), "history", f"{root.locate(META)} has open episodes that are no whole rows")
-        raise DamageError(f"{damage}. Restore a snapshot, or `copy` the store with salvage=True", [damage]) from None
+        raise damaged_log("history", f"{root.locate(META)} has open episodes that are no whole rows") from None
 
 
 def record(
