@@ -49,6 +49,8 @@ def commit(
     if change:
         new = change(new)
     changed = metafile.differ(new, old)
+    if new.start > old.start_at(stop):  # steps expire early
+        page.reload_all_at_next_commit()
     must_reload = len(new.requires) != page.feature_count  # for this commit, or one that was killed before it told
     try:
         if old.fixed:
@@ -67,8 +69,7 @@ def commit(
     finally:
         if must_reload:
             page.reload_writers()
-        has_expired_early = new.start > old.start_at(stop)
-        if must_reload or has_expired_early or (changed and not old.fixed):  # the cursor shows none of these
+        if must_reload or (changed and not old.fixed):  # the cursor shows neither
             page.reload_readers()
     reserve.using_reserve(root, page.make_writable)  # again, since the syncs may have taken a long time
     page.record_commit(stop)

@@ -57,6 +57,8 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
         linked.claim_folders(layout)
     for peer in dead:
         root.remove(peer.name)
+    if page.feature_count != len(meta.requires):  # readers may still know a field that a killed writer has dropped
+        page.reload_readers()
     remove_strays(root, meta)
     label_cursor = labels.sound_cursor(root, meta.labels, page, stop) if meta.labels else page.label_cursor
     if stop != page.cursor or label_cursor != page.label_cursor:

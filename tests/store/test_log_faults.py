@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ import zarr
 
 from mmreplay import Field, ReplayBuffer, errors
 from mmreplay.store import labelling, meta
+from mmreplay.store.presence import writers
 from mmreplay.store.store import Store
 from mmreplay.store.system.folder import Folder
 
-from ..helpers import in_child
+from ..helpers import in_child, start, until
 from ..mounts import disk, fill
 from .disk import Disk
 from .faults import EVERY_POINT, AtCall, each_point, interrupt, kill, no_room, strike
@@ -189,6 +191,39 @@ def test_open_handles_learn_what_a_killed_writer_has_done(fast, name):
         return struck
 
     each_point(attempt, least=4 if name == "grow" else 9, stride={"grow": 1, "shrink": 3}.get(name, 9))
+
+
+@pytest.mark.parametrize(
+    ("call", "args", "gone"), [("drop_field", ["old"], "old"), ("resize", [2], "done/c.0"), ("clear", [], "done/c.0")]
+)
+def test_a_reader_is_told_of_a_killed_change_before_its_files_go(fast, monkeypatch, call, args, gone):
+    """The change is killed once it is on the disk, and the next writer once it has removed a file."""
+
+    def change():
+        buf = ReplayBuffer(reader.path)
+        until((fast / "followed").exists)
+        monkeypatch.setattr(meta, "save", lambda *saved, save=meta.save: (save(*saved), kill()))
+        getattr(buf, call)(*args)
+
+    def remove_and_die(folder, name, remove=Folder.remove):
+        remove(folder, name)
+        if name.startswith(gone):
+            kill()
+
+    def recover():
+        monkeypatch.setattr(Folder, "remove", remove_and_die)
+        ReplayBuffer(reader.path)
+
+    prepare(fast).close()
+    reader = ReplayBuffer(fast / "store", mode="r")
+    changer = start(change)
+    until(lambda: writers(Folder(str(reader.path))))
+    assert state_of(reader) == BEFORE
+    (fast / "followed").touch()
+    changer.join()
+    (recoverer := start(recover)).join()
+    assert changer.exitcode == recoverer.exitcode == -signal.SIGKILL
+    assert state_of(reader) == state_of(ReplayBuffer(reader.path, mode="r")) != BEFORE
 
 
 @pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
