@@ -115,6 +115,10 @@ class Changer(Writers):
 
     roles = ("change", "read", "snapshot", *CONSUMERS)
 
+    def rest_seconds(self, role: str, waited: float) -> float:
+        """A read-only snapshot starts again at each change. On a slow disk, it needs a longer gap between two."""
+        return super().rest_seconds(role, waited) + (waited / 4 if role == "change" else 0)
+
     def _compare(self, buf: ReplayBuffer, mark: Mark, due: Due) -> None:
         shapes = self.ledger.shapes[mark.changes - 1 : self.ledger.changes_begun[0]].tolist()
         stops = [stop for stop, *shape in shapes if shape == [buf.capacity, "twice" in buf.schema]]

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -54,6 +55,10 @@ class Crew(abc.ABC):
         """Whether those are running whom the role may have to wait for."""
         return True
 
+    def rest_seconds(self, role: str, waited: float) -> float:
+        """How long the role gives way to those who have yet to end a turn, and have had `waited` seconds for it."""
+        return _REST_SECONDS
+
     def __enter__(self) -> Self:
         try:
             self.start()
@@ -93,7 +98,7 @@ class Crew(abc.ABC):
         ledger = self.ledger
         if (errands := ledger.errands[0]) and self.rng.random() < 0.8:
             errands += self.rng.integers(self.errands_a_round)
-            self._await(lambda: ledger.errands[0] > errands, f"the {self.roles[0]} process is stuck")
+            self._await(lambda: ledger.errands[0] > errands, self.roles[0])
             time.sleep(self.rng.uniform(0, 1.1e-9) * ledger.errand_ns[0])
         else:
             time.sleep(self.rng.uniform(0, 0.08))
@@ -102,18 +107,26 @@ class Crew(abc.ABC):
     def await_progress(self) -> None:
         """Each that can work ends a turn, so nobody is blocked."""
         turns, before = self.ledger.turns, self.ledger.turns.copy()
-        self.ledger.is_awaited[0] = True
+        self.ledger.awaited_since[0] = time.monotonic_ns()
         for role in filter(self.can_work, self.processes):
             at = self.roles.index(role)
-            self._await(lambda at=at: turns[at] > before[at], f"the {role} process is stuck")
-        self.ledger.is_awaited[0] = False
+            self._await(lambda at=at: turns[at] > before[at], role)
+        self.ledger.awaited_since[0] = 0
 
-    def _await(self, condition: Callable[[], object], failure: str) -> None:
+    def _await(self, condition: Callable[[], object], role: str) -> None:
         deadline = time.monotonic() + _STUCK_SECONDS
         while not condition():
             self.require_alive()
-            assert time.monotonic() < deadline, failure
+            if time.monotonic() > deadline:
+                self._print_stacks()
+                turns = dict(zip(self.roles, self.ledger.turns.tolist(), strict=True))
+                raise AssertionError(f"the {role} process is stuck, in {self.folder}, after these turns: {turns}")
             time.sleep(0.003)
+
+    def _print_stacks(self) -> None:
+        for process in self.processes.values():
+            os.kill(process.pid, signal.SIGUSR1)
+            time.sleep(0.2)
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -133,13 +146,14 @@ class Crew(abc.ABC):
 
     def _live(self, role: str, first_number: int, rng: np.random.Generator) -> None:
         gc.freeze()  # a collection would copy every page of the parent's objects
+        faulthandler.register(signal.SIGUSR1, file=2)
         try:
             take_turn = self.work(role, first_number, rng)
             while True:
                 take_turn()
                 self.ledger.turns[self.roles.index(role)] += 1
-                if self.ledger.is_awaited[0]:  # leave the processors to those who have yet to end a turn
-                    time.sleep(_REST_SECONDS)
+                if since := self.ledger.awaited_since[0]:
+                    time.sleep(self.rest_seconds(role, 1e-9 * (time.monotonic_ns() - since)))
         except Exception as error:
             if self.ledger.is_doomed[0]:  # on a disk that was shut down, anything may fail
                 os._exit(0)

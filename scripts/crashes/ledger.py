@@ -41,7 +41,9 @@ class Ledger:
         """By role. The last two count the steps that it has added, or the ids that it has sampled."""
         self.shapes = _shared(1 << 16, 3)
         """For each change in place that has begun: the stop, the capacity, and whether there is an added field."""
-        self.changes_begun, self.is_awaited, self.is_doomed = _shared(3, 1)
+        self.changes_begun, self.is_doomed = _shared(2, 1)
+        self.awaited_since = _shared(1)
+        """When the wait for everyone to end a turn began, or 0."""
         self.unacknowledged_checkpoints = _shared(1)
         """How many have begun since the last that was acknowledged."""
         self.errands, self.in_errand, self.errand_ns = _shared(3, 1)
