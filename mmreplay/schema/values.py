@@ -110,6 +110,8 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     """`value` with the field's dtype, and the shape `leading + field.shape`. It is for text and fixed-size numbers."""
     assert field.shape is not None and field.dtype is not None
     array = value if type(value) is np.ndarray and not (field.text or value.dtype == object) else as_array(name, value)
+    if array.dtype == object and not field.text:
+        _require_one_shape(name, array, field.shape)
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
             require_no_none(name, array)
@@ -124,6 +126,12 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
                 raise SchemaError(f"field {name!r} got {item!r:.60} of type {type(item).__name__}, expected a str")
         return array
     return array if array.dtype == field.dtype else cast(name, array, field.dtype)
+
+
+def _require_one_shape(name: str, rows: Array, expected: tuple[int | None, ...]) -> None:
+    shapes = list(dict.fromkeys(row.shape for row in rows.flat if isinstance(row, np.ndarray)))
+    if len(shapes) > 1:
+        raise SchemaError(f"field {name!r} got rows of the shapes {shapes[:3]}, expected {expected}.{_RAGGED_HINT}")
 
 
 def require_no_none(name: str, values: Any) -> None:

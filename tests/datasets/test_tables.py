@@ -9,6 +9,7 @@ import numpy as np
 import pandas
 import polars
 import pyarrow
+import pyarrow.compute
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
@@ -192,6 +193,32 @@ def test_every_type_of_column(tmp_path, path):
     assert buf.schema["photo"].codec == "jpeg" and buf.episodes()["success"].tolist() == [True]
 
 
+@pytest.mark.parametrize("in_list", [False, True])
+@pytest.mark.parametrize(
+    ("special", "plain"),
+    [
+        (pyarrow.array([[0], [1, 2], [3, 4]], pyarrow.large_list_view(pyarrow.int64()))[1:], [[1, 2], [3, 4]]),
+        (pyarrow.ListViewArray.from_arrays([2, 0], [2, 2], pyarrow.array([1, 2, 3, 4])), [[3, 4], [1, 2]]),
+        (pyarrow.compute.run_end_encode(pyarrow.array([0.5, 1.5, 1.5]))[1:], [1.5, 1.5]),
+        (pyarrow.compute.run_end_encode(pyarrow.array(["a", "a"])), ["a", "a"]),
+        (pyarrow.array(["a", "b"]).dictionary_encode(), ["a", "b"]),
+    ],
+)
+def test_the_way_that_arrow_keeps_values_makes_no_difference(path, special, plain, in_list):
+    columns = {"special": special, "plain": pyarrow.array(plain)}
+    if in_list:
+        columns = {name: pyarrow.ListArray.from_arrays([0, 1, 2], values) for name, values in columns.items()}
+    buf = import_dataset(pyarrow.table(columns), path)
+    rows = buf.get(buf.ids)
+    assert buf.schema["special"] == buf.schema["plain"] and rows["special"].tolist() == rows["plain"].tolist()
+
+
+@pytest.mark.parametrize("time", [datetime.date.max, datetime.timedelta(days=10**6), pyarrow.MonthDayNano([1, 0, 0])])
+def test_a_time_that_nanoseconds_cannot_hold_is_not_called_damage(path, time):
+    with pytest.raises(DatasetError, match="'when' has values of .* nanoseconds.*exclude="):
+        import_dataset(pyarrow.table({"when": [time]}), path)
+
+
 def test_a_colour_png_of_16_bits(path):
     pixels = np.random.default_rng(0).integers(0, 2**16, (4, 6, 3), np.uint16)
     encoder = av.CodecContext.create("png", "w")
@@ -224,6 +251,13 @@ def test_lists_that_first_vary_late(tmp_path, path):
     table = pyarrow.table({"obs": [[1.0]] * 40 + [[2.0, 3.0]] * 2})
     buf = import_dataset(table.to_reader(10), path, schema={"obs": Field((None,)), "next_obs": Field((None,))})
     assert buf.get(range(38, 42)).lengths["next_obs"].tolist() == [1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_late_lists_of_another_length_are_named_as_the_cause(path, width):
+    table = pyarrow.table({"x": [[1.0] * width] * 400_000 + [[2.0, 3.0]]})
+    with pytest.raises(DatasetError, match=rf"'x' got rows of the shapes \[\({width},\), \(2,\)\].*shape=\(None,\)"):
+        import_dataset(table, path)
 
 
 @pytest.mark.parametrize("names", [("observations", "actions", "rewards"), ("obs", "acts", "rews")])

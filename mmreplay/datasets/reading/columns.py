@@ -64,7 +64,8 @@ def _types() -> Any:
 
 def is_list(kind: Any) -> bool:
     types = _types()
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+    is_view = types.is_list_view(kind) or types.is_large_list_view(kind)
+    return bool(is_view or types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
 def to_numpy(name: str, values: Any, options: Options) -> Array:
@@ -79,12 +80,14 @@ def to_numpy(name: str, values: Any, options: Options) -> Array:
     if types.is_dictionary(kind):
         plain_type = arrow.dictionary(arrow.int64(), _plain(kind.value_type))
         return to_numpy(name, values.cast(plain_type).dictionary_decode(), options)
+    if types.is_run_end_encoded(kind):
+        return to_numpy(name, require("pyarrow.compute", "datasets").run_end_decode(values), options)
     if _is_structured(kind):
         return as_objects([json.dumps(value, default=str) for value in values.to_pylist()])
     if is_list(kind):
         return _from_lists(name, values, options)
     if types.is_temporal(kind):
-        values = _nanoseconds(values)
+        values = _nanoseconds(name, values)
     elif types.is_decimal(kind) or types.is_null(kind):
         values = values.cast(arrow.float64())
     values = values.cast(_plain(values.type))
@@ -102,21 +105,28 @@ def _plain(kind: Any) -> Any:
 
 
 def _is_structured(kind: Any) -> bool:
-    """Whether values of this type fit no array, and so are kept as JSON: maps, and lists of records or of any text."""
+    """Whether such values fit no array, and so are kept as JSON: maps, unions, and lists of records or of any text."""
     types, varies = _types(), False
-    while is_list(kind):
-        kind, varies = kind.value_type, varies or not types.is_fixed_size_list(kind)
+    while is_list(kind) or types.is_dictionary(kind) or types.is_run_end_encoded(kind):
+        kind, varies = kind.value_type, varies or (is_list(kind) and not types.is_fixed_size_list(kind))
     is_text = types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
     return bool(types.is_nested(kind) or (varies and is_text))
 
 
-def _nanoseconds(values: Any) -> Any:
+def _nanoseconds(name: str, values: Any) -> Any:
     """Times as integers: since 1970, since midnight, or the length of a duration."""
     arrow, types, kind = require("pyarrow", "datasets"), _types(), values.type
     if types.is_duration(kind):
-        return values.cast(arrow.duration("ns")).cast(arrow.int64())
-    finest = arrow.time64("ns") if types.is_time(kind) else arrow.timestamp("ns", getattr(kind, "tz", None))
-    return values.cast(finest).cast(arrow.int64())
+        finest = arrow.duration("ns")
+    else:
+        finest = arrow.time64("ns") if types.is_time(kind) else arrow.timestamp("ns", getattr(kind, "tz", None))
+    try:
+        return values.cast(finest).cast(arrow.int64())
+    except (arrow.ArrowInvalid, arrow.ArrowNotImplementedError):
+        raise DatasetError(
+            f"{name!r} has values of {kind} that int64 nanoseconds cannot hold, expected times from 1678 to 2261, or "
+            "durations of up to 292 years: convert them to numbers, or see exclude="
+        ) from None
 
 
 def _filled(name: str, values: Any, options: Options) -> Any:
