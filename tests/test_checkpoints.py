@@ -211,10 +211,25 @@ def test_a_damaged_store_replaces_no_checkpoint(path):
     state = buf.state_dict()
     buf.extend(steps(range(10, 20)))
     flip(chunk_file(path, "n", 3), 1)
-    with pytest.raises(DamageError):
+    with pytest.raises(DamageError, match=f"{path} is damaged, so nothing was saved") as caught:
         buf.state_dict(keep=1)
+    assert "partial" not in str(caught.value)
     with pytest.warns(ReplayWarning):
         buf.load_state_dict(state)
+    assert buf.verify() == 10
+
+
+def test_a_store_that_cannot_be_set_aside_goes_back_by_restore(path):
+    buf = filled(path)
+    state = buf.state_dict()
+    buf.extend(steps(range(10, 30)))
+    buf.flush()
+    chunk_file(path, "n", 4).unlink()
+    with pytest.raises(DamageError, match="cannot be set aside.*c.4 is missing.*`restore`"):
+        buf.load_state_dict(state)
+    assert buf.stop == 30
+    buf.restore(f"{state['folder']}/{state['name']}")
+    buf.load_state_dict(state)
     assert buf.verify() == 10
 
 

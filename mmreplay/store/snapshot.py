@@ -44,7 +44,7 @@ def take(
     def fill(target: Folder, earlier: Folder | None) -> Meta:
         suspect = stage_snapshot(root, session, target, earlier, salvage=not verify)
         if verify:  # the store's commit lock is released by now, so its writers need not wait
-            staging.require_sound(target, suspect, root.path, path)
+            staging.require_sound(target, suspect, root.path, path if os.path.lexists(path) else None)
         return metafile.load(target)
 
     if not os.path.lexists(path):
@@ -129,8 +129,11 @@ def set_aside(session: Session, staged: Folder, folder: str) -> tuple[str, range
         try:
             _stage_committed(session, opening.make_root(scratch), None)
         except DamageError as error:
-            error.add_note("So its steps cannot be set aside. `restore` goes back to the checkpoint without that.")
-            raise
+            raise DamageError(
+                f"the steps of {session.root.path} cannot be set aside, so it was left as it was: {error}. `restore` "
+                "goes back without that; the checkpoint is at the state's 'folder' and 'name'",
+                error.damage,
+            ) from None
         os.rename(scratch, path)
         files.sync(folder)
     return path, range(meta.start, meta.stop)

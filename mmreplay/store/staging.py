@@ -95,16 +95,21 @@ def has_all_of(staged: Folder, root: Folder, meta: Meta) -> bool:
     return False
 
 
-def require_sound(target: Folder, spans: list[range] | None, source: str, destination: str) -> None:
-    """Check those ids of a staged store, or all, against their checksums, and rebuild the links that lead to them."""
+def require_sound(target: Folder, spans: list[range] | None, source: str, replaced: str | None) -> None:
+    """Check those ids of a staged store, or all, against their checksums, and rebuild the links that lead to them.
+
+    For the error, `source` is what was staged, and `replaced` is what it was to replace, if anything.
+    """
+    target = target.shown_as(source)
     meta = metafile.load(target)
     layout = Layout(target, meta) if meta.fixed else None
     spans = [range(meta.start, meta.stop)] if spans is None else spans
     damage = merge(scan_all(layout, spans, meta.start)) if layout else []
     if damage := damage + log_damage(target, meta):
+        outcome = f"{replaced} was left as it was" if replaced else "nothing was saved"
         raise DamageError(
-            f"{source} is damaged, so {destination} was left as it was: {describe(damage)}. "
-            "`copy` with salvage=True saves the sound episodes, and verify=False takes the store as it is",
+            f"{source} is damaged, so {outcome}: {describe(damage)}. `copy` with salvage=True saves the sound "
+            "episodes, and `snapshot` or `restore` with verify=False takes the store as it is",
             damage,
         )
     if layout:

@@ -58,7 +58,7 @@ def stage_download(root: Folder, bucket: Bucket, folder: Folder, *, verify: bool
     zarr_json.publish(folder, meta)
     staging.finish(folder, meta)
     if verify and not manifest.verified:  # otherwise the digests show that these are the bytes that were checked
-        staging.require_sound(shown, None, str(bucket), root.path)
+        staging.require_sound(folder, None, str(bucket), root.path)
 
 
 class _Download:
