@@ -193,6 +193,21 @@ def test_every_type_of_column(tmp_path, path):
     assert buf.schema["photo"].codec == "jpeg" and buf.episodes()["success"].tolist() == [True]
 
 
+def as_runs(values):
+    return pyarrow.RunEndEncodedArray.from_arrays(np.arange(1, len(values) + 1), values)
+
+
+@pytest.mark.parametrize("name", ["obs", "action", "reward"])
+@pytest.mark.parametrize(
+    "encode", [as_runs, lambda values: pyarrow.DictionaryArray.from_arrays([0, 1], values)], ids=["runs", "dictionary"]
+)
+def test_encoded_lists_in_a_row_for_each_episode(path, name, encode):
+    lists = pyarrow.array([[1.0, 2.0, 3.0], [4.0, 5.0]])
+    columns = dict.fromkeys(("obs", "action", "reward"), lists) | {name: encode(lists)}
+    buf = import_dataset(pyarrow.table(columns), path)
+    assert buf.get(buf.ids)[name].tolist() == [1, 2, 3, 4, 5] and buf.episodes()["length"].tolist() == [3, 2]
+
+
 @pytest.mark.parametrize("in_list", [False, True])
 @pytest.mark.parametrize(
     ("special", "plain"),
@@ -200,7 +215,8 @@ def test_every_type_of_column(tmp_path, path):
         (pyarrow.array([[0], [1, 2], [3, 4]], pyarrow.large_list_view(pyarrow.int64()))[1:], [[1, 2], [3, 4]]),
         (pyarrow.ListViewArray.from_arrays([2, 0], [2, 2], pyarrow.array([1, 2, 3, 4])), [[3, 4], [1, 2]]),
         (pyarrow.compute.run_end_encode(pyarrow.array([0.5, 1.5, 1.5]))[1:], [1.5, 1.5]),
-        (pyarrow.compute.run_end_encode(pyarrow.array(["a", "a"])), ["a", "a"]),
+        (as_runs(pyarrow.array(["a", "b"], pyarrow.string_view())), ["a", "b"]),
+        (as_runs(pyarrow.array(["a", "b"]).dictionary_encode()), ["a", "b"]),
         (pyarrow.array(["a", "b"]).dictionary_encode(), ["a", "b"]),
     ],
 )

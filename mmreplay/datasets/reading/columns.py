@@ -34,6 +34,7 @@ def leaves(name: str, values: Any, options: Options) -> Iterator[tuple[str, Any]
         return
     if hasattr(values, "combine_chunks"):
         values = values.combine_chunks()
+    values = _decoded(values)
     if not _types().is_struct(values.type):
         yield name, values
         return
@@ -68,8 +69,25 @@ def is_list(kind: Any) -> bool:
     return bool(is_view or types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
+def decoded_type(kind: Any) -> Any:
+    """The type of the values themselves, if Arrow keeps them in a dictionary or as runs."""
+    types = _types()
+    return decoded_type(kind.value_type) if types.is_dictionary(kind) or types.is_run_end_encoded(kind) else kind
+
+
+def _decoded(values: Any) -> Any:
+    arrow, types, kind = require("pyarrow", "datasets"), _types(), values.type
+    if types.is_dictionary(kind):
+        return _decoded(values.cast(arrow.dictionary(arrow.int64(), _plain(kind.value_type))).dictionary_decode())
+    if types.is_run_end_encoded(kind):  # Arrow's `run_end_decode` lacks several types
+        runs = np.searchsorted(values.run_ends.to_numpy(), values.offset + np.arange(len(values)), "right")
+        return _decoded(values.values.cast(_plain(kind.value_type)).take(runs))
+    return values
+
+
 def to_numpy(name: str, values: Any, options: Options) -> Array:
     """Convert one column. Each level of lists becomes an axis, and lists of varying length become ragged rows."""
+    values = _decoded(values)
     arrow, types, kind = require("pyarrow", "datasets"), _types(), values.type
     if hasattr(kind, "storage_type"):
         rows = to_numpy(name, values.storage, options)
@@ -77,11 +95,6 @@ def to_numpy(name: str, values: Any, options: Options) -> Array:
         if is_tensor and kind.permutation and list(kind.permutation) != sorted(kind.permutation):
             return np.asarray(values.to_numpy_ndarray())
         return rows.reshape(len(rows), *kind.shape) if is_tensor else rows
-    if types.is_dictionary(kind):
-        plain_type = arrow.dictionary(arrow.int64(), _plain(kind.value_type))
-        return to_numpy(name, values.cast(plain_type).dictionary_decode(), options)
-    if types.is_run_end_encoded(kind):
-        return to_numpy(name, require("pyarrow.compute", "datasets").run_end_decode(values), options)
     if _is_structured(kind):
         return as_objects([json.dumps(value, default=str) for value in values.to_pylist()])
     if is_list(kind):
@@ -107,8 +120,8 @@ def _plain(kind: Any) -> Any:
 def _is_structured(kind: Any) -> bool:
     """Whether such values fit no array, and so are kept as JSON: maps, unions, and lists of records or of any text."""
     types, varies = _types(), False
-    while is_list(kind) or types.is_dictionary(kind) or types.is_run_end_encoded(kind):
-        kind, varies = kind.value_type, varies or (is_list(kind) and not types.is_fixed_size_list(kind))
+    while is_list(kind):
+        kind, varies = decoded_type(kind.value_type), varies or not types.is_fixed_size_list(kind)
     is_text = types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)
     return bool(types.is_nested(kind) or (varies and is_text))
 

@@ -14,7 +14,7 @@ from ...errors import DatasetError
 from .arrays import Arrays, read_trajectory, repeated_facts
 from .axes import axes_of
 from .blocks import peek
-from .columns import arrays_of, is_list, leaves, to_numpy
+from .columns import arrays_of, decoded_type, is_list, leaves, to_numpy
 from .files import origin_of, within
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
@@ -141,9 +141,9 @@ def _has_episodes(batch: Any, options: Options) -> bool:
     if options.axes:
         return options.axes == "episode-step"
     columns = {options.meaning(field.name): field for field in batch.schema if not options.excludes(field.name)}
-    if "action" not in columns or not is_list(columns["action"].type):
+    if "action" not in columns or not is_list(decoded_type(columns["action"].type)):
         return False
-    if "reward" in columns and not is_list(columns["reward"].type):
+    if "reward" in columns and not is_list(decoded_type(columns["reward"].type)):
         return False
     arrays = arrays_of(batch.select([field.name for meaning, field in columns.items() if meaning]), options)
     if columns["action"].name == "acts" and "terminal" in arrays:  # as `imitation` saves demonstrations
