@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
@@ -225,10 +226,11 @@ def test_a_store_that_cannot_be_set_aside_goes_back_by_restore(path):
     buf.extend(steps(range(10, 30)))
     buf.flush()
     chunk_file(path, "n", 4).unlink()
-    with pytest.raises(DamageError, match="cannot be set aside.*c.4 is missing.*`restore`"):
+    state["folder"] = str(path.with_name("before a move"))
+    with pytest.raises(DamageError, match="cannot be set aside.*c.4 is missing") as caught:
         buf.load_state_dict(state)
     assert buf.stop == 30
-    buf.restore(f"{state['folder']}/{state['name']}")
+    buf.restore(re.search(r"restore\('(.*)'\)", str(caught.value))[1])
     buf.load_state_dict(state)
     assert buf.verify() == 10
 

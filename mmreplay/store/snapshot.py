@@ -116,10 +116,10 @@ def _stage_committed(session: Session, target: Folder, earlier: Folder | None) -
     return staging.stage(session.root, replace(meta, snapshot=True), meta.stop, target, earlier)
 
 
-def set_aside(session: Session, staged: Folder, folder: str) -> tuple[str, range] | None:
+def set_aside(session: Session, staged: Folder, folder: str, source: str) -> tuple[str, range] | None:
     """Save the store in a new snapshot in `folder`, unless `staged` has all of it. Returns the path and the ids.
 
-    Call it as the only writer, under the commit lock.
+    `source` is what was staged. Call this as the only writer, under the commit lock.
     """
     meta = session.commit_locked(mutable=True)
     if staging.has_all_of(staged, session.root, meta):
@@ -130,8 +130,8 @@ def set_aside(session: Session, staged: Folder, folder: str) -> tuple[str, range
             _stage_committed(session, opening.make_root(scratch), None)
         except DamageError as error:
             raise DamageError(
-                f"the steps of {session.root.path} cannot be set aside, so it was left as it was: {error}. `restore` "
-                "goes back without that; the checkpoint is at the state's 'folder' and 'name'",
+                f"the steps of {session.root.path} cannot be set aside, so it was left as it was: {error}. "
+                f"To go back without them, call restore({source!r}), and then load again",
                 error.damage,
             ) from None
         os.rename(scratch, path)
