@@ -49,9 +49,8 @@ def commit(
     if change:
         new = change(new)
     changed = metafile.differ(new, old)
-    if new.start > old.start_at(stop):  # steps expire early
+    if new.start > old.start_at(stop) or (changed and not old.fixed):  # the cursor shows neither
         page.reload_all_at_next_commit()
-    must_reload = len(new.requires) != page.feature_count  # for this commit, or one that was killed before it told
     try:
         if old.fixed:
             _sync_steps(Layout(root, old), page, new.start, old.stop, stop, mutable)
@@ -67,10 +66,7 @@ def commit(
         page.record_sync_error(error.errno or errno.EIO)
         raise
     finally:
-        if must_reload:
-            page.reload_writers()
-        if must_reload or (changed and not old.fixed):  # the cursor shows neither
-            page.reload_readers()
+        page.reload_all_if_due(len(new.requires))
     reserve.using_reserve(root, page.make_writable)  # again, since the syncs may have taken a long time
     page.record_commit(stop)
     page.feature_count = len(new.requires)

@@ -194,6 +194,12 @@ class SharedPage:
         """Call this before a commit that handles must learn of. If it is killed before it tells them, the next does."""
         self._words[_FEATURE_COUNT] = -1
 
+    def reload_all_if_due(self, feature_count: int) -> None:
+        """Tell handles of a commit that they must learn of: this one, or one that was killed before it told them."""
+        if feature_count != self.feature_count:
+            self.reload_writers()
+            self.reload_readers()
+
     # Commits
 
     @property

@@ -57,8 +57,7 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
         linked.claim_folders(layout)
     for peer in dead:
         root.remove(peer.name)
-    if page.feature_count != len(meta.requires):  # readers may still know a field that a killed writer has dropped
-        page.reload_readers()
+    page.reload_all_if_due(len(meta.requires))  # now, before a dropped field is removed that a reader may know of
     remove_strays(root, meta)
     label_cursor = labels.sound_cursor(root, meta.labels, page, stop) if meta.labels else page.label_cursor
     if stop != page.cursor or label_cursor != page.label_cursor:
@@ -66,8 +65,9 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
         page.reload_readers()  # now, before any row is removed that a reader may know of
     if not at_home and unshare.is_shared(root, LEAD_FILE):  # or a reset would reach the store that this was copied from
         using_reserve(root, lambda: unshare.replace_by_copy(root, LEAD_FILE))
-    if stop < page.cursor:  # the tail is lost, and its ids will be given out again
-        start_afresh(root, meta.start_at(stop))
+    was_cleared = 0 < meta.start == stop
+    if was_cleared or stop < page.cursor:  # or the tail is lost, and its ids will be given out again
+        _start_afresh(root, meta.start_at(stop))
     else:  # a power cut may have lost the cursor along with the tail
         reset_queues(root, meta.start_at(stop), only_past=stop)
         if not at_home:  # the lead's file has no checksum, and a garbled count would hold one side for ever
@@ -87,7 +87,7 @@ def recover(root: Folder, dead: list[Peer]) -> tuple[SharedPage, Meta]:
     return page, commit(root, page, written_at=last_seen(dead))
 
 
-def start_afresh(root: Folder, start: int) -> None:
+def _start_afresh(root: Folder, start: int) -> None:
     """Reset the rate limit's lead, and the queues to the oldest live id. Tell readers to reload first."""
     reset_lead(root)
     reset_queues(root, start)
@@ -101,7 +101,7 @@ def _trim_labels(root: Folder, state: LabelState, cursor: int, *, rewrite: bool)
 
 def _install_incoming(root: Folder, page: SharedPage) -> None:
     page.reload_readers()
-    start_afresh(root, metafile.load(current(root)).start)  # first, so that no kill can skip it
+    _start_afresh(root, metafile.load(current(root)).start)  # first, so that no kill can skip it
     install(root)
     meta = metafile.load(root)
     page.cursor, page.label_cursor = meta.stop, meta.labels.cursor if meta.labels else 0

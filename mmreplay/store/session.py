@@ -88,7 +88,9 @@ class Session:
         for peer in dead:
             page.forget_dead_writer(peer.token)
             self.root.remove(peer.name)
-        return page, metafile.load(self.root)
+        meta = metafile.load(self.root)
+        page.reload_all_if_due(len(meta.requires))
+        return page, meta
 
     @property
     def stop(self) -> int:

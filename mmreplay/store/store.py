@@ -25,7 +25,6 @@ from .locks import AppendLock, CommitLock
 from .meta import Meta
 from .presence import writers
 from .reader import Reader
-from .recover import start_afresh
 from .session import COMMIT_SECONDS, Session
 from .system.folder import Folder
 from .system.maps import Region
@@ -200,12 +199,13 @@ class Store:
             self._label_tidier.tidy(self.writing())
 
     def clear(self) -> None:
+        """The recovery that follows resets the lead and the queues, so that no kill can skip that."""
+
         def expire(session: Session) -> None:
             try:
-                meta = session.commit_locked(change=lambda meta: replace(meta, start=meta.stop))
+                session.commit_locked(change=lambda meta: replace(meta, start=meta.stop))
             finally:
                 self._leave(session)
-            start_afresh(self.root, meta.start)
 
         self._alone("clear()", expire)
 

@@ -164,7 +164,7 @@ MUTANTS: dict[str, tuple[Part, list[tuple[Any, str, object]]]] = {
         [(recover, "reset_queues", _reset_queues_unless_asked_which), _PACED_BY_QUEUE],
     ),
     "the queue's checksum": (_fuzz("queue"), [(queues, "xxh3_64_digest", _giving(bytes(8)))]),
-    "the reset at a restore": (faults.resumes, [(recover, "start_afresh", _giving())]),
+    "the reset at a restore": (faults.resumes, [(recover, "_start_afresh", _giving())]),
     "the lead in a checkpoint": (faults.resumes, [(states, "reset_lead", _giving())]),
     "the queues in a checkpoint": (faults.resumes, [(states, "set_place", _giving())]),
     "the sync of a new checkpoint": (faults.resumes, [(checkpoints, "files", SimpleNamespace(sync=_giving()))]),

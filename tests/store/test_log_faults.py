@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import zarr
 
-from mmreplay import Field, ReplayBuffer, errors
+from mmreplay import Field, Queue, RateLimit, ReplayBuffer, errors
 from mmreplay.store import labelling, meta
 from mmreplay.store.presence import writers
 from mmreplay.store.store import Store
@@ -193,6 +193,50 @@ def test_open_handles_learn_what_a_killed_writer_has_done(fast, name):
     each_point(attempt, least=4 if name == "grow" else 9, stride={"grow": 1, "shrink": 3}.get(name, 9))
 
 
+def kill_after_saves():
+    """Call this in a child."""
+    meta.save = lambda *saved, save=meta.save: (save(*saved), kill())
+
+
+def killed_once_saved(path, change):
+    def child():
+        buf = ReplayBuffer(path)
+        kill_after_saves()
+        change(buf)
+
+    (process := start(child)).join()
+    assert process.exitcode == -signal.SIGKILL
+
+
+def test_a_writer_that_joins_tells_of_a_label_that_a_killed_one_has_declared(fast):
+    survivor = prepare(fast)
+    reader = ReplayBuffer(survivor.path, mode="r")
+    assert state_of(reader) == BEFORE
+    killed_once_saved(reader.path, lambda buf: buf.label(3, score=5))
+    with ReplayBuffer(reader.path) as joiner:
+        joiner.label(6, score=7)
+        assert state_of(reader) == BEFORE | {"scored": 7}
+
+
+def test_a_reader_learns_the_schema_of_a_killed_first_step(path):
+    with ReplayBuffer(path):
+        reader = ReplayBuffer(path, mode="r")
+        assert not reader.schema
+        killed_once_saved(path, lambda buf: buf.add(x=1))
+        with ReplayBuffer(path):
+            assert list(reader.schema) == ["x"]
+
+
+def test_a_killed_clear_resets_the_lead_and_the_queues(path):
+    with ReplayBuffer(path, limit=(limit := RateLimit(1, 5, 100))) as buf:
+        buf.extend(x=range(16))
+        buf.sample(2, selector=Queue(buf, "q"))
+        assert buf.lead == 9
+    killed_once_saved(path, ReplayBuffer.clear)
+    buf = ReplayBuffer(path, limit=limit)
+    assert (len(buf), buf.lead, Queue(buf, "q").missed) == (0, 0, 0)
+
+
 @pytest.mark.parametrize(
     ("call", "args", "gone"), [("drop_field", ["old"], "old"), ("resize", [2], "done/c.0"), ("clear", [], "done/c.0")]
 )
@@ -202,7 +246,7 @@ def test_a_reader_is_told_of_a_killed_change_before_its_files_go(fast, monkeypat
     def change():
         buf = ReplayBuffer(reader.path)
         until((fast / "followed").exists)
-        monkeypatch.setattr(meta, "save", lambda *saved, save=meta.save: (save(*saved), kill()))
+        kill_after_saves()
         getattr(buf, call)(*args)
 
     def remove_and_die(folder, name, remove=Folder.remove):
