@@ -101,7 +101,7 @@ def _in_order_of_starts(columns: Table) -> Table:
         return columns
     order = np.argsort(first_ids, kind="stable")
     columns = {name: columns.pop(name).take(order, 0) for name in list(columns)}
-    is_first = np.append(True, np.diff(columns["first_id"]) > 0)
+    is_first = np.append(True, columns["first_id"][1:] != columns["first_id"][:-1])
     if is_first.all():
         return columns
     # An update has set a mutable flag at the newest step of an episode that then went on, and so has two rows.
