@@ -110,14 +110,13 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     """`value` with the field's dtype, and the shape `leading + field.shape`. It is for text and fixed-size numbers."""
     assert field.shape is not None and field.dtype is not None
     array = value if type(value) is np.ndarray and not (field.text or value.dtype == object) else as_array(name, value)
-    if array.dtype == object and not field.text:
-        _require_one_shape(name, array, field.shape)
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
+            _require_one_shape(name, field, array)
             require_no_none(name, array)
             later = len(leading) + 1
             could_be_ragged = array.ndim == len(shape) >= later and array.shape[later:] == shape[later:]
-            hint = f".{_RAGGED_HINT}" if could_be_ragged and not (field.text or field.codec == JPEG) else ""
+            hint = _ragged_hint(field) if could_be_ragged else ""
             raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}{hint}")
         array = array.reshape(shape)
     if field.text:
@@ -125,13 +124,28 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
             if not isinstance(item, str):
                 raise SchemaError(f"field {name!r} got {item!r:.60} of type {type(item).__name__}, expected a str")
         return array
-    return array if array.dtype == field.dtype else cast(name, array, field.dtype)
+    if array.dtype == field.dtype:
+        return array
+    try:
+        return cast(name, array, field.dtype)
+    except SchemaError:
+        _require_one_shape(name, field, array)
+        raise
 
 
-def _require_one_shape(name: str, rows: Array, expected: tuple[int | None, ...]) -> None:
+def _ragged_hint(field: Field) -> str:
+    return "" if field.text or field.codec == JPEG else f".{_RAGGED_HINT}"
+
+
+def _require_one_shape(name: str, field: Field, rows: Array) -> None:
+    """Call this where rows are about to be refused, so that the error names the real cause."""
+    if rows.dtype != object or field.text:
+        return
     shapes = list(dict.fromkeys(row.shape for row in rows.flat if isinstance(row, np.ndarray)))
     if len(shapes) > 1:
-        raise SchemaError(f"field {name!r} got rows of the shapes {shapes[:3]}, expected {expected}.{_RAGGED_HINT}")
+        raise SchemaError(
+            f"field {name!r} got rows of the shapes {shapes[:3]}, expected {field.shape}{_ragged_hint(field)}"
+        ) from None
 
 
 def require_no_none(name: str, values: Any) -> None:
