@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..errors import BusyError, DamageError, StoreExistsError
 from . import meta as metafile
 from . import opening, staging
+from .bucket.client import Bucket
 from .incoming import current, replacing
 from .locks import CommitLock
 from .meta import Meta
@@ -116,7 +117,7 @@ def _stage_committed(session: Session, target: Folder, earlier: Folder | None) -
     return staging.stage(session.root, replace(meta, snapshot=True), meta.stop, target, earlier)
 
 
-def set_aside(session: Session, staged: Folder, folder: str, source: str) -> tuple[str, range] | None:
+def set_aside(session: Session, staged: Folder, folder: str, source: str | Bucket) -> tuple[str, range] | None:
     """Save the store in a new snapshot in `folder`, unless `staged` has all of it. Returns the path and the ids.
 
     `source` is what was staged. Call this as the only writer, under the commit lock.
@@ -129,9 +130,10 @@ def set_aside(session: Session, staged: Folder, folder: str, source: str) -> tup
         try:
             _stage_committed(session, opening.make_root(scratch), None)
         except DamageError as error:
+            options = " with the same storage_options" if isinstance(source, Bucket) else ""
             raise DamageError(
                 f"the steps of {session.root.path} cannot be set aside, so it was left as it was: {error}. "
-                f"To go back without them, call restore({source!r}), and then load again",
+                f"To go back without them, call restore({str(source)!r}){options}, and then load again",
                 error.damage,
             ) from None
         os.rename(scratch, path)

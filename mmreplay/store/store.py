@@ -220,7 +220,7 @@ class Store:
             with replacing(self.root) as folder:
                 stage(folder)
                 if aside:
-                    saved = snapshot.set_aside(session, folder, aside, str(source))
+                    saved = snapshot.set_aside(session, folder, aside, source)
                 session.require_ours()
                 self._leave(session)
 

@@ -136,6 +136,19 @@ def test_an_object_too_large_to_copy_is_sent_again(fast, url, objects, relay, mo
     assert other.verify() == 11
 
 
+def test_a_store_that_cannot_be_set_aside_goes_back_by_restore(path, url, relay):
+    buf, options = small(path), relay.options()
+    state = buf.state_dict(to=url)
+    buf.extend(n=range(10, 30))
+    buf.flush()
+    chunk_file(path, "n", 4).unlink()
+    with pytest.raises(DamageError, match="cannot be set aside.* with the same storage_options") as caught:
+        buf.load_state_dict(state, storage_options=options)
+    buf.restore(re.search(r"restore\('(.*)'\)", str(caught.value))[1], storage_options=options)
+    buf.load_state_dict(state, storage_options=options)
+    assert buf.verify() == 10
+
+
 def _upload(path, url, options):
     ReplayBuffer(path, mode="r").snapshot(url, storage_options=options)
 
