@@ -25,6 +25,16 @@ def first_of_each(ids: Array) -> Array:
     return np.sort(np.unique(ids, return_index=True)[1])
 
 
+def ends_of_runs(values: Array) -> Array:
+    """The last index of each run of equal values. There must be a value."""
+    return np.append(np.flatnonzero(values[1:] != values[:-1]), len(values) - 1)
+
+
+def starts_of_runs(ends: Array) -> Array:
+    """The first indices that go with the result of `ends_of_runs`."""
+    return np.append(0, ends[:-1] + 1)
+
+
 def is_among(values: Array, known: Array) -> Array:
     """`np.isin`, for a sorted `known`."""
     if not known.size:

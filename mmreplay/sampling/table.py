@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from .._util.arrays import Array
+from .._util.arrays import Array, ends_of_runs, starts_of_runs
 from ..errors import SchemaError
 from ..schema.labels import HIDDEN
 from ..schema.meanings import find_reward
@@ -101,13 +101,13 @@ def _in_order_of_starts(columns: Table) -> Table:
         return columns
     order = np.argsort(first_ids, kind="stable")
     columns = {name: columns.pop(name).take(order, 0) for name in list(columns)}
-    is_first = np.append(True, columns["first_id"][1:] != columns["first_id"][:-1])
-    if is_first.all():
+    last_rows = ends_of_runs(columns["first_id"])
+    if len(last_rows) == len(first_ids):
         return columns
     # An update has set a mutable flag at the newest step of an episode that then went on, and so has two rows.
     names = ("first_id", "length", "return", "last_id", "end", "whole")
     joined = merged([Parts(*(columns[name] for name in names))])
-    others = {"stream": columns["stream"][is_first], "time": columns["time"][np.append(is_first[1:], True)]}
+    others = {"stream": columns["stream"][starts_of_runs(last_rows)], "time": columns["time"][last_rows]}
     return dict(zip(names, joined, strict=True)) | others
 
 

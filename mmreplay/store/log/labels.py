@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Array
+from ..._util.arrays import Array, ends_of_runs
 from ...schema.labels import MAX_TEXT_BYTES
 from ..page import SharedPage
 from ..system.folder import CONTROL, Folder, control
@@ -43,8 +43,7 @@ def latest(parts: Iterable[Entries]) -> Entries:
     if (entries.episodes[1:] > entries.episodes[:-1]).all():
         return entries
     order = np.argsort(entries.episodes, kind="stable")
-    episodes = entries.episodes[order]
-    return entries.pick(order[np.append(episodes[1:] != episodes[:-1], True)])
+    return entries.pick(order[ends_of_runs(entries.episodes[order])])
 
 
 def label_file(root: Folder, number: int) -> LogFile:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._util.arrays import Array
+from ..._util.arrays import Array, ends_of_runs, starts_of_runs
 from ...schema.flags import Flags
 
 ENDS = np.array(["cut short", "open", "truncated", "terminated", "finished"])
@@ -48,8 +48,8 @@ def merged(several: list[Parts]) -> Parts:
     if (parts.first_ids[1:] > parts.first_ids[:-1]).all():
         return parts
     parts = parts.pick(np.argsort(parts.first_ids, kind="stable"))
-    first_parts = np.flatnonzero(np.append(True, parts.first_ids[1:] != parts.first_ids[:-1]))
-    last_parts = np.append(first_parts[1:], len(parts.first_ids)) - 1
+    last_parts = ends_of_runs(parts.first_ids)
+    first_parts = starts_of_runs(last_parts)
     lengths = np.add.reduceat(parts.lengths, first_parts)
     with np.errstate(invalid="ignore"):  # infinite rewards of both signs add up to NaN
         returns = np.add.reduceat(parts.returns, first_parts)
@@ -69,7 +69,7 @@ def parts_in_block(ids: range, episode_of_step: Array, positions: Array, rewards
     """
     returns = None
     # A *run* is a series of consecutive steps of one episode. Offsets count from the start of the block.
-    last_offsets = np.append(np.flatnonzero(episode_of_step[1:] != episode_of_step[:-1]), len(ids) - 1)
+    last_offsets = ends_of_runs(episode_of_step)
     if len(last_offsets) < len(ids) // _LONG_RUN:
         # Make a part of each run. `merged` joins those of the same episode.
         first_ids = episode_of_step[last_offsets]
