@@ -13,7 +13,7 @@ from . import jpeg
 from .field import BYTES, TEXT, Field
 from .jpeg_rows import as_pixels, jpeg_file
 from .plain import with_nones
-from .values import as_array, is_list_of_rows, require_no_none
+from .values import as_array, is_list_of_rows, require_no_none, require_one_shape
 
 _MOST_CHANNELS = 4
 
@@ -58,6 +58,7 @@ def _form(name: str, value: Any, declared: Field, leading_axes: int) -> tuple[An
     if dtype.kind in "OS":
         require_no_none(name, array)
         if not isinstance(first := next(array.flat, None), str):
+            require_one_shape(name, declared, array)
             raise SchemaError(
                 f"field {name!r} got {first!r:.60} as an object, expected numbers that numpy can hold, text or bytes"
             )

@@ -112,7 +112,7 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     array = value if type(value) is np.ndarray and not (field.text or value.dtype == object) else as_array(name, value)
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
-            _require_one_shape(name, field, array)
+            require_one_shape(name, field, array)
             require_no_none(name, array)
             later = len(leading) + 1
             could_be_ragged = array.ndim == len(shape) >= later and array.shape[later:] == shape[later:]
@@ -129,7 +129,7 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     try:
         return cast(name, array, field.dtype)
     except SchemaError:
-        _require_one_shape(name, field, array)
+        require_one_shape(name, field, array)
         raise
 
 
@@ -137,15 +137,16 @@ def _ragged_hint(field: Field) -> str:
     return "" if field.text or field.codec == JPEG else f".{_RAGGED_HINT}"
 
 
-def _require_one_shape(name: str, field: Field, rows: Array) -> None:
+def require_one_shape(name: str, field: Field, rows: Array) -> None:
     """Call this where rows are about to be refused, so that the error names the real cause."""
     if rows.dtype != object or field.text:
         return
-    shapes = list(dict.fromkeys(row.shape for row in rows.flat if isinstance(row, np.ndarray)))
+    arrays = (as_array(name, row) for row in rows.flat if isinstance(row, np.ndarray | list))
+    shapes = list(dict.fromkeys(array.shape for array in arrays))
     if len(shapes) > 1:
-        raise SchemaError(
-            f"field {name!r} got rows of the shapes {shapes[:3]}, expected {field.shape}{_ragged_hint(field)}"
-        ) from None
+        hint = _ragged_hint(field) if len({shape[1:] for shape in shapes}) == 1 else ""
+        expected = "one shape" if field.shape is None else field.shape
+        raise SchemaError(f"field {name!r} got rows of the shapes {shapes[:3]}, expected {expected}{hint}") from None
 
 
 def require_no_none(name: str, values: Any) -> None:
@@ -178,9 +179,10 @@ def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     kind = array.dtype.kind
     if kind not in "biufc" or (kind == "c" and dtype.kind != "c"):
         require_no_none(name, array)
-        raise SchemaError(
-            f"field {name!r} got {_least_like_a_real(array)!r:.60} (dtype {array.dtype}), expected {dtype}"
-        )
+        item = _least_like_a_real(array)
+        are_boxed_numbers = kind == "O" and isinstance(item, int | float) and abs(item) < 2**63
+        hint = "; convert it with `astype`" if are_boxed_numbers else ""
+        raise SchemaError(f"field {name!r} got {item!r:.60} (dtype {array.dtype}), expected {dtype}{hint}")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
         if dtype.kind not in "biu":
@@ -243,6 +245,8 @@ def conform_update(leaves: Mapping[str, Any], schema: Mapping[str, Field], shape
             mutable = [key for key, field in schema.items() if field.mutable]
             raise SchemaError(f"field {name!r} cannot be updated: expected one declared mutable=True, of {mutable}")
         if field.shape is not None and field.dtype is not None:  # otherwise the store has no step yet
+            if shape == (0,) and is_list_of_rows(value) and not len(value):  # an empty list shows no other axes
+                value = np.empty((0, *field.shape), field.dtype)
             rows[name] = conform(name, field, value, shape).reshape(-1, *field.shape)
     return rows
 

@@ -19,6 +19,33 @@ def test_every_bit_comes_back(path):
         assert rows.dtype == name and rows.tobytes() == data[name].tobytes() * 2
 
 
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("form", [np.array, list])
+@pytest.mark.parametrize(("other", "could_be_ragged"), [([[1, 2]] * 2, True), ([[1, 2, 3]] * 2, False)])
+def test_rows_of_several_shapes_are_named_as_the_cause(path, is_first, form, other, could_be_ragged):
+    buf, row = ReplayBuffer(path), [[1, 2]] * 3
+    if not is_first:
+        buf.add(x=row)
+    with pytest.raises(SchemaError, match=r"'x' got rows of the shapes \[\(3, 2\), \(2, ") as caught:
+        buf.extend(x=np.fromiter([form(row), form(other)], object))
+    assert ("shape=(None,)" in str(caught.value)) == could_be_ragged
+
+
+def test_numbers_in_an_object_array_are_refused_with_the_remedy(path):
+    buf = ReplayBuffer(path, schema={"x": Field((3,), "float64")})
+    with pytest.raises(SchemaError, match=r"dtype object\), expected float64; convert it with `astype`"):
+        buf.extend(x=np.zeros((2, 3), object))
+
+
+def test_an_update_of_no_steps_takes_an_empty_list(path):
+    buf = ReplayBuffer(path, schema={"x": Field(mutable=True)})
+    buf.add(x=np.ones(3))
+    buf.update([], x=[])
+    with pytest.raises(SchemaError, match="'x' got the shape"):
+        buf.update([0], x=[])
+    assert buf.get([0])["x"].tolist() == [[1, 1, 1]]
+
+
 @pytest.mark.parametrize("many", [False, True])
 def test_inference(tmp_path, many):
     step = {"reward": 1, "big": 2**53 + 1, "x": 0.1, "flag": True, "list": [1, 2], "swapped": np.ones(2, ">f4")}
