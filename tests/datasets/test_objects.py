@@ -209,3 +209,11 @@ def test_a_buffer_of_stable_baselines3(tmp_path, path, envs, saves_memory):
     rows, expected = buf.get(buf.ids), [t + 50 * env for env in range(envs) for t in range(3 + saves_memory, 11)]
     assert rows["obs"][:, 0].tolist() == rows["action"].tolist() == rows["reward"].tolist() == expected
     assert buf.episodes()["length"].tolist() == [4 - saves_memory, 4] * envs
+
+
+def test_a_sound_file_of_a_kind_that_cannot_be_read_is_not_called_cut_short(tmp_path):
+    np.savez(file := tmp_path / "steps.npz", reward=np.ones(3))
+    data = bytearray(file.read_bytes())
+    data[data.index(b"PK\1\2") + 10] = 9  # Deflate64, which Windows uses for large files and Python lacks
+    file.write_bytes(data)
+    refused(file, "of a kind that cannot be read.*compression method")

@@ -208,6 +208,40 @@ def test_encoded_lists_in_a_row_for_each_episode(path, name, encode):
     assert buf.get(buf.ids)[name].tolist() == [1, 2, 3, 4, 5] and buf.episodes()["length"].tolist() == [3, 2]
 
 
+def as_extension(values):
+    return pyarrow.ExtensionArray.from_storage(pyarrow.opaque(values.type, "array", "test"), values)
+
+
+@pytest.mark.parametrize("names", [["obs"], ["obs", "action", "reward"]])
+@pytest.mark.parametrize("is_tensor", [True, False])
+def test_extensions_in_a_row_for_each_episode(path, names, is_tensor):
+    steps = np.arange(6.0).reshape(2, 3)
+    arrays = {"obs": np.arange(12.0).reshape(2, 3, 2), "action": steps, "reward": steps}
+    columns = {name: pyarrow.array(array.tolist()) for name, array in arrays.items()}
+    for name in names:
+        tensor = pyarrow.FixedShapeTensorArray.from_numpy_ndarray(arrays[name])
+        columns[name] = tensor if is_tensor else as_extension(columns[name])
+    buf = import_dataset(pyarrow.table(columns), path, axes="episode-step")
+    for name, array in arrays.items():
+        assert buf.get(buf.ids)[name].tolist() == np.concatenate(array).tolist()
+    assert buf.episodes()["length"].tolist() == [3, 3] and not buf.labels
+
+
+@pytest.mark.parametrize("schema", [None, {"boxes": Field((None, 2))}, {"boxes": Field((None, 2), "int64")}])
+def test_lists_of_lists_whose_first_batch_has_only_empty_rows(path, schema):
+    chunks = [[[]], [[[1, 2]], [[3, 4], [5, 6]]]]
+    boxes = pyarrow.chunked_array(chunks, pyarrow.list_(pyarrow.list_(pyarrow.int64())))
+    buf = import_dataset(pyarrow.table({"boxes": boxes}), path, schema=schema)
+    assert [buf.get([at])["boxes"][0].tolist() for at in buf.ids] == boxes.to_pylist()
+    assert (buf.schema["boxes"].shape, buf.schema["boxes"].dtype) == ((None, 2), np.int64)
+
+
+def test_lists_that_differ_in_a_later_axis_are_not_told_to_be_ragged(path):
+    boxes = pyarrow.chunked_array([[[[1, 2]]], [[[1, 2, 3]]]])
+    with pytest.raises(DatasetError, match=r"\(1, 3\).*\(1, 2\); exclude=\['boxes'\] imports the rest$"):
+        import_dataset(pyarrow.table({"boxes": boxes}), path)
+
+
 @pytest.mark.parametrize("in_list", [False, True])
 @pytest.mark.parametrize(
     ("special", "plain"),

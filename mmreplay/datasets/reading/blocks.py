@@ -99,9 +99,11 @@ def _require_alike(block: SourceBlock, first: SourceBlock, lengths_may_vary: boo
         first_fixed_axis = 2 if lengths_may_vary and rows.ndim == expected.ndim else 1
         is_same_shape = rows.shape[first_fixed_axis:] == expected.shape[first_fixed_axis:]
         if not is_same_shape or (rows.dtype.kind in "OU") != (expected.dtype.kind in "OU"):
+            could_be_ragged = rows.shape[2:] == expected.shape[2:] or holds_arrays(rows) or holds_arrays(expected)
+            hint = ", and schema= can declare a ragged field" if could_be_ragged else ""
             raise DatasetError(
                 f"{here}{name!r} has rows of {rows.dtype} {rows.shape[1:]}, {unlike}, where they are {expected.dtype} "
-                f"{expected.shape[1:]}; exclude=[{name!r}] imports the rest, and schema= can declare a ragged field"
+                f"{expected.shape[1:]}; exclude=[{name!r}] imports the rest{hint}"
             )
 
 

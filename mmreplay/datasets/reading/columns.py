@@ -48,6 +48,14 @@ def leaves(name: str, values: Any, options: Options) -> Iterator[tuple[str, Any]
         yield from leaves(f"{name}/{key}", part, options)
 
 
+def arrays_in_list(name: str, row: Any, options: Options) -> dict[str, Array]:
+    """The items of a column that has one list, or one tensor. A list of structs becomes a group."""
+    if _is_tensor(row.type):
+        return {name: to_numpy(name, row, options)[0]}
+    items = _decoded(getattr(row, "storage", row)).flatten()
+    return {key: to_numpy(key, leaf, options) for key, leaf in leaves(name, items, options)}
+
+
 def _in_shape(rows: Array, field: Any) -> Array:
     """Give the rows the shape that an export has noted, unless a tool has changed the column since."""
     noted = (field.metadata or {}).get(b"shape", b"")
@@ -69,9 +77,15 @@ def is_list(kind: Any) -> bool:
     return bool(is_view or types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
+def _is_tensor(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor"
+
+
 def decoded_type(kind: Any) -> Any:
-    """The type of the values themselves, if Arrow keeps them in a dictionary or as runs."""
+    """The type of the values themselves, if Arrow keeps them in a dictionary, as runs, or in an extension."""
     types = _types()
+    if hasattr(kind, "storage_type"):
+        return decoded_type(kind.storage_type)
     return decoded_type(kind.value_type) if types.is_dictionary(kind) or types.is_run_end_encoded(kind) else kind
 
 
@@ -91,7 +105,7 @@ def to_numpy(name: str, values: Any, options: Options) -> Array:
     arrow, types, kind = require("pyarrow", "datasets"), _types(), values.type
     if hasattr(kind, "storage_type"):
         rows = to_numpy(name, values.storage, options)
-        is_tensor = kind.extension_name == "arrow.fixed_shape_tensor"
+        is_tensor = _is_tensor(kind)
         if is_tensor and kind.permutation and list(kind.permutation) != sorted(kind.permutation):
             return np.asarray(values.to_numpy_ndarray())
         return rows.reshape(len(rows), *kind.shape) if is_tensor else rows
@@ -167,9 +181,11 @@ def _from_lists(name: str, values: Any, options: Options) -> Array:
     items = to_numpy(name, values.flatten(), options)
     if _types().is_fixed_size_list(values.type):
         return items.reshape(len(values), values.type.list_size, *items.shape[1:])
+    if not len(values):  # nothing shows their length, so the lists that hold these are like any empty list
+        return items.reshape(0)
     lengths = values.value_lengths().to_numpy()
     if items.dtype == object and len(items) and isinstance(items[0], np.ndarray):
         raise DatasetError(f"{name!r} has lists of lists that vary in length, expected one length; see exclude=")
-    if len(lengths) and lengths.min() == lengths.max() > 0:
+    if lengths.min() == lengths.max() > 0:
         return items.reshape(len(values), -1, *items.shape[1:])
-    return as_objects(np.split(items, lengths.cumsum()[:-1]) if len(lengths) else [])
+    return as_objects(np.split(items, lengths.cumsum()[:-1]))

@@ -45,7 +45,8 @@ def declared_for(
             with within(images.origin_of(name, first)):
                 defaults[name] = images.field_for(values[0], codecs.get(name), is_chosen=name in codecs)
         elif holds_arrays(values) and values.ndim == 1 and field.codec != JPEG:
-            defaults[name] = Field((None, *values[0].shape[1:]), values[0].dtype)
+            row = next((row for row in values if row.size), values[0])  # an empty one may lack the other axes
+            defaults[name] = Field((None, *row.shape[1:]), row.dtype)
     for name in files:  # an image that is also the next image of another step is stored once
         following = f"next_{name}"
         if following in files and defaults[name].codec and defaults[name] == defaults[following]:

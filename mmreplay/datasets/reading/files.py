@@ -91,4 +91,5 @@ def explained(prefix: str, *, damage: bool = True) -> Iterator[None]:
             raise
         if isinstance(error, FileNotFoundError):
             raise DatasetError(f"{prefix}a file is missing ({error})") from None
-        raise DatasetError(f"{prefix}it is damaged or cut short ({type(error).__name__}: {error!s:.500})") from error
+        cause = "of a kind that cannot be read" if isinstance(error, NotImplementedError) else "cut short"
+        raise DatasetError(f"{prefix}it is damaged or {cause} ({type(error).__name__}: {error!s:.500})") from error

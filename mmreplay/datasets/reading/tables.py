@@ -14,7 +14,7 @@ from ...errors import DatasetError
 from .arrays import Arrays, read_trajectory, repeated_facts
 from .axes import axes_of
 from .blocks import peek
-from .columns import arrays_of, decoded_type, is_list, leaves, to_numpy
+from .columns import arrays_in_list, arrays_of, decoded_type, is_list, leaves
 from .files import origin_of, within
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
@@ -163,9 +163,8 @@ def _episode(row: Any, table: Table, options: Options, origin: str) -> Iterator[
         if field.name.startswith("__"):  # such as the index of a pandas table
             continue
         for name, values in leaves(field.name, column, options):
-            if is_list(values.type):
-                steps = leaves(name, values.flatten(), options)
-                arrays |= {key: SourceArray.of(to_numpy(key, leaf, options)) for key, leaf in steps}
+            if is_list(decoded_type(values.type)):
+                arrays |= {key: SourceArray.of(steps) for key, steps in arrays_in_list(name, values, options).items()}
             else:
                 facts[name] = values[0].as_py()
     return read_trajectory(arrays, facts, options, origin)
