@@ -35,7 +35,8 @@ def compare(buf: ReplayBuffer, plan: Plan, ledger: Ledger, due: Due) -> None:
     assert len(set(numbers.tolist())) == len(ids), "a step is there twice"
     when, is_synced = ledger.updated_at[batch.ids], batch.ids < due.mutable_until
     is_updated, is_even = (when > 0) & (when < due.updates_until), numbers % 2 == 0
-    assert (Prioritized(buf).priorities(ids) == priority_of(numbers))[is_updated].all(), "a priority is lost"
+    priorities = Prioritized(buf).priorities(ids)[is_updated]  # the others may be garbled NaNs, which numpy warns of
+    assert (priorities == priority_of(numbers[is_updated])).all(), "a priority is lost"
     assert (batch["value"] == -numbers)[is_updated & is_even].all(), "an update is lost"
     assert (batch["value"] == numbers)[is_synced & ~is_even].all(), "a mutable field has wrong values"
     assert (batch.get("twice", 2 * numbers) == 2 * numbers)[is_synced].all(), "an added field has wrong values"
