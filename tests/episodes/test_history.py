@@ -241,12 +241,12 @@ def test_damage_to_it_is_found_and_keeps_no_step_from_being_stored(path, tmp_pat
 
 def test_damaged_ids_that_are_far_apart_still_give_a_row_for_each_episode(path):
     with ReplayBuffer(path, history=True) as buf:
-        buf.extend(reward=[10.0, 11.0, 12.0], done=np.ones(3, bool))
+        buf.vector_writer(3).add(reward=[10.0, 11.0, 12.0], done=np.ones(3, bool))
     rows = np.memmap(path / "_mmreplay/control/history", "<i8").reshape(3, -1)
     rows[:, 0] = [5, -(2**63), 2]  # their differences overflow
     table = ReplayBuffer(path, mode="r").episodes(history=True)
     assert table["first_id"].tolist() == [-(2**63), 2, 5] and table["return"].tolist() == [11, 12, 10]
-    assert {len(column) for column in table.values()} == {3}
+    assert table["stream"].tolist() == [1, 2, 0] and {len(column) for column in table.values()} == {3}
 
 
 @pytest.mark.parametrize(
