@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import statistics
 import sys
 import threading
 import time
@@ -21,7 +20,7 @@ from mmreplay.store.bucket.client import PARALLEL, Bucket
 from .data import MILLION, adder, filled, make_images, make_steps
 from .harness import Row, files_in, in_fresh_process, peak_private_memory, timed
 
-ROUNDS = 5
+PAIRS_OF_ROUNDS = 3
 
 
 def run(folder: Path) -> Iterator[Row]:
@@ -68,6 +67,9 @@ def _transfers(folder: Path, what: str, buf: ReplayBuffer) -> Iterator[Row]:
     buf.snapshot(files := folder / "files")
     plain, target = _objects("plain"), folder / "target"
 
+    def snapshot() -> None:
+        buf.snapshot("s3://bucket/ours", progress=False)
+
     def put() -> None:
         _in_parallel(lambda file: plain.put(str(file.relative_to(files)), file), files_in(files))
 
@@ -92,13 +94,18 @@ def _transfers(folder: Path, what: str, buf: ReplayBuffer) -> Iterator[Row]:
         shutil.rmtree(target, ignore_errors=True)
         return seconds
 
-    rounds = []
-    for _ in range(ROUNDS):
-        calls = [lambda: buf.snapshot("s3://bucket/ours", progress=False), put, restore, get]
-        rounds.append([once(call) for call in calls])
+    def one_round(*order: Callable[[], None]) -> np.ndarray:
+        took = {call: once(call) for call in order}
         _empty("ours"), _empty("plain")
+        return np.array([took[call] for call in (snapshot, put, restore, get)])
+
+    # The first download after the uploads is the slower one, whoever makes it, so each side goes first as often.
+    pairs = [
+        (one_round(snapshot, put, restore, get) + one_round(put, snapshot, get, restore)) / 2
+        for _ in range(PAIRS_OF_ROUNDS)
+    ]
     shutil.rmtree(files)
-    upload, their_upload, download, their_download = map(statistics.median, zip(*rounds, strict=True))
+    upload, their_upload, download, their_download = np.median(pairs, axis=0).tolist()
     yield Row(f"`snapshot` to a bucket, {what}", upload, "obstore", their_upload, at_most=1.3)
     yield Row(f"`restore` from it, {what}", download, "obstore", their_download, at_most=1.3)
 
