@@ -97,6 +97,8 @@ class Reader:
     def refresh(self) -> None:
         """Bring `start`, `stop`, `meta` and `columns` up to date."""
         if self.busy:  # a view or a signal handler is asking during a read, whose maps must stay
+            if not self._stamp:
+                raise BusyError(f"this call interrupted the first read of {self.path} on its own thread")
             return
         page = self.page
         if self._following:
@@ -116,6 +118,17 @@ class Reader:
             self.busy = _IDLE
             if self._closed:
                 self.close()
+
+    def state(self) -> tuple[Meta, int, int]:
+        """`meta`, `start` and `stop`, brought up to date."""
+        with self.lock:
+            if self.busy and not self._stamp:  # a signal handler is asking before the first load has any answer
+                if self._closed:
+                    raise ClosedError(f"the buffer at {self.path} is closed")
+                with contextlib.closing(Reader(self.root, salvage=self._salvage)) as other:
+                    return other.state()
+            self.refresh()
+            return self.meta, self.start, self.stop
 
     def _catch_up(self) -> None:
         page = self.page

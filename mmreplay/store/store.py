@@ -290,10 +290,7 @@ class Store:
 
     def state(self) -> tuple[Meta, int, int]:
         """The metadata, the oldest live id and the id after the newest, all of one moment."""
-        reader = self.reader
-        with reader.lock:
-            reader.refresh()
-            return reader.meta, reader.start, reader.stop
+        return self.reader.state()
 
 
 def _after_fork() -> None:

@@ -9,6 +9,7 @@ import signal
 import pytest
 
 from mmreplay import Prioritized, ReplayBuffer, errors
+from mmreplay.store.reader import Reader
 from mmreplay.store.system.flocks import LockFile
 
 from ..helpers import assert_whole, finish, numbers, python, start, steps
@@ -74,6 +75,22 @@ def test_a_signal_handler_may_look_at_the_buffer_during_a_read(fast):
         finish(start(read))
     finally:
         writer.kill()
+
+
+def test_a_signal_handler_gets_true_answers_at_each_line_of_the_first_read(fast):
+    def attempt(n):
+        def look():
+            assert buf.ids == range(3)
+            with contextlib.suppress(errors.BusyError):
+                assert buf.verify() == 3
+
+        with ReplayBuffer(fast / "store") as buf, (point := AtLine(n, look, may_miss=True, within=[Reader])):
+            assert_whole(buf.sample(8))
+        return point.struck
+
+    with ReplayBuffer(fast / "store") as first:
+        first.extend(BLOCK)
+    each_point(attempt, least=50)
 
 
 def test_a_buffer_that_is_collected_under_anothers_commit(path):
