@@ -13,7 +13,7 @@ from . import jpeg
 from .field import BYTES, TEXT, Field
 from .jpeg_rows import as_pixels, jpeg_file
 from .plain import with_nones
-from .values import as_array, is_list_of_rows, require_no_none, require_one_shape
+from .values import as_rows, is_list_of_rows, require_no_none, require_one_shape
 
 _MOST_CHANNELS = 4
 
@@ -53,12 +53,12 @@ def _form(name: str, value: Any, declared: Field, leading_axes: int) -> tuple[An
         return declared.shape, _ragged_dtype(name, list(value) if leading_axes else [value], declared)
     if declared.opaque or (declared.dtype is None and isinstance(_first_value(value), bytes)):
         return _bytes_shape(_first_row(value, leading_axes)), BYTES
-    array = as_array(name, value)
+    array = as_rows(name, declared, value, leading_axes)
     dtype = array.dtype if declared.dtype is None else declared.dtype
     if dtype.kind in "OS":
         require_no_none(name, array)
         if not isinstance(first := next(array.flat, None), str):
-            require_one_shape(name, declared, array)
+            require_one_shape(name, declared, array, leading_axes)
             raise SchemaError(
                 f"field {name!r} got {first!r:.60} as an object, expected numbers that numpy can hold, text or bytes"
             )
@@ -102,8 +102,8 @@ def _bytes_shape(row: Any) -> tuple[int, ...]:
 
 def _ragged_dtype(name: str, rows: list[Any], declared: Field) -> np.dtype[Any]:
     """An empty list has no dtype of its own, though numpy and torch make an array of floats or objects of it."""
-    require_no_none(name, rows)
-    arrays = (as_array(name, row) for row in rows)
+    require_no_none(name, rows, declared)
+    arrays = (as_rows(name, declared, row, 0) for row in rows)
     dtypes = {array.dtype for array in arrays if array.shape != (0,) or array.dtype.kind not in "fO"}
     if not dtypes or any(dtype.kind not in "biufc" for dtype in dtypes):
         raise SchemaError(

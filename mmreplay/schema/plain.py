@@ -20,7 +20,7 @@ from .ragged import as_objects
 from .text import encode_bytes, encode_text
 from .values import (
     BYTES_TYPES,
-    as_array,
+    as_rows,
     cast,
     check_names,
     conform,
@@ -108,12 +108,12 @@ def _row_by_row(
     name: str, field: Field, value: Any, leading: tuple[int, ...], check: Callable[[str, Field, Any], Any]
 ) -> Array:
     if leading and (isinstance(value, (str, *BYTES_TYPES)) or _length(value) != leading[0]):
-        require_no_none(name, [value])
+        require_no_none(name, [value], field)
         raise SchemaError(
             f"field {name!r} got {value!r:.60}, expected a list with a row for each of {leading[0]} steps"
         )
     rows = list(value) if leading else [value]
-    require_no_none(name, rows)
+    require_no_none(name, rows, field)
     return as_objects([check(name, field, row) for row in rows])
 
 
@@ -128,12 +128,13 @@ def _ragged_row(name: str, field: Field, value: Any) -> Array:
     assert field.shape is not None and field.dtype is not None
     item_shape = field.shape[1:]
     require_within_limit(name, (_length(value) or 0) * math.prod(item_shape) * field.dtype.itemsize)
-    array = as_array(name, value)
+    array = as_rows(name, field, value, 0)
     if array.shape == (0,):  # an empty list says nothing of the other axes, or of the dtype
         return np.empty((0, *item_shape), field.dtype)
     if not array.ndim or array.shape[1:] != item_shape:
         raise SchemaError(
-            f"field {name!r} got a row of shape {array.shape}, expected {field.shape}, where None is any length"
+            f"field {name!r} got a row of shape {array.shape}, expected {field.shape}, where None is any length. "
+            "`add` takes one row, with no axis for a batch, and `extend` and a vector's `add` take a list of rows"
         )
     return array if array.dtype == field.dtype else cast(name, array, field.dtype)
 

@@ -15,8 +15,6 @@ from .jpeg import JPEG
 
 BYTES_TYPES = (bytes, bytearray, memoryview)
 
-_RAGGED_HINT = " If the first axis is to vary, declare it as None in a new store, as in Field(shape=(None,))"
-
 
 def as_array(name: str, value: Any) -> Array:
     """`value` as numpy sees it, but with text as an object array: numpy's own strings drop trailing NULs."""
@@ -32,9 +30,7 @@ def as_array(name: str, value: Any) -> Array:
         array = np.asarray(value, object) if _starts_with_text(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         require_no_none(name, value)
-        raise SchemaError(
-            f"field {name!r} got a {type(value).__name__} that makes no array: {error}{_RAGGED_HINT}"
-        ) from None
+        raise SchemaError(f"field {name!r} got a {type(value).__name__} that makes no array: {error}") from None
     if array.ndim == 1 and _are_arrays_of_one_shape(array):  # as in a column of pandas or Arrow
         return as_array(name, [as_array(name, item) for item in array])
     if _is_small_float(array.dtype):
@@ -46,6 +42,15 @@ def as_array(name: str, value: Any) -> Array:
             if isinstance(item, int | np.integer) and int(float(item)) != int(item):
                 raise SchemaError(f"field {name!r} got {item} in a list that numpy rounds to floats; pass an array")
     return array
+
+
+def as_rows(name: str, field: Field, value: Any, leading_axes: int) -> Array:
+    """`as_array` for the value of a field, which lets an error say more."""
+    try:
+        return as_array(name, value)
+    except SchemaError:
+        require_one_shape(name, field, value, leading_axes)
+        raise
 
 
 def _are_arrays_of_one_shape(items: Array) -> bool:
@@ -109,14 +114,15 @@ def check_names(leaves: Mapping[str, Any], schema: Mapping[str, Any]) -> None:
 def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) -> Array:
     """`value` with the field's dtype, and the shape `leading + field.shape`. It is for text and fixed-size numbers."""
     assert field.shape is not None and field.dtype is not None
-    array = value if type(value) is np.ndarray and not (field.text or value.dtype == object) else as_array(name, value)
+    is_plain = type(value) is np.ndarray and not (field.text or value.dtype == object)
+    array: Array = value if is_plain else as_rows(name, field, value, len(leading))
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
-            require_one_shape(name, field, array)
+            require_one_shape(name, field, array, len(leading))
             require_no_none(name, array)
             later = len(leading) + 1
             could_be_ragged = array.ndim == len(shape) >= later and array.shape[later:] == shape[later:]
-            hint = _ragged_hint(field) if could_be_ragged else ""
+            hint = _ragged_hint(field, shape[later:]) if could_be_ragged else ""
             raise SchemaError(f"field {name!r} got the shape {array.shape}, expected {shape}{hint}")
         array = array.reshape(shape)
     if field.text:
@@ -129,35 +135,57 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     try:
         return cast(name, array, field.dtype)
     except SchemaError:
-        require_one_shape(name, field, array)
+        require_one_shape(name, field, array, len(leading))
         raise
 
 
-def _ragged_hint(field: Field) -> str:
-    return "" if field.text or field.codec == JPEG else f".{_RAGGED_HINT}"
+def _ragged_hint(field: Field, item_shape: tuple[int, ...]) -> str:
+    """The advice to make the field ragged, or nothing if it cannot be."""
+    if field.text or field.mutable or field.codec == JPEG:
+        return ""
+    shape = (None, *item_shape)
+    return f". If the first axis is to vary, declare it as None in a new store, as in Field(shape={shape})"
 
 
-def require_one_shape(name: str, field: Field, rows: Array) -> None:
+def require_one_shape(name: str, field: Field, rows: Any, leading_axes: int) -> None:
     """Call this where rows are about to be refused, so that the error names the real cause."""
-    if rows.dtype != object or field.text:
+    if isinstance(rows, np.ndarray):
+        rows = list(rows.flat) if rows.dtype == object else []
+    elif getattr(rows, "is_nested", False):  # torch's tensor of tensors
+        rows = rows.unbind()
+    if not isinstance(rows, list | tuple):
         return
-    arrays = (as_array(name, row) for row in rows.flat if isinstance(row, np.ndarray | list))
+    rows = [row for row in rows if isinstance(row, list | tuple) or getattr(row, "ndim", 0) > 0]
+    arrays = [as_rows(name, field, row, 0) if leading_axes else as_array(name, row) for row in rows]
     shapes = list(dict.fromkeys(array.shape for array in arrays))
-    if len(shapes) > 1:
-        hint = _ragged_hint(field) if len({shape[1:] for shape in shapes}) == 1 else ""
-        expected = "one shape" if field.shape is None else field.shape
-        raise SchemaError(f"field {name!r} got rows of the shapes {shapes[:3]}, expected {expected}{hint}") from None
+    if len(shapes) < 2:
+        return
+    if not leading_axes:
+        raise SchemaError(
+            f"field {name!r} got a row whose parts have the shapes {shapes[:3]}, expected one shape. Pad them, or if "
+            "each is the row of a step, pass them to `extend`"
+        ) from None
+    item_shapes = {shape[1:] for shape in [*shapes, field.shape] if shape is not None and shape != (0,)}
+    could_be_ragged = len(item_shapes) == 1 and all(array.dtype.kind in "biufc" for array in arrays)
+    hint = _ragged_hint(field, item_shapes.pop()) if could_be_ragged else ""
+    expected = "one shape" if field.shape is None else field.shape
+    raise SchemaError(
+        f"field {name!r} got rows of the shapes {shapes[:3]}, expected {expected}{hint or '. Pad them to one shape'}"
+    ) from None
 
 
-def require_no_none(name: str, values: Any) -> None:
+def require_no_none(name: str, values: Any, field: Field | None = None) -> None:
     """Call this where values are about to be refused, so that the error names the real cause."""
     if isinstance(values, np.ndarray):
         values = list(values.flat) if values.dtype == object else []
     if isinstance(values, list | tuple) and any(item is None for item in values):
+        row, default = "zeros of the field's shape", "0"
+        if field and (field.ragged or field.opaque):
+            row = default = "[]" if field.ragged else 'b""'
         raise SchemaError(
             f"field {name!r} got None, expected a value at every step. Where there is none, as for the next "
-            "observation after a termination, pass zeros of the field's shape, or declare Field(default=0) in a new "
-            "store"
+            f"observation after a termination, pass {row}, or declare the field with default={default} in a new "
+            "store. A default stands for a whole row, and never for a None within one"
         ) from None
 
 
@@ -197,8 +225,8 @@ def cast(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
         wider = np.promote_types(np.float32 if _is_small_float(dtype) else dtype, array.dtype)
         raise SchemaError(
             f"field {name!r} got {array[changed][0]} (dtype {array.dtype}), which {dtype} cannot hold. If the value is "
-            f'right, declare schema={{{name!r}: Field(dtype="{wider}")}} in a new store, or pass that to `copy` to '
-            "convert this one"
+            f'right, declare schema={{{name!r}: Field(dtype="{wider}")}} in a new store, along with any other '
+            "options of the field, or pass that to `copy` to convert this one"
         )
     return converted
 

@@ -1,3 +1,6 @@
+import re
+from ast import literal_eval
+
 import numpy as np
 import pytest
 
@@ -19,16 +22,71 @@ def test_every_bit_comes_back(path):
         assert rows.dtype == name and rows.tobytes() == data[name].tobytes() * 2
 
 
+ROWS_OF_STEPS = {
+    "lists": list,
+    "arrays": lambda rows: list(map(np.array, rows)),
+    "lists in an object array": lambda rows: np.fromiter(rows, object),
+    "arrays in an object array": lambda rows: np.fromiter(map(np.array, rows), object),
+}
+
+
 @pytest.mark.parametrize("is_first", [True, False])
-@pytest.mark.parametrize("form", [np.array, list])
-@pytest.mark.parametrize(("other", "could_be_ragged"), [([[1, 2]] * 2, True), ([[1, 2, 3]] * 2, False)])
-def test_rows_of_several_shapes_are_named_as_the_cause(path, is_first, form, other, could_be_ragged):
-    buf, row = ReplayBuffer(path), [[1, 2]] * 3
+@pytest.mark.parametrize("form", ROWS_OF_STEPS.values(), ids=ROWS_OF_STEPS)
+@pytest.mark.parametrize(
+    ("rows", "ragged"),
+    [
+        ([[1, 2, 3], [4]], (None,)),
+        ([[[1, 2]] * 3, [[1, 2]] * 2], (None, 2)),
+        ([[[1, 2]] * 3, []], (None, 2)),
+        ([[[1, 2]] * 3, [[1, 2, 3]] * 2], None),
+        ([["a", "b"], ["c"]], None),
+    ],
+)
+def test_rows_of_several_shapes_are_named_with_a_remedy_that_works(tmp_path, is_first, form, rows, ragged):
+    buf = ReplayBuffer(tmp_path / "fixed")
     if not is_first:
+        buf.add(x=rows[0])
+    with pytest.raises(SchemaError) as caught:
+        buf.extend(x=form(rows))
+    expected = "one shape" if is_first else np.shape(rows[0])
+    assert f"'x' got rows of the shapes {list(map(np.shape, rows))}, expected {expected}" in str(caught.value)
+    assert str(caught.value).endswith(f"Field(shape={ragged})" if ragged else "Pad them to one shape")
+    assert len(buf) == (not is_first)
+    if ragged:
+        (mended := ReplayBuffer(tmp_path / "ragged", schema={"x": Field(shape=ragged)})).extend(x=form(rows))
+        assert [mended.get([at])["x"][0].tolist() for at in range(2)] == rows
+
+
+def test_a_later_row_of_another_length_is_told_the_whole_shape(path):
+    (buf := ReplayBuffer(path)).add(x=np.ones((2, 3)))
+    with pytest.raises(SchemaError, match=r"Field\(shape=\(None, 3\)\)"):
+        buf.add(x=np.ones((1, 3)))
+
+
+@pytest.mark.parametrize("dtype", [None, "int32"])
+@pytest.mark.parametrize("row", [[[1, 2], [3]], [[1, 2, 3]]])
+def test_several_ragged_rows_in_one_add_are_sent_to_extend(path, dtype, row):
+    buf = ReplayBuffer(path, schema={"x": Field((None,), dtype)})
+    with pytest.raises(SchemaError, match="`extend`"):
         buf.add(x=row)
-    with pytest.raises(SchemaError, match=r"'x' got rows of the shapes \[\(3, 2\), \(2, ") as caught:
-        buf.extend(x=np.fromiter([form(row), form(other)], object))
-    assert ("shape=(None,)" in str(caught.value)) == could_be_ragged
+    assert len(buf.extend(x=row)) == len(row)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "default"), [((None,), "int32", "[]"), ((), bytes, 'b""'), ((2,), "f4", "0")]
+)
+def test_none_is_refused_with_a_default_that_suits_the_field(tmp_path, shape, dtype, default):
+    with pytest.raises(SchemaError, match=f"'x' got None.* default={re.escape(default)} in a new store"):
+        ReplayBuffer(tmp_path / "a", schema={"x": Field(shape, dtype)}).add(x=None)
+    assert (
+        ReplayBuffer(tmp_path / "b", schema={"x": Field(shape, dtype, default=literal_eval(default))}).add(x=None) == 0
+    )
+
+
+def test_a_list_that_holds_itself_is_refused(path):
+    (endless := []).append(endless)
+    with pytest.raises(SchemaError, match="'x' got a list that makes no array"):
+        ReplayBuffer(path).extend(x=endless)
 
 
 def test_numbers_in_an_object_array_are_refused_with_the_remedy(path):
@@ -112,7 +170,10 @@ def test_rounding_is_allowed_but_not_by_guessing(path):
         ({"a": [1, 2], "g/b": 1, "g": {"b": 2}}, "'g/b' twice"),
         ({"a": 1, "g": {"b": 1}}, r"'a' got the shape \(\), expected \(2,\)"),
         ({"a": np.ones((1, 2), int), "g": {"b": 1}}, r"\(1, 2\), expected \(2,\)"),
-        ({"a": [[1], [2, 3]], "g": {"b": 1}}, "'a'.*makes no array"),
+        (
+            {"a": [[1], [2, 3]], "g": {"b": 1}},
+            r"'a' got a row whose parts have the shapes \[\(1,\), \(2,\)\].*`extend`",
+        ),
         ([1, 2], "expected a dict"),
     ],
 )
