@@ -204,9 +204,9 @@ def test_a_second_axis_that_may_be_of_agents_or_objectives(tmp_path, path):
     with pytest.warns(ReplayWarning, match="read as 5 episodes of 4 steps.*axes="):
         import_dataset(write(tmp_path / "a.npz", grid_arrays(GRID.T) | {"done": GRID.T < 0}), path)
     assert len(import_dataset(tmp_path / "a.npz", tmp_path / "a", axes="step", exclude="done")) == 5
-    assert (
-        len(import_dataset(write(tmp_path / "b.npz", grid_arrays(GRID) | {"done": np.zeros(4)}), tmp_path / "b")) == 4
-    )
+    with pytest.warns(ReplayWarning, match="each row is read as one step.*axes="):
+        buf = import_dataset(write(tmp_path / "b.npz", grid_arrays(GRID) | {"done": np.zeros(4)}), tmp_path / "b")
+    assert len(buf) == 4
     with pytest.warns(ReplayWarning, match="read as 4 steps with several rewards"):
         import_dataset(write(tmp_path / "c.npz", {"obs": GRID, "reward": GRID}), tmp_path / "c")
 

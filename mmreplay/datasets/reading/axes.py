@@ -22,20 +22,23 @@ LENGTHS = re.compile(r"(episode|ep|traj|trajectory|path|seq)?_?len(gth)?s", re.I
 """The names of an array that has the length of each episode."""
 _STEP_MASKS = ("valid", "attention_mask")  # they are set at steps, and not at padding
 _ADVICE = "pass axes='episode-step', 'env-step' or 'step-env' to say what its first two axes are"
+_TABLE_ADVICE = "pass axes='episode-step' if each row is an episode"
+_AS_STEPS = "rows that are read as steps"
+_ROWS_TO_JUDGE_BY = 32
 
 
-def axes_of(arrays: Arrays, options: Options, known: str | None = None) -> str:
+def axes_of(arrays: Arrays, options: Options, known: str | None = None, *, is_table: bool = False) -> str:
     """One of `options.AXES`. A second axis is looked for only if the reward has one, and all arrays agree with it."""
     options.used.add("axes")
     if axes := options.axes or known:
         return axes
-    reward = next((name for name in arrays if options.meaning(name) == "reward"), None)
-    if reward is None:
-        return "step"
-    shape = arrays[reward].shape
-    if shape[0] and _is_ragged(arrays[reward]):
+    advice = _TABLE_ADVICE if is_table else _ADVICE
+    reward = _named("reward", arrays, options)
+    if any(_is_ragged(arrays[name]) for name in ([reward] if reward else _flags(arrays, options))):
         return "episode-step"
-    if len(shape) < 2 or shape[1] < 2 or not _all_agree(arrays, reward, options):
+    shape = arrays[reward].shape if reward else ()
+    if reward is None or len(shape) < 2 or shape[1] < 2 or not _all_agree(arrays, reward, options):
+        _warn_if_rows_look_like_episodes(arrays, options, advice)
         return "step"
 
     set_flags = [name for name in _flags(arrays, options) if arrays[name].whole().any()]
@@ -43,7 +46,7 @@ def axes_of(arrays: Arrays, options: Options, known: str | None = None) -> str:
         if arrays[name].whole()[:, :-1].any():
             raise DatasetError(
                 f"{name!r} has the shape {arrays[name].shape}, and is set before the end of a row, so the rows may "
-                f"not be episodes: {_ADVICE}"
+                f"not be episodes: {advice}"
             )
     if set_flags:
         return "episode-step"
@@ -54,12 +57,48 @@ def axes_of(arrays: Arrays, options: Options, known: str | None = None) -> str:
         if shape[0] > shape[1]:  # a few agents or environments at each step would look the same
             options.warn_once(
                 f"{reward!r} has the shape {shape}, which is read as {shape[0]:,} episodes of {shape[1]:,} steps. To "
-                f"confirm or change that, {_ADVICE}, or axes='step' if each step has several rewards"
+                f"confirm or change that, {advice}, or axes='step' if each step has several rewards"
             )
         return "episode-step"
     if len(arrays) > 1:
-        options.warn_once(f"{_as_steps(reward, shape)}. Pass axes='step' to confirm that, or else {_ADVICE}")
+        options.warn_once(f"{_as_steps(reward, shape)}. Pass axes='step' to confirm that, or else {advice}")
     return "step"
+
+
+def _warn_if_rows_look_like_episodes(arrays: Arrays, options: Options, advice: str) -> None:
+    """For rows that are read as steps, but have an observation or a reward for each of several actions.
+
+    The step of a team of agents looks the same, so only the caller can tell.
+    """
+    names = [_named(meaning, arrays, options) for meaning in ("action", "obs", "reward")]
+    actions, observations, rewards = (_row_lengths(arrays[name]) if name else None for name in names)
+    if actions is None:
+        return
+    has_several = actions.max() > 1
+    has_rewards = rewards is not None and np.array_equal(rewards, actions)
+    has_observations = False
+    if observations is not None and len(observations) == len(actions):
+        # A vector that happens to be as long as the action is no sign.
+        is_sequence = len(arrays[str(names[1])].shape) > 2 or observations.min() < observations.max()
+        has_observations = is_sequence and set(observations - actions) in ({0}, {1})
+    if sum([has_several, has_rewards, has_observations]) > 1:
+        options.warn_once(
+            f"each row is read as one step, but its {names[0]!r} and {names[1 if has_observations else 2]!r} have "
+            f"lengths that fit a whole episode. Pass axes='step' to confirm that rows are steps, or else {advice}",
+            about=_AS_STEPS,
+        )
+
+
+def _row_lengths(array: SourceArray) -> Array | None:
+    """The length of each of the first rows, or None if those are single values."""
+    count = min(array.shape[0], _ROWS_TO_JUDGE_BY)
+    if _is_ragged(array):
+        return np.array([np.shape(row)[0] if np.ndim(row) else 0 for row in array.read(0, count)])
+    return np.full(count, array.shape[1]) if count and len(array.shape) > 1 else None
+
+
+def _named(meaning: str, arrays: Arrays, options: Options) -> str | None:
+    return next((name for name in arrays if options.meaning(name) == meaning), None)
 
 
 def _all_agree(arrays: Arrays, reward: str, options: Options) -> bool:
@@ -74,7 +113,8 @@ def _all_agree(arrays: Arrays, reward: str, options: Options) -> bool:
     if lacking and len(usual) > 1 and not set(lacking) & set(usual):
         options.warn_once(
             f"{_as_steps(reward, arrays[reward].shape)}, since {lacking[0]!r} lacks its second axis. Pass axes='step' "
-            f"to confirm that, or else exclude={lacking}"
+            f"to confirm that, or else exclude={lacking}",
+            about=_AS_STEPS,
         )
     return not lacking
 
@@ -85,7 +125,7 @@ def _as_steps(reward: str, shape: tuple[int, ...]) -> str:
 
 def _is_ragged(array: SourceArray) -> bool:
     """Whether this is an array of arrays that differ in length."""
-    return len(array.shape) == 1 and holds_arrays(array.read(0, 1))
+    return len(array.shape) == 1 and array.shape[0] > 0 and holds_arrays(array.read(0, 1))
 
 
 def _flags(arrays: Arrays, options: Options) -> list[str]:

@@ -185,7 +185,10 @@ def _from_lists(name: str, values: Any, options: Options) -> Array:
         return items.reshape(0)
     lengths = values.value_lengths().to_numpy()
     if items.dtype == object and len(items) and isinstance(items[0], np.ndarray):
-        raise DatasetError(f"{name!r} has lists of lists that vary in length, expected one length; see exclude=")
+        raise DatasetError(
+            f"{name!r} has lists of lists that vary in length, but only the first axis of a step can. If each row is "
+            "an episode, pass axes='episode-step'; otherwise pad the inner lists, or see exclude="
+        )
     if lengths.min() == lengths.max() > 0:
         return items.reshape(len(values), -1, *items.shape[1:])
     return as_objects(np.split(items, lengths.cumsum()[:-1]))

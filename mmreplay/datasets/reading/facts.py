@@ -57,7 +57,7 @@ class Labeller:
         return labels
 
     def _plain(self, name: str, value: Any) -> Any:
-        """A bool, a number, text, or None. Lists become JSON, and integers that a float cannot hold become text."""
+        """A bool, a number, text, or None. Lists become JSON, and times and integers too large for a float, text."""
         if isinstance(value, np.ndarray) and value.size > _LONGEST_TEXT:
             self._options.leave_out(name, f"it has {value.size:,} values, which is too many for a label")
             return None
@@ -67,8 +67,10 @@ class Labeller:
             value = value.decode(errors="backslashreplace")
         if isinstance(value, int) and abs(value) > LARGEST_EXACT:
             value = str(value)
-        if value is not None and not isinstance(value, bool | int | float | str):
+        if isinstance(value, list | tuple):
             value = json.dumps(value, default=str)
+        if value is not None and not isinstance(value, bool | int | float):
+            value = str(value)
         if isinstance(value, str) and len(value) > _LONGEST_TEXT and not self._is_export:
             self._options.leave_out(name, f"it has over {_LONGEST_TEXT:,} characters, which is too many for a label")
             return None

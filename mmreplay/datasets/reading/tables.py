@@ -11,6 +11,7 @@ import numpy as np
 from ..._util.optional import require
 from ...bulk.blocks import block_rows
 from ...errors import DatasetError
+from ...schema.ragged import holds_arrays
 from .arrays import Arrays, read_trajectory, repeated_facts
 from .axes import axes_of
 from .blocks import peek
@@ -143,16 +144,16 @@ def _has_episodes(batch: Any, options: Options) -> bool:
     columns = {options.meaning(field.name): field for field in batch.schema if not options.excludes(field.name)}
     if "action" not in columns or not is_list(decoded_type(columns["action"].type)):
         return False
-    if "reward" in columns and not is_list(decoded_type(columns["reward"].type)):
-        return False
+    if "reward" in columns and is_list(decoded_type(columns["reward"].type)):
+        # Alone, since the other lists of an episode may have ragged rows, which no array of steps could take.
+        rewards = arrays_of(batch.select([columns["reward"].name]), options)
+        if all(map(holds_arrays, rewards.values())):
+            return True
     arrays = arrays_of(batch.select([field.name for meaning, field in columns.items() if meaning]), options)
     if columns["action"].name == "acts" and "terminal" in arrays:  # as `imitation` saves demonstrations
         return True
-    if "reward" not in columns:
-        return False
-    if arrays[columns["reward"].name].dtype == object and arrays[columns["action"].name].dtype == object:  # ragged
-        return True
-    return axes_of({name: SourceArray.of(rows) for name, rows in arrays.items()}, options) == "episode-step"
+    sources = {name: SourceArray.of(rows) for name, rows in arrays.items()}
+    return axes_of(sources, options, is_table=True) == "episode-step"
 
 
 def _episode(row: Any, table: Table, options: Options, origin: str) -> Iterator[SourceBlock]:
