@@ -50,13 +50,14 @@ def _form(name: str, value: Any, declared: Field, leading_axes: int) -> tuple[An
     if declared.codec == jpeg.JPEG:
         return _jpeg_shape(name, _first_row(value, leading_axes), declared), np.dtype(np.uint8)
     if declared.ragged:
+        require_no_none(name, [value], declared)
         return declared.shape, _ragged_dtype(name, list(value) if leading_axes else [value], declared)
     if declared.opaque or (declared.dtype is None and isinstance(_first_value(value), bytes)):
         return _bytes_shape(_first_row(value, leading_axes)), BYTES
     array = as_rows(name, declared, value, leading_axes)
     dtype = array.dtype if declared.dtype is None else declared.dtype
     if dtype.kind in "OS":
-        require_no_none(name, array)
+        require_no_none(name, array, declared)
         if not isinstance(first := next(array.flat, None), str):
             require_one_shape(name, declared, array, leading_axes)
             raise SchemaError(

@@ -1,7 +1,7 @@
 """From what a caller passes to exact arrays and bytes. A value that its field cannot hold is refused here."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -119,7 +119,7 @@ def conform(name: str, field: Field, value: Any, leading: tuple[int, ...] = ()) 
     if array.shape != (shape := leading + field.shape):
         if array.shape not in (leading, (*leading, 1)) or field.shape not in ((), (1,)):
             require_one_shape(name, field, array, len(leading))
-            require_no_none(name, array)
+            require_no_none(name, array, field)
             later = len(leading) + 1
             could_be_ragged = array.ndim == len(shape) >= later and array.shape[later:] == shape[later:]
             hint = _ragged_hint(field, shape[later:]) if could_be_ragged else ""
@@ -163,7 +163,7 @@ def require_one_shape(name: str, field: Field, rows: Any, leading_axes: int) -> 
     if not leading_axes:
         raise SchemaError(
             f"field {name!r} got a row whose parts have the shapes {shapes[:3]}, expected one shape. Pad them, or if "
-            "each is the row of a step, pass them to `extend`"
+            "each is a new step, pass them to `extend`"
         ) from None
     item_shapes = {shape[1:] for shape in [*shapes, field.shape] if shape is not None and shape != (0,)}
     could_be_ragged = len(item_shapes) == 1 and all(array.dtype.kind in "biufc" for array in arrays)
@@ -179,14 +179,22 @@ def require_no_none(name: str, values: Any, field: Field | None = None) -> None:
     if isinstance(values, np.ndarray):
         values = list(values.flat) if values.dtype == object else []
     if isinstance(values, list | tuple) and any(item is None for item in values):
-        row, default = "zeros of the field's shape", "0"
-        if field and (field.ragged or field.opaque):
-            row = default = "[]" if field.ragged else 'b""'
+        default = _blank_for(field or Field(), values)
+        row = default if default == "[]" else f"a row that is filled with {default}"
         raise SchemaError(
             f"field {name!r} got None, expected a value at every step. Where there is none, as for the next "
             f"observation after a termination, pass {row}, or declare the field with default={default} in a new "
             "store. A default stands for a whole row, and never for a None within one"
         ) from None
+
+
+def _blank_for(field: Field, values: Sequence[Any]) -> str:
+    """What stands for no value in this field, as Python."""
+    if field.ragged:
+        return "[]"
+    if field.opaque:
+        return 'b""'
+    return '""' if field.text or any(isinstance(item, str) for item in values) else "0"
 
 
 def require_within_limit(name: str, size: int) -> None:

@@ -73,7 +73,7 @@ def test_several_ragged_rows_in_one_add_are_sent_to_extend(path, dtype, row):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "default"), [((None,), "int32", "[]"), ((), bytes, 'b""'), ((2,), "f4", "0")]
+    ("shape", "dtype", "default"), [((None,), "int32", "[]"), ((), bytes, 'b""'), ((2,), "f4", "0"), ((2,), str, '""')]
 )
 def test_none_is_refused_with_a_default_that_suits_the_field(tmp_path, shape, dtype, default):
     with pytest.raises(SchemaError, match=f"'x' got None.* default={re.escape(default)} in a new store"):
@@ -81,6 +81,11 @@ def test_none_is_refused_with_a_default_that_suits_the_field(tmp_path, shape, dt
     assert (
         ReplayBuffer(tmp_path / "b", schema={"x": Field(shape, dtype, default=literal_eval(default))}).add(x=None) == 0
     )
+
+
+def test_none_for_the_first_ragged_rows_is_refused(path):
+    with pytest.raises(SchemaError, match=r"'x' got None.*pass \[\]"):
+        ReplayBuffer(path, schema={"x": Field((None,))}).extend(x=None, t=[0, 1])
 
 
 def test_a_list_that_holds_itself_is_refused(path):
