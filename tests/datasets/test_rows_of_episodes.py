@@ -17,6 +17,7 @@ DOUBTFUL = {
     "no reward": VARYING,
     "a return": VARYING | {"reward": [3.0, 2.0]},
     "single numbers": VARYING | {"obs": [[0, 1, 2], [3, 4]]},
+    "states": {"state": VARYING["obs"], "action": VARYING["action"]},
     "one length": EVEN,
     "final observations": EVEN | {"obs": np.arange(16.0).reshape(2, 4, 2).tolist()},
     "one step": {"obs": [[[1, 2, 3]], [[4, 5, 6]]], "action": [[0], [1]], "reward": [[1.0], [0.0]]},
@@ -57,16 +58,29 @@ def test_a_reward_for_each_action_gets_it_even_if_the_observations_are_flat(path
         {"obs": [[0.0, 1]] * 2, "action": [[1.0, 2]] * 2, "reward": [1.0, 2]},
         {"obs": [[0.0, 1]] * 2, "action": [[1.0]] * 2, "reward": [[1.0]] * 2},
         {"obs": [[1, 2, 3, 4, 5], [1]], "action": [[1, 2], [3, 4, 5]], "reward": [1.0, 2]},
+        {"obs": np.zeros((2, 3, 8, 8)).tolist(), "action": [[1.0] * 3] * 2, "reward": [1.0, 2]},
+        {"obs": [{"a": [[0.0], [1]], "b": [0.0] * 5}] * 2, "action": [[1.0, 2]] * 2, "reward": [1.0, 2]},
+        {"obs": [[0.0] * 3] * 2, "acts": [[1.0, 2]] * 2, "rews": [1.0, 2], "terminal": [False, True]},
     ],
-    ids=["vectors of one length", "an axis of one", "prompts and replies"],
+    ids=["vectors of one length", "an axis of one", "prompts and replies", "channels", "a group", "imitation's names"],
 )
 def test_ordinary_steps_get_no_warning(path, columns):
     assert len(import_dataset(pyarrow.table(columns), path)) == 2
 
 
-def test_flags_of_varying_length_show_episodes_that_have_no_reward(path):
+@pytest.mark.filterwarnings("ignore:each row is read as one step")
+def test_a_reward_in_parts_leaves_the_rows_steps(path):
+    rewards = [{"kl": [0.1] * 3, "score": 1.0}, {"kl": [0.1] * 2, "score": 0.0}]
+    table = pyarrow.table({"action": [[1, 2, 3], [4, 5]], "reward": rewards, "done": [False, True]})
+    assert lengths_of(import_dataset(table, path)) == [2]
+
+
+@pytest.mark.filterwarnings("ignore:each row is read as one step")
+def test_lists_of_flags_without_rewards_are_refused_with_the_option_that_reads_them(path):
     table = pyarrow.table(VARYING | {"terminated": [[False, False, True], [False, True]]})
-    assert lengths_of(import_dataset(table, path)) == [3, 2]
+    with pytest.raises(DatasetError, match="one flag for each step.*axes='episode-step'"):
+        import_dataset(table, path)
+    assert lengths_of(import_dataset(table, path, axes="episode-step")) == [3, 2]
 
 
 @pytest.mark.parametrize("turns", [[[[1, 2], [3]], [[4, 5, 6]]], [[[1, 2], [3]], [[4], [5, 6]]]])

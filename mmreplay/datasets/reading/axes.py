@@ -25,6 +25,7 @@ _ADVICE = "pass axes='episode-step', 'env-step' or 'step-env' to say what its fi
 _TABLE_ADVICE = "pass axes='episode-step' if each row is an episode"
 _AS_STEPS = "rows that are read as steps"
 _ROWS_TO_JUDGE_BY = 32
+_MOST_CHANNELS = 4  # or frames in a stack
 
 
 def axes_of(arrays: Arrays, options: Options, known: str | None = None, *, is_table: bool = False) -> str:
@@ -33,12 +34,12 @@ def axes_of(arrays: Arrays, options: Options, known: str | None = None, *, is_ta
     if axes := options.axes or known:
         return axes
     advice = _TABLE_ADVICE if is_table else _ADVICE
-    reward = _named("reward", arrays, options)
-    if any(_is_ragged(arrays[name]) for name in ([reward] if reward else _flags(arrays, options))):
+    reward = next(iter(_named("reward", arrays, options)), None)
+    if reward and _is_ragged(arrays[reward]):
         return "episode-step"
     shape = arrays[reward].shape if reward else ()
     if reward is None or len(shape) < 2 or shape[1] < 2 or not _all_agree(arrays, reward, options):
-        _warn_if_rows_look_like_episodes(arrays, options, advice)
+        warn_if_rows_look_like_episodes(arrays, options, is_table=is_table)
         return "step"
 
     set_flags = [name for name in _flags(arrays, options) if arrays[name].whole().any()]
@@ -65,28 +66,41 @@ def axes_of(arrays: Arrays, options: Options, known: str | None = None, *, is_ta
     return "step"
 
 
-def _warn_if_rows_look_like_episodes(arrays: Arrays, options: Options, advice: str) -> None:
+def warn_if_rows_look_like_episodes(arrays: Arrays, options: Options, *, is_table: bool) -> None:
     """For rows that are read as steps, but have an observation or a reward for each of several actions.
 
     The step of a team of agents looks the same, so only the caller can tell.
     """
-    names = [_named(meaning, arrays, options) for meaning in ("action", "obs", "reward")]
-    actions, observations, rewards = (_row_lengths(arrays[name]) if name else None for name in names)
-    if actions is None:
+    actions, observations, rewards = (_named(meaning, arrays, options) for meaning in ("action", "obs", "reward"))
+    observations = observations or [name for name in arrays if is_state(name)]
+    if not actions or (lengths := _row_lengths(arrays[actions[0]])) is None:
         return
-    has_several = actions.max() > 1
-    has_rewards = rewards is not None and np.array_equal(rewards, actions)
-    has_observations = False
-    if observations is not None and len(observations) == len(actions):
-        # A vector that happens to be as long as the action is no sign.
-        is_sequence = len(arrays[str(names[1])].shape) > 2 or observations.min() < observations.max()
-        has_observations = is_sequence and set(observations - actions) in ({0}, {1})
-    if sum([has_several, has_rewards, has_observations]) > 1:
+    reward_lengths = _row_lengths(arrays[rewards[0]]) if rewards else None
+    has_rewards = reward_lengths is not None and np.array_equal(reward_lengths, lengths)
+    has_observations = _could_be_observations_over_time([arrays[name] for name in observations], lengths)
+    if sum([lengths.max() > 1, has_rewards, has_observations]) > 1:
+        other = observations[0] if has_observations else rewards[0]
         options.warn_once(
-            f"each row is read as one step, but its {names[0]!r} and {names[1 if has_observations else 2]!r} have "
-            f"lengths that fit a whole episode. Pass axes='step' to confirm that rows are steps, or else {advice}",
+            f"each row is read as one step, but its {actions[0]!r} and {other!r} have lengths that fit a whole "
+            f"episode. Pass axes='step' to confirm that rows are steps, or else "
+            f"{_TABLE_ADVICE if is_table else _ADVICE}",
             about=_AS_STEPS,
         )
+
+
+def is_state(name: str) -> bool:
+    """Whether this array stands in for the observations, if there are none."""
+    return name.lower() in ("state", "states")
+
+
+def _could_be_observations_over_time(parts: list[SourceArray], actions: Array) -> bool:
+    """Whether each part has an item for each action, or one more. A vector or a picture may have that by chance."""
+    for part in parts:
+        lengths = _row_lengths(part)
+        if lengths is None or len(lengths) != len(actions) or set(lengths - actions) not in ({0}, {1}):
+            return False
+    shapes = [part.shape[1:] for part in parts]  # that of a ragged row is ()
+    return any(len(shape) != 1 and not (len(shape) > 2 and shape[0] <= _MOST_CHANNELS) for shape in shapes)
 
 
 def _row_lengths(array: SourceArray) -> Array | None:
@@ -97,8 +111,8 @@ def _row_lengths(array: SourceArray) -> Array | None:
     return np.full(count, array.shape[1]) if count and len(array.shape) > 1 else None
 
 
-def _named(meaning: str, arrays: Arrays, options: Options) -> str | None:
-    return next((name for name in arrays if options.meaning(name) == meaning), None)
+def _named(meaning: str, arrays: Arrays, options: Options) -> list[str]:
+    return [name for name in arrays if options.meaning(name) == meaning]
 
 
 def _all_agree(arrays: Arrays, reward: str, options: Options) -> bool:

@@ -268,7 +268,7 @@ def as_flag(name: str, rows: Array) -> Array:
     if rows.size != len(rows) or rows.dtype.kind not in "biuf":
         raise DatasetError(
             f"{name!r} has rows of {rows.dtype} {rows.shape[1:]}, such as {rows[:1].tolist()[0]!r:.40}, expected one "
-            "flag for each step; see rename="
+            "flag for each step; see rename=, or pass axes='episode-step' if each row is an episode"
         )
     values = rows.reshape(-1)
     flags: Array = values != 0

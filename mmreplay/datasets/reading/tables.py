@@ -13,7 +13,7 @@ from ...bulk.blocks import block_rows
 from ...errors import DatasetError
 from ...schema.ragged import holds_arrays
 from .arrays import Arrays, read_trajectory, repeated_facts
-from .axes import axes_of
+from .axes import axes_of, is_state, warn_if_rows_look_like_episodes
 from .blocks import peek
 from .columns import arrays_in_list, arrays_of, decoded_type, is_list, leaves
 from .files import origin_of, within
@@ -144,16 +144,21 @@ def _has_episodes(batch: Any, options: Options) -> bool:
     columns = {options.meaning(field.name): field for field in batch.schema if not options.excludes(field.name)}
     if "action" not in columns or not is_list(decoded_type(columns["action"].type)):
         return False
-    if "reward" in columns and is_list(decoded_type(columns["reward"].type)):
-        # Alone, since the other lists of an episode may have ragged rows, which no array of steps could take.
-        rewards = arrays_of(batch.select([columns["reward"].name]), options)
-        if all(map(holds_arrays, rewards.values())):
-            return True
-    arrays = arrays_of(batch.select([field.name for meaning, field in columns.items() if meaning]), options)
-    if columns["action"].name == "acts" and "terminal" in arrays:  # as `imitation` saves demonstrations
+    has_reward_lists = "reward" in columns and is_list(decoded_type(columns["reward"].type))
+    # The rewards alone come first, since the other lists of an episode may hold ragged rows, which make no array.
+    if has_reward_lists and all(map(holds_arrays, arrays_of(batch.select([columns["reward"].name]), options).values())):
         return True
-    sources = {name: SourceArray.of(rows) for name, rows in arrays.items()}
-    return axes_of(sources, options, is_table=True) == "episode-step"
+    judged = [field.name for meaning, field in columns.items() if meaning]
+    if "obs" not in columns and not has_reward_lists:
+        judged += [name for name in batch.schema.names if is_state(name)]
+    arrays = {name: SourceArray.of(rows) for name, rows in arrays_of(batch.select(judged), options).items()}
+    is_imitation = columns["action"].name == "acts" and "terminal" in arrays  # as that library saves demonstrations
+    if is_imitation and (has_reward_lists or "reward" not in columns):
+        return True
+    if has_reward_lists:
+        return axes_of(arrays, options, is_table=True) == "episode-step"
+    warn_if_rows_look_like_episodes(arrays, options, is_table=True)
+    return False
 
 
 def _episode(row: Any, table: Table, options: Options, origin: str) -> Iterator[SourceBlock]:
