@@ -234,9 +234,36 @@ def test_damage_to_it_is_found_and_keeps_no_step_from_being_stored(path, tmp_pat
             buf.episodes(history=True)
         buf.add(reward=1, done=True)
         buf.flush()
-        with pytest.raises(errors.DamageError, match="no episode"):
+        with pytest.raises(errors.DamageError, match="history is short"):
             buf.episodes(history=True)
     assert len(copy(path, tmp_path / "salvaged", salvage=True).episodes(history=True)["end"]) == 5
+
+
+def test_a_row_that_is_no_episode_is_refused(path):
+    with ReplayBuffer(path, history=True) as buf:
+        buf.add(reward=1.0, done=True)
+    file = path / "_mmreplay/control/history"
+    file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(errors.DamageError, match="no episode"):
+        ReplayBuffer(path, mode="r").episodes(history=True)
+
+
+@pytest.mark.parametrize("cut", [1, 30, 4 * 56])
+def test_a_short_file_is_not_filled_up_with_zeros(path, cut):
+    with ReplayBuffer(path, history=True) as buf:
+        buf.extend(reward=np.ones(4), done=np.ones(4, bool))
+    whole = (file := path / "_mmreplay/control/history").read_bytes()
+    file.write_bytes(whole[:-cut])
+    with ReplayBuffer(path) as buf:
+        buf.add(reward=1, done=True)
+    assert file.read_bytes() == whole[:-cut]
+    for data in (whole[:-cut], whole):  # even the whole file lacks the newest episode
+        file.write_bytes(data)
+        with ReplayBuffer(path, mode="r") as buf:
+            assert len(buf) == 5
+            for call in (buf.verify, lambda: buf.episodes(history=True)):
+                with pytest.raises(errors.DamageError, match="history is short"):
+                    call()
 
 
 def test_damaged_ids_that_are_far_apart_still_give_a_row_for_each_episode(path):

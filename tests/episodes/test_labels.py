@@ -279,6 +279,22 @@ def test_damage_to_the_labels_is_found_and_does_not_spread(path, tmp_path):
     assert len(buf.sample(4).ids) == 4
 
 
+@pytest.mark.parametrize("cut", [1, 24, 40, None])
+def test_a_short_or_missing_file_takes_no_label_until_it_is_back(path, cut):
+    with filled(path) as buf:
+        buf.label([0, 5], score=[1, 2])
+    whole = (file := label_file(path)).read_bytes()
+    file.write_bytes(whole[:-cut]) if cut else file.unlink()
+    with ReplayBuffer(path) as buf:
+        with pytest.raises(errors.DamageError, match=f"labels.0 is {'short' if cut else 'missing'}"):
+            buf.label(10, score=3)
+        assert file.read_bytes() == whole[:-cut] if cut else not file.exists()
+        file.write_bytes(whole)
+        buf.label(15, score=4)
+        np.testing.assert_equal(buf.episodes()["score"], [1, 2, np.nan, 4])
+        assert buf.verify() == 20
+
+
 def test_hidden_episodes_keep_their_ids_and_leave_everything_else(path, tmp_path):
     buf = filled(path)
     buf.add(n=20, reward=np.nan, terminated=False)

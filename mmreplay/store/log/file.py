@@ -71,6 +71,7 @@ class LogFile:
 
     def append(self, at: int, rows: Array) -> int:
         """Put the checksum into `rows`, and write them as a piece from the row `at` on. Returns the row after it."""
+        self.require_length(at)  # or zeros would stand in for the rows that are lost
         data = as_bytes(rows)
         data[-8:] = _digest(xxh3_64(data[:-8], at))
         with self.root.open_or_create(self.name) as file:

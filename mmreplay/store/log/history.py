@@ -132,7 +132,10 @@ class _Recorder:
     def write(self, ended: Array) -> None:
         if len(ended):
             ended["check"] = 0
-            self.rows = self.file.append(self.rows, ended)
+            # A short file must not keep steps from being committed. The rows still count, so reads report their loss.
+            with contextlib.suppress(DamageError):
+                self.file.append(self.rows, ended)
+            self.rows += len(ended)
 
     def advance(self, stop: int, tokens: list[int], when: float) -> Iterator[Array]:
         """Yield the rows of the episodes that end. Pass each to `write`, or put it in `unwritten`, before the next."""
