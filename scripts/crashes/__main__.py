@@ -1,5 +1,6 @@
 import argparse
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -50,11 +51,12 @@ def main() -> None:
         parser.error(f"unknown parts: {sorted(unknown)}")
     for name in options.parts or PARTS:
         (part, count), began, used = PARTS[name], time.monotonic(), _cpu_seconds()
-        with tempfile.TemporaryDirectory(prefix="campaign-", dir=options.dir) as folder:
-            try:
-                summary = part(Path(folder).resolve(), options.seed, max(4, round(count * options.budget)))
-            except pytest.skip.Exception as reason:  # this machine cannot mount the filesystem
-                summary = f"skipped: {reason}"
+        folder = Path(tempfile.mkdtemp(prefix="campaign-", dir=options.dir)).resolve()
+        try:
+            summary = part(folder, options.seed, max(4, round(count * options.budget)))
+        except pytest.skip.Exception as reason:  # this machine cannot mount the filesystem
+            summary = f"skipped: {reason}"
+        shutil.rmtree(folder)  # after a failure it stays, since the error may point into it
         print(f"{name} ({time.monotonic() - began:.0f} s, {_cpu_seconds() - used:.0f} s of CPU): {summary}", flush=True)
 
 
