@@ -145,7 +145,10 @@ def _bytes_row(name: str, field: Field, value: Any) -> list[bytes]:
     if isinstance(value, BYTES_TYPES):
         row[()] = value
     else:
-        row = np.array(_as_bytes(value), object)
+        try:
+            row = np.array(_as_bytes(value), object)
+        except (ValueError, TypeError, RuntimeError):  # from uneven arrays, or a tensor that numpy cannot take
+            raise SchemaError(f"field {name!r} got a {type(value).__name__} of other values, expected bytes") from None
     if row.shape != field.shape and not {row.shape, field.shape} <= {(), (1,)}:
         raise SchemaError(f"field {name!r} got the shape {row.shape}, expected bytes in the shape {field.shape}")
     items = row.ravel().tolist()

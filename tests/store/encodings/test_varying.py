@@ -244,7 +244,7 @@ def test_bytes_come_back_exactly(path, options):
         batch = buf.get(ids)
         assert batch["x"].tolist() == values and set(map(type, batch["x"])) == {bytes}
         assert batch["pair"].tolist() == [[b"a", b"\0"]] * 6
-    for bad in ("text", 3, None, np.zeros(3, np.uint8), [b"a", b"b"]):
+    for bad in ("text", 3, None, np.zeros(3, np.uint8), [b"a", b"b"], [np.zeros((2, 2)), np.zeros((2, 3))]):
         with pytest.raises(SchemaError, match="field 'x' got"):
             buf.add(x=bad, pair=[b"", b""])
     assert buf.schema["pair"] == Field((2,), bytes) and buf.verify() == 6
