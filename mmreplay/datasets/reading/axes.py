@@ -15,6 +15,7 @@ from ...schema.meanings import FLAG_MEANINGS
 from ...schema.ragged import holds_arrays
 from .arrays import Arrays, count_rows, read_run, rows_per_block
 from .files import within
+from .names import stand_ins_for_obs
 from .options import Options
 from .source import SourceArray, SourceBlock
 
@@ -72,7 +73,7 @@ def warn_if_rows_look_like_episodes(arrays: Arrays, options: Options, *, is_tabl
     The step of a team of agents looks the same, so only the caller can tell.
     """
     actions, observations, rewards = (_named(meaning, arrays, options) for meaning in ("action", "obs", "reward"))
-    observations = observations or [name for name in arrays if is_state(name)]
+    observations = observations or stand_ins_for_obs(arrays)
     if not actions or (lengths := _row_lengths(arrays[actions[0]])) is None:
         return
     reward_lengths = _row_lengths(arrays[rewards[0]]) if rewards else None
@@ -86,11 +87,6 @@ def warn_if_rows_look_like_episodes(arrays: Arrays, options: Options, *, is_tabl
             f"{_TABLE_ADVICE if is_table else _ADVICE}",
             about=_AS_STEPS,
         )
-
-
-def is_state(name: str) -> bool:
-    """Whether this array stands in for the observations, if there are none."""
-    return name.lower() in ("state", "states")
 
 
 def _could_be_observations_over_time(parts: list[SourceArray], actions: Array) -> bool:

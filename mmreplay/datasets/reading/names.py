@@ -203,7 +203,12 @@ def _from_next_group(options: Options, names: Sequence[str]) -> dict[str, str]:
     }
 
 
-def _spelled_as(words: Iterable[str], names: set[str]) -> list[str]:
+def stand_ins_for_obs(names: Iterable[str]) -> list[str]:
+    """Those of these arrays that count as the observations, if there are no others."""
+    return _spelled_as(_FALLBACK_NAMES["obs"], names)
+
+
+def _spelled_as(words: Iterable[str], names: Iterable[str]) -> list[str]:
     """Those of `names` that are one of `words` or its plural, in any case."""
     spellings = {spelling for word in words for spelling in (word, f"{word}s")}
     return sorted(name for name in names if name.lower() in spellings)

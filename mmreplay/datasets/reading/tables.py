@@ -13,10 +13,11 @@ from ...bulk.blocks import block_rows
 from ...errors import DatasetError
 from ...schema.ragged import holds_arrays
 from .arrays import Arrays, read_trajectory, repeated_facts
-from .axes import axes_of, is_state, warn_if_rows_look_like_episodes
+from .axes import axes_of, warn_if_rows_look_like_episodes
 from .blocks import peek
 from .columns import arrays_in_list, arrays_of, decoded_type, is_list, leaves
 from .files import origin_of, within
+from .names import stand_ins_for_obs
 from .options import Options
 from .source import Source, SourceArray, SourceBlock
 
@@ -150,7 +151,7 @@ def _has_episodes(batch: Any, options: Options) -> bool:
         return True
     judged = [field.name for meaning, field in columns.items() if meaning]
     if "obs" not in columns and not has_reward_lists:
-        judged += [name for name in batch.schema.names if is_state(name)]
+        judged += stand_ins_for_obs(batch.schema.names)
     arrays = {name: SourceArray.of(rows) for name, rows in arrays_of(batch.select(judged), options).items()}
     is_imitation = columns["action"].name == "acts" and "terminal" in arrays  # as that library saves demonstrations
     if is_imitation and (has_reward_lists or "reward" not in columns):
