@@ -12,6 +12,7 @@ from .._util.arguments import whole_number
 from ..errors import DamageError, FormatVersionError
 from ..schema.field import Field, declare
 from ..schema.flags import check_ends
+from ..schema.jpeg import JPEG
 from ..schema.names import BOOKKEEPING, check_name
 from . import features
 from .log.state import HistoryState, LabelState
@@ -145,8 +146,7 @@ def _parse(document: dict[str, Any]) -> Meta:
     if (meta.fixed or meta.split is not None) and whole_number(meta.split, "split") > MAX_SPLIT:
         raise ValueError(f"split is {meta.split}")
     if meta.fixed:
-        all_known = all(one.shape is not None and one.dtype is not None for one in meta.fields.values())
-        if not meta.fields or not all_known or meta.ends is None:
+        if not meta.fields or not all(map(_is_complete, meta.fields.values())) or meta.ends is None:
             raise ValueError("the schema is not complete")
         check_ends(meta.fields, meta.ends)
     elif meta.stop:
@@ -156,6 +156,10 @@ def _parse(document: dict[str, Any]) -> Meta:
     if not (isinstance(meta.attrs, dict) and 0 <= meta.max_priority <= _MAX_FLOAT32):
         raise ValueError("attrs or max_priority is not valid")
     return meta
+
+
+def _is_complete(one: Field) -> bool:
+    return one.shape is not None and one.dtype is not None and (one.codec != JPEG or one.quality is not None)
 
 
 def _require_chunks(root: Folder, meta: Meta) -> None:

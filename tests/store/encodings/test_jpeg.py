@@ -2,6 +2,7 @@ import io
 import os
 import struct
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import mmreplay
 from mmreplay import Batch, Field, ReplayBuffer, Window
 from mmreplay.errors import DamageError, ReplayWarning, SchemaError
 from mmreplay.schema import jpeg
+from mmreplay.store import meta
+from mmreplay.store.system.folder import Folder
 
 from ...helpers import chunk_file, contents, flip, python
 
@@ -176,6 +179,15 @@ def test_a_pool_encodes_and_stores_each_frame_once(path, axis, monkeypatch):
     new = mmreplay.copy(buf, path.with_name("copy"))
     assert len(calls) == 9 and files_of(new) == files_of(buf)
     assert new.to_zarr()["_mmreplay/pools/p/end"][9] == (11 if axis is None else 13)
+
+
+def test_a_metadata_file_without_the_quality_is_damaged(path):
+    with ReplayBuffer(path, schema={"x": JPEG}) as buf:
+        buf.extend(x=scenes(1))
+    root = Folder(str(path))
+    meta.save(root, replace(meta.load(root), fields={"x": Field((48, 64, 3), codec="jpeg")}))
+    with pytest.raises(DamageError, match=r"meta\.json is damaged.*schema is not complete"):
+        ReplayBuffer(path)
 
 
 def test_a_quality_that_is_not_declared_is_that_of_the_store(tmp_path, path):
