@@ -24,6 +24,7 @@ from .store.bucket.client import Bucket
 from .store.damage import describe
 from .store.layout import PRIORITY
 from .store.log import history
+from .store.log.file import LOG_REMEDY
 from .store.log.labels import Entries
 from .store.log.state import HistoryState
 from .store.meta import Meta
@@ -99,7 +100,7 @@ class Internals:
     def require_sound_log(self) -> None:
         """Raise `DamageError` if the labels or the history do not match their checksums."""
         if damage := self._store.reader.verify_log():
-            raise DamageError(describe(damage), damage)
+            raise DamageError(f"{describe(damage)}. {LOG_REMEDY}", damage)
 
     def warn_of_hidden(self, ids: Array, reader: str) -> None:
         """For interfaces that address steps by their place in a ring. Call it right after reading `ids`."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._util.arrays import Array
+from .._util.warn import warn
 from ..buffer import ReplayBuffer
 from ..errors import DamageError
 from ..schema.flags import Flags
@@ -13,6 +14,10 @@ from ..store.layout import NEXT, PRIORITY
 
 _BLOCK_STEPS = 1 << 16
 _MOST_LISTED = 1000  # in each list of the report, which has to fit in the notes
+_LOSSES = {
+    "labels": "any episodes that were hidden are visible in it",
+    "history": "it has no record of the episodes that have expired",
+}
 
 
 class _Parts(NamedTuple):
@@ -74,7 +79,11 @@ def find_sound_episodes(
         "episodes_left_out": episodes.first_id[~sound][:_MOST_LISTED].tolist(),
         "steps_left_out": len(ids) - int(table["length"].sum()),
     }
-    return runs, table, report, {found.field for found in damage if not found.ids}
+    damaged_logs = {found.field for found in damage if not found.ids}
+    for log, loss in _LOSSES.items():
+        if log in damaged_logs:
+            warn(f"the copy of {buf.path} leaves out the damaged {log}, so {loss}")
+    return runs, table, report, damaged_logs
 
 
 def _runs_between(ids: range, gaps: list[range]) -> list[range]:

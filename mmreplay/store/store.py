@@ -22,6 +22,7 @@ from .incoming import current, replacing
 from .labelling import Tidier
 from .lead import Lead, Membership
 from .locks import AppendLock, CommitLock
+from .log.history import warn_if_short
 from .meta import Meta
 from .presence import writers
 from .reader import Reader
@@ -61,6 +62,8 @@ class Store:
                     self._adds_declarations(mode, wanted)
                 lock = CommitLock(self.root)
                 lock.run(lambda: self._open(lock, mode, wanted))
+                if state := self.writing().meta.history:
+                    warn_if_short(self.root, state)
             if limit:
                 require_room(limit, (self.session or self.reader).meta.capacity)
                 self.lead()

@@ -229,14 +229,19 @@ def test_damage_to_it_is_found_and_keeps_no_step_from_being_stored(path, tmp_pat
     with pytest.raises(errors.DamageError, match="the history: .* does not match its checksum"):
         ReplayBuffer(path, mode="r").verify()
     file.unlink()
-    with ReplayBuffer(path) as buf:
+    with pytest.warns(errors.ReplayWarning, match="history is missing.*Steps can still be added"):
+        buf = ReplayBuffer(path)
+    with buf:
         with pytest.raises(errors.DamageError, match="history is missing"):
             buf.episodes(history=True)
         buf.add(reward=1, done=True)
         buf.flush()
         with pytest.raises(errors.DamageError, match="history is short"):
             buf.episodes(history=True)
-    assert len(copy(path, tmp_path / "salvaged", salvage=True).episodes(history=True)["end"]) == 5
+    with pytest.raises(errors.DamageError, match="history is short.*salvage=True"):
+        copy(path, tmp_path / "salvaged")
+    with pytest.warns(errors.ReplayWarning, match="leaves out the damaged history"):
+        assert len(copy(path, tmp_path / "salvaged", salvage=True).episodes(history=True)["end"]) == 5
 
 
 def test_a_row_that_is_no_episode_is_refused(path):
@@ -254,7 +259,7 @@ def test_a_short_file_is_not_filled_up_with_zeros(path, cut):
         buf.extend(reward=np.ones(4), done=np.ones(4, bool))
     whole = (file := path / "_mmreplay/control/history").read_bytes()
     file.write_bytes(whole[:-cut])
-    with ReplayBuffer(path) as buf:
+    with pytest.warns(errors.ReplayWarning, match="history is short"), ReplayBuffer(path) as buf:
         buf.add(reward=1, done=True)
     assert file.read_bytes() == whole[:-cut]
     for data in (whole[:-cut], whole):  # even the whole file lacks the newest episode

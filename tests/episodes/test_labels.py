@@ -271,7 +271,8 @@ def test_damage_to_the_labels_is_found_and_does_not_spread(path, tmp_path):
     for _ in range(3):
         buf.label(np.zeros(1000, int), score=3)
         buf.flush()  # a rewrite would give the damage a new checksum
-    saved = copy(buf, tmp_path / "salvaged", salvage=True)
+    with pytest.warns(errors.ReplayWarning, match="leaves out the damaged labels.*hidden are visible"):
+        saved = copy(buf, tmp_path / "salvaged", salvage=True)
     assert len(saved) == 20 and not saved.labels and "the labels" in saved.attrs["salvage"]["damage"][0]
     label_file(path).unlink()
     with pytest.raises(errors.DamageError, match="labels.0 is missing"):

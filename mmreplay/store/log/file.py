@@ -17,6 +17,7 @@ from ...errors import Damage, DamageError
 from ..system.files import File
 from ..system.folder import Folder
 
+LOG_REMEDY = "Restore a snapshot, or `copy` the store with salvage=True"
 _BLOCK_BYTES = 1 << 20
 
 
@@ -26,7 +27,7 @@ def _digest(state: xxh3_64) -> bytes:
 
 def damaged_log(contents: str, reason: str) -> DamageError:
     damage = Damage(range(0), contents, reason)
-    return DamageError(f"{damage}. Restore a snapshot, or `copy` the store with salvage=True", [damage])
+    return DamageError(f"{damage}. {LOG_REMEDY}", [damage])
 
 
 @dataclass(frozen=True)

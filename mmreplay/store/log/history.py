@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._util.arrays import Array, distinct
+from ..._util.warn import warn
 from ...errors import DamageError
 from ...kernel.append import EPISODE, POSITION, PREV
 from ...schema.flags import Flags
@@ -45,6 +46,14 @@ def row_dtype(state: HistoryState) -> np.dtype[Any]:
 
 def history_file(root: Folder, state: HistoryState) -> LogFile:
     return LogFile(root, HISTORY_FILE, "history", row_dtype(state), lambda rows: rows["check"] != 0)
+
+
+def warn_if_short(root: Folder, state: HistoryState) -> None:
+    """For a writer that opens the store, since its appends and commits will not tell of it."""
+    try:
+        history_file(root, state).require_length(state.rows)
+    except DamageError as error:
+        warn(f"{error}. Steps can still be added, but once an episode ends, even the whole file will be too short")
 
 
 def open_rows(root: Folder, state: HistoryState) -> Array:
