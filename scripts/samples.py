@@ -68,7 +68,8 @@ def write_video(file: Path, pixels: Any, codec: str = "libx264", fps: int = FPS)
         stream = container.add_stream(codec, rate=fps, options={"g": "2", "crf": "18"})
         for at, frame in enumerate(pixels):
             if not at:
-                stream.height, stream.width, stream.pix_fmt = *frame.shape[:2], "yuv420p"
+                context = stream.codec_context
+                context.height, context.width, context.pix_fmt = *frame.shape[:2], "yuv420p"
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         container.mux(stream.encode(None))
 

@@ -85,7 +85,7 @@ def run(folder: Path) -> Iterator[Row]:
     with ReplayBuffer(folder / "store", mode="r") as buf, av.open(str(video)) as opened:
         stamps = np.sort([packet.pts for packet in opened.demux(video=0) if packet.pts is not None])
         actions, stream = rng.random((FRAMES, 2), np.float32), opened.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
 
         def from_video() -> object:
             picked = rng.integers(1, FRAMES - 16, 32)

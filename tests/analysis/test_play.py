@@ -39,8 +39,9 @@ def test_an_mp4_is_what_browsers_play(path, tmp_path, fps, rate):
     assert play(buf, 0, file, [], fps) == (6, ["obs"])
     with av.open(str(file)) as container:
         (stream,) = container.streams
-        assert (stream.codec_context.name, stream.format.name, stream.average_rate) == ("h264", "yuv420p", rate)
-        assert stream.duration * stream.time_base == Fraction(6) / rate and stream.codec_context.colorspace == 6
+        codec = stream.codec_context
+        assert (codec.name, codec.format.name, stream.average_rate) == ("h264", "yuv420p", rate)
+        assert stream.duration * stream.time_base == Fraction(6) / rate and codec.colorspace == 6
     assert file.read_bytes().index(b"moov") < file.read_bytes().index(b"mdat")
     frames = decoded(file)
     assert frames.shape == (6, 302, 204, 3)

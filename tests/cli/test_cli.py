@@ -117,7 +117,8 @@ def test_a_video_of_chosen_fields(run, tmp_path):
     assert facts == {"path": "a.mp4", "episode": 0, "frames": 5, "fields": ["obs", "reward"]}
     with av.open(str(tmp_path / "a.mp4")) as video:
         assert (video.streams[0].frames, video.streams[0].average_rate) == (5, 60)
-        assert video.streams[0].width == 280 // 12 * 16 + 480  # the camera is enlarged towards the chart's height
+        width = video.streams[0].codec_context.width
+        assert width == 280 // 12 * 16 + 480  # the camera is enlarged towards the chart's height
 
 
 def test_every_kind_of_field(run, tmp_path):

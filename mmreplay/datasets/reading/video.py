@@ -23,7 +23,7 @@ class Video:
             self._container.close()
             raise DatasetError("there is no video stream")
         self._stream = self._container.streams.video[0]
-        self._stream.thread_type = "AUTO"
+        self._stream.codec_context.thread_type = "AUTO"
         self._stream.codec_context.options = {"err_detect": "explode"}  # by default, damage is painted over
         self._frames: Iterator[Any] = self._container.decode(self._stream)
         self._frame: Any = None
