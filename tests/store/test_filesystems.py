@@ -223,6 +223,16 @@ def test_a_second_host_is_refused_while_the_first_is_idle_or_busy(hosts):
     assert numbers(ReplayBuffer(here)) == list(range(30))
 
 
+def test_hosts_that_take_turns_never_take_a_cached_size_of_the_log_for_a_short_file(hosts):
+    for turn in range(6):
+        with ReplayBuffer(hosts[turn % 2], history=True) as buf:
+            buf.add(reward=float(turn))
+            buf.end_episode(turn=turn)
+    with ReplayBuffer(hosts[1], mode="r") as buf:
+        table = buf.episodes(history=True)
+        assert table["return"].tolist() == table["turn"].tolist() == list(range(6)) and buf.verify() == 6
+
+
 def test_two_hosts_that_create_a_store_at_once_never_both_write(hosts):
     barrier, opened = multiprocessing.Barrier(2), multiprocessing.RawArray("b", 2)
 
