@@ -285,11 +285,14 @@ def test_a_short_or_missing_file_takes_no_label_until_it_is_back(path, cut):
     with filled(path) as buf:
         buf.label([0, 5], score=[1, 2])
     whole = (file := label_file(path)).read_bytes()
-    file.write_bytes(whole[:-cut]) if cut else file.unlink()
+    left = whole[:-cut] if cut else None
+    file.unlink()
+    if left:
+        file.write_bytes(left)
     with ReplayBuffer(path) as buf:
         with pytest.raises(errors.DamageError, match=f"labels.0 is {'short' if cut else 'missing'}"):
             buf.label(10, score=3)
-        assert file.read_bytes() == whole[:-cut] if cut else not file.exists()
+        assert (file.read_bytes() if file.exists() else None) == left
         file.write_bytes(whole)
         buf.label(15, score=4)
         np.testing.assert_equal(buf.episodes()["score"], [1, 2, np.nan, 4])
