@@ -46,6 +46,22 @@ def vectors(folder: Path) -> Iterator[Row]:
             yield Row(measure, took["ours"], "a plain write", took["a plain write"], at_most=3)
 
 
+def unpaused_vectors(folder: Path) -> Iterator[Row]:
+    """A turn has 2M steps, so it includes the commits with which a full store frees its expired chunks."""
+    usual, wide = ReplayBuffer(folder / "usual", MILLION), ReplayBuffer(folder / "wide", MILLION, split=MILLION // 2)
+    for count, target in {8: 1.25, 64: 2, 1024: None}.items():
+        steps = make_steps(count)
+        calls = {
+            "usual": partial(usual.vector_writer(count).add, steps),
+            "wide": partial(wide.vector_writer(count).add, steps),
+            "SB3": peers.sb3_vector(steps, MILLION),
+        }
+        took = in_turns(calls, 2 * MILLION // count, 5, between=lambda: (usual.flush(), wide.flush()))
+        measure = f"a vector's `add` of {count:,}, with no pause"
+        yield Row(measure, took["usual"], "SB3", took["SB3"], at_most=target)
+        yield Row(f"{measure} and `split={wide.split:_}`", took["wide"], "SB3", took["SB3"], at_most=target)
+
+
 def _prioritized(buf: ReplayBuffer, cpp: Any, size: int) -> dict[str, Callable[[], object]]:
     per, priorities = Prioritized(buf), np.random.default_rng(0).random(size)
     return {
@@ -86,4 +102,5 @@ def batches(folder: Path) -> Iterator[Row]:
 
 def run(folder: Path) -> Iterator[Row]:
     yield from vectors(folder)
+    yield from unpaused_vectors(folder)
     yield from batches(folder)
