@@ -22,8 +22,12 @@ class Reduced:
         return self.parts
 
 
+# Newer versions of numpy deprecate a timedelta with no unit, but old files may still hold one.
+NO_UNIT = pytest.param("m8", marks=pytest.mark.filterwarnings("ignore::DeprecationWarning"))
+
+
 @pytest.mark.parametrize("protocol", [2, 4, 5])
-@pytest.mark.parametrize("dtype", ["?", ">f4", "U3", "S2", "O", "M8[5ms]", "m8[s]", "i1,(2,)f8", [("a", "O")]])
+@pytest.mark.parametrize("dtype", ["?", ">f4", "U3", "S2", "O", "M8[5ms]", "m8[s]", NO_UNIT, "i1,(2,)f8", [("a", "O")]])
 def test_sound_arrays_load_as_they_were(tmp_path, monkeypatch, dtype, protocol):
     monkeypatch.setattr(_pickles, "_MAX_READ_BYTES", 5)
     data = pickle.dumps(np.ones((2, 3), dtype), protocol)
